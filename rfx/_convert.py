@@ -1,0 +1,159 @@
+"""The ways from arrays and lists to Tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._backend import NUMPY, Backend, Raw, backend_of, host_backend
+from ._dim import MAX_RANK, Dim, check_dims, describe, full_dim, sized_dim
+from ._dtypes import KINDS, as_number, dtype_name, fit, number_kind, promote
+from ._elementwise import cast
+from ._numpy_backend import numpy_dtype
+from ._pack import pad_packed
+from ._place import place
+from ._tensor import Tensor, make, take_in
+
+
+def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
+    """An array as it is, or Python numbers and lists as NumPy."""
+    if backend_of(value) is not None:
+        return value
+    number = as_number(value)
+    if number is not None:
+        dtype = dtype or ("bool", "int64", "float64", "complex128")[number_kind(number)]
+        exact = KINDS[dtype] >= number_kind(number)
+        return host_backend().full((), fit(op, number, dtype) if exact else number, dtype, None)
+    if not isinstance(value, (list, tuple, range)):
+        raise TypeError(f"{op}: expected a dense array, a list or a number, got {type(value).__name__}.")
+    try:
+        array = np.asarray(value, dtype and numpy_dtype(dtype))
+    except OverflowError as error:
+        raise ValueError(f"{op}: a value does not fit dtype {dtype} ({error}). Use a wider dtype.") from None
+    except ValueError as error:
+        raise ValueError(f"{op}: the lists are not one block of numbers. For sequences, use from_list.") from error
+    if host_backend() is NUMPY and array.dtype.hasobject:
+        raise TypeError(f"{op}: the lists hold something other than numbers of 64 bits. Pass numbers.")
+    return array
+
+
+def convert_to_tensor(
+    value: Any,
+    *,
+    dims: Iterable[Dim] = (),
+    dtype: Any = None,
+    sparse_dim: Dim | None = None,
+    feature_dim: Dim | None = None,
+    name: str | None = None,
+) -> Tensor:
+    """Wrap an array without a copy, with one Dim per axis. Python numbers and lists become NumPy.
+
+    ``dtype`` casts the values if they have another.
+
+    >>> convert_to_tensor([1, 2], dims=[Dim(2, name="batch")], dtype="float32")
+    Tensor[batch=2] float32 numpy:cpu
+    [1., 2.]
+    """
+    op = "convert_to_tensor"
+    dtype = None if dtype is None else dtype_name(op, dtype)
+    if isinstance(value, Tensor):
+        x = value.copy_transpose(check_dims(op, dims) or value._dims)
+        value, dims, name = x._raw, x._dims, name or x._name
+        sparse_dim, feature_dim = sparse_dim or x._sparse, feature_dim or x._feature
+    raw = value if isinstance(value, np.ndarray) else _array(op, value, dtype)
+    x = Tensor(name, dims, raw_tensor=raw, sparse_dim=sparse_dim, feature_dim=feature_dim)
+    if dtype is None or dtype == x._dtype:
+        return x
+    return make(cast(x, dtype)._raw, x._dims, x._backend, dtype, name, sparse_dim, feature_dim)
+
+
+def from_padded(raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
+    """Wrap an array ``[batch, time, ...]`` that is padded on the right, and its lengths, without a copy.
+
+    The Dims are named ``batch``, ``time`` and ``feature`` (or ``feature1``, ``feature2``, ...). The first two have
+    the length of their axis as capacity. Pass the ``batch`` of one Tensor to share it with the next.
+
+    >>> from_padded([[1, 2, 0], [3, 0, 0]], [2, 1])
+    Tensor[batch=2, time=[2,1]] int64 numpy:cpu
+    [[1, 2],
+     [3]]
+    """
+    return _from_padded("from_padded", raw, lengths, batch, time_name)
+
+
+def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: str) -> Tensor:
+    raw, backend = take_in(op, _array(op, raw))
+    shape = backend.shape(raw)
+    if not 2 <= len(shape) <= MAX_RANK:
+        raise ValueError(f"{op}: the array has {len(shape)} axes, but [batch, time, ...] takes 2 to {MAX_RANK}.")
+    if isinstance(lengths, Tensor):
+        batch = batch or (lengths._dims[0] if lengths._dims else None)
+    else:
+        empty = isinstance(lengths, (list, tuple)) and not lengths
+        lengths, holder = take_in(op, _array(op, lengths, "int64" if empty else None))
+        given = holder.shape(lengths)
+        if len(given) != 1 or (not backend.tracing() and given[0] != shape[0]):
+            raise ValueError(f"{op}: lengths has the shape {given}, but the array {shape}. Give one per sequence.")
+    batch = batch or full_dim("batch", shape[0], backend, True)
+    sizes = convert_to_tensor(lengths, dims=[batch])
+    time = sized_dim(op, sizes, time_name, shape[1])
+    features = _features(shape[2:])
+    return Tensor(None, (batch, time, *features), raw_tensor=raw, feature_dim=features[-1] if features else None)
+
+
+def _features(sizes: Sequence[Any]) -> list[Dim]:
+    return [Dim(size, name="feature" if len(sizes) == 1 else f"feature{i + 1}") for i, size in enumerate(sizes)]
+
+
+def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
+    """Pad sequences, each ``[time, ...]``, into one Tensor with the Dims of :func:`from_padded`.
+
+    They may be arrays of any one framework, with gradients, or lists. Their dtypes are promoted.
+
+    >>> from_list([[1, 2], [], [3]]).raw_tensor.tolist()
+    [[1, 2], [0, 0], [3, 0]]
+    """
+    op = "from_list"
+    if isinstance(arrays, (str, Tensor)) or not isinstance(arrays, Iterable):
+        raise TypeError(f"{op}: expected a list of sequences, got {type(arrays).__name__}.")
+    # An empty Python list says nothing about the dtype or the features.
+    items = [None if isinstance(item, (list, tuple)) and not item else _sequence(op, item) for item in arrays]
+    present = [x for x in items if x is not None] or [_sequence(op, np.zeros(0, np.float32))]
+    dtype, features = present[0]._dtype, present[0]._dims[1:]
+    for i, x in enumerate(items):
+        if x is not None:
+            dtype = promote(op, dtype, x._dtype)
+            if x._dims[1:] != features:
+                raise ValueError(
+                    f"{op}: sequence {i} has the features {describe(x._dims[1:])}, but an earlier one has "
+                    f"{describe(features)}. Only the first axis may differ."
+                )
+    at = place(op, present)
+    raw = at.backend.concat([at.raw(x if x._dtype == dtype else cast(x, dtype)) for x in present])
+    lengths = _lengths(at.backend, [0 if x is None else x._dims[0]._extent for x in items])
+    batch = batch or full_dim("batch", len(items), at.backend, True)
+    check_dims(op, [batch])
+    if at.backend.decide(batch._extent == len(items)) is False:
+        raise ValueError(
+            f"{op}: there are {len(items)} sequences, but the batch is {describe([batch])}. Pass one each."
+        )
+    every = full_dim(None, len(items), at.backend)
+    time, packed = Dim(convert_to_tensor(lengths, dims=[every])), full_dim(None, at.backend.shape(raw)[0], at.backend)
+    padded = pad_packed(make(raw, (packed, *features), at.backend, dtype), in_dim=packed, dims=[every, time])
+    return _from_padded(op, padded._raw, lengths, batch, time_name)
+
+
+def _sequence(op: str, item: Any) -> Tensor:
+    raw, backend = take_in(op, _array(op, item))
+    shape = backend.shape(raw)
+    if not shape:
+        raise ValueError(f"{op}: a sequence is a scalar. Pass a list of sequences, each with time as its first axis.")
+    return make(raw, (full_dim(None, shape[0], backend), *_features(shape[1:])), backend, backend.dtype(raw))
+
+
+def _lengths(backend: Backend, sizes: Sequence[Any]) -> Raw:
+    if backend.tracing() and sizes:
+        return backend.concat([backend.full([1], size, "int64", None) for size in sizes])
+    return np.array(sizes, np.int64)

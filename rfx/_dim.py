@@ -1,0 +1,348 @@
+"""Dim: an axis that knows its lengths.
+
+A batch of sequences is an array with padding, and a length per sequence that says where the padding starts. A Dim
+ties the two together: it names an axis, and holds the lengths as a Tensor over the axes that they vary along. Since
+that Tensor has Dims itself, lengths nest to any depth. Ops find axes by Dim and read the lengths from it, so no
+caller passes an axis number or a padding mask, and none can pass the wrong one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ._backend import NUMPY, Array, Backend, Size, backend_named, backend_of, host_backend
+from ._dtypes import BITS, INT_RANGE
+
+if TYPE_CHECKING:
+    from ._tensor import Tensor
+
+MAX_RANK = 16
+MAX_EXTENT = 2**36
+MAX_BYTES = 2**38
+
+
+class Dim:
+    """An axis, with a size that is fixed or differs from sequence to sequence.
+
+    ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
+    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size.
+
+    A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
+    are not copied: do not change their array while the Dim is in use.
+
+    >>> batch = Dim(2, name="batch")
+    >>> time = Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
+    >>> time, time.dimension, time.get_dim_value()
+    (Dim(time=[3,1]), None, 3)
+    """
+
+    __slots__ = ("_name", "_size", "_deps", "_extent", "_static", "_capped", "_padded", "_backend", "__weakref__")
+
+    _name: str | None
+    _size: Tensor | None  # None where the extent is the size
+    _deps: tuple[Dim, ...]  # the Dims of the size
+    _extent: Size
+    _static: bool
+    _capped: bool  # the extent is a capacity
+    _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
+    _backend: Backend
+
+    def __init__(self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
+        if isinstance(size, _tensor.Tensor):
+            _set_sizes(self, "Dim", size, name, capacity)
+            return
+        extent, backend = as_size("Dim", f"the size of {name!r}", size)
+        if capacity is not None and capacity != extent:
+            raise ValueError(
+                f"Dim: {name!r} has the static size {size}, so it cannot have the capacity {capacity}. "
+                f"For a Dim with padding, pass the size as rfx.convert_to_tensor({size})."
+            )
+        _set_full(self, name, extent, backend, backend.name != "tf", capacity is not None)
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def dimension(self) -> int | None:
+        """The size of a static Dim; None for a dynamic one."""
+        return self._extent if self._static else None
+
+    @property
+    def dyn_size_ext(self) -> Tensor | None:
+        """The sizes of a dynamic Dim; None for a static one."""
+        return None if self._static else self.get_size_tensor()
+
+    @property
+    def capacity(self) -> int | None:
+        return self._extent if self._capped else None
+
+    def get_size_tensor(self) -> Tensor:
+        """The size or sizes as a Tensor, for a static Dim too."""
+        if self._size is not None:
+            return self._size
+        backend = host_backend() if self._backend is NUMPY else self._backend
+        return _tensor.make(backend.full((), self._extent, "int64", None), (), backend, "int64")
+
+    def get_dim_value(self) -> int:
+        """The extent: the length of the raw axis. While a framework traces, this may be its symbol for an int."""
+        return self._extent
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            self._static
+            and isinstance(other, Dim)
+            and other._static
+            and self._name is not None
+            and self._name == other._name
+            and self._extent == other._extent
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self.__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self._name)  # id() would make torch.compile recompile for each batch
+
+    def __repr__(self) -> str:
+        return f"Dim({_display.dim_with_sizes(self)})"
+
+    def __copy__(self) -> Dim:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stored.store_dim(self)
+
+
+def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static: bool, capped: bool) -> None:
+    dim._name = name
+    dim._size = None
+    dim._deps = ()
+    dim._extent = extent
+    dim._static = static
+    dim._capped = capped
+    dim._padded = False
+    dim._backend = backend
+
+
+def full_dim(name: str | None, extent: Size, backend: Backend, capped: bool = False) -> Dim:
+    """A dynamic Dim without padding: its size is its extent, so it needs no array, mask or check."""
+    dim = object.__new__(Dim)
+    _set_full(dim, name, extent, backend, False, capped)
+    return dim
+
+
+def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool) -> Dim:
+    """A dynamic Dim whose sizes need no check, and whose extent is known."""
+    dim = object.__new__(Dim)
+    _set_trusted(dim, name, size, extent, capped)
+    return dim
+
+
+def _set_trusted(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: bool) -> None:
+    dim._name = name
+    dim._size = size
+    dim._deps = size._dims
+    dim._extent = extent
+    dim._static = False
+    dim._capped = capped
+    dim._padded = capped or len(size._dims) > 0
+    dim._backend = size._backend
+
+
+def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Dim:
+    """``Dim(size, ...)``, with errors that name ``op``."""
+    dim = object.__new__(Dim)
+    _set_sizes(dim, op, size, name, capacity)
+    return dim
+
+
+def _set_sizes(dim: Dim, op: str, size: Tensor, name: str | None, capacity: Size | None) -> None:
+    if size._dtype not in INT_RANGE:
+        raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
+    symbolic = NUMPY
+    if capacity is not None:
+        capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
+        if size._backend is NUMPY and symbolic is not NUMPY:
+            size = _place.Place(symbolic, None).bring(size)
+    values = (size.copy_masked(0) if has_padding(size._dims) else size)._view()
+    if values is None:
+        extent = _check_unread_sizes(op, size, name, capacity)
+    else:
+        extent = _check_sizes(op, values, name, capacity)
+    _set_trusted(dim, name, size, extent, capacity is not None)
+
+
+def _check_sizes(op: str, values: Array, name: str | None, capacity: int | None) -> int:
+    """Check sizes that are on the host, and return the extent."""
+    if values.size > 48:
+        low, high = int(values.min()), int(values.max())
+    else:
+        listed = values.ravel().tolist() or [0]
+        low, high = min(listed), max(listed)
+    if low < 0:
+        raise ValueError(f"{op}: {name!r} has the negative size {low}. Sizes are 0 or more.")
+    if capacity is None:
+        return high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
+    if high > capacity:
+        raise ValueError(
+            f"{op}: {name!r} has the size {high}, but there is room for only {capacity}. "
+            "Check the lengths, or make the array or the capacity larger."
+        )
+    return capacity
+
+
+def _check_unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
+    """Check sizes that are traced or on a device, and return the extent. Only a missing capacity reads a value."""
+    at = _place.place(op, [size])
+    backend = at.backend
+    values = backend.reshape(at.masked(at.int64(size), size._dims, 0), [volume(size._dims)])
+    limit = MAX_EXTENT if capacity is None else capacity
+    backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
+    if capacity is not None:
+        return capacity
+    return backend.size(backend.elementwise("maximum", backend.reduce("max", values, 0, 0), 0))
+
+
+def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
+    """Check an int that is to be an extent. Returns it and NumPy, or a traced symbol for it and its backend."""
+    if type(value) is not int:
+        if type(value).__name__ == "SymInt":
+            return value, backend_named("torch")
+        backend = backend_of(value)
+        if backend is None or backend.dtype(value) not in INT_RANGE or len(backend.shape(value)):
+            raise TypeError(
+                f"{op}: {what} must be an int, got {value!r}. "
+                "Lengths per sequence go in a Tensor: rfx.convert_to_tensor(lengths, dims=[batch])."
+            )
+        value = backend.size(value)
+        if not isinstance(value, int):
+            return value, backend
+    if host_backend().decide((value < 0) | (value > MAX_EXTENT)):
+        raise ValueError(f"{op}: {what} is {value}, but must be from 0 to {MAX_EXTENT}. Check where it comes from.")
+    return value, NUMPY
+
+
+def check_dims(op: str, dims: Dim | Iterable[Dim]) -> tuple[Dim, ...]:
+    """An ordered list of Dims as a tuple, if no Dim and no name occurs twice."""
+    if not isinstance(dims, (list, tuple)):
+        if isinstance(dims, Dim):
+            return (dims,)
+        if isinstance(dims, (set, frozenset, str)) or not isinstance(dims, Iterable):
+            raise TypeError(f"{op}: expected a Dim or an ordered list of Dims, got {dims!r}.")
+    dims = tuple(dims)
+    if len(dims) > MAX_RANK:
+        raise ValueError(f"{op}: {len(dims)} Dims are more than the limit of {MAX_RANK}. Merge some with merge_dims.")
+    for i, dim in enumerate(dims):
+        if not isinstance(dim, Dim):
+            raise TypeError(f"{op}: expected a Dim, got {dim!r}. Axes are named by Dims, as in x.dim('time').")
+        for other in dims[:i]:
+            if other is dim or (other._name == dim._name and dim._name is not None):
+                raise _twice(op, other, dim)
+    return dims
+
+
+def _twice(op: str, a: Dim, b: Dim) -> ValueError:
+    if a == b:
+        return ValueError(f"{op}: the Dim {describe([a])} occurs twice. Give each axis its own Dim.")
+    return ValueError(
+        f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. "
+        "If they are the same axis, or one needs another name, use rfx.replace_dim."
+    )
+
+
+def check_closed(op: str, dims: Sequence[Dim]) -> None:
+    """A Tensor that has a Dim also has the Dims on which its sizes depend."""
+    for dim in dims:
+        for dep in dim._deps:
+            if dep not in dims:
+                raise ValueError(
+                    f"{op}: the sizes of {describe([dim])} depend on {describe([dep])}, which is not among the "
+                    f"resulting Dims {describe(dims)}. Keep both or neither."
+                )
+
+
+def check_has(op: str, what: str, dims: Sequence[Dim], wanted: Sequence[Dim]) -> None:
+    for dim in wanted:
+        if dim not in dims:
+            namesake = dim._name is not None and dim._name in [other._name for other in dims]
+            remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else "Pass one of its Dims."
+            raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
+
+
+def check_volume(op: str, dims: Sequence[Dim], dtype: str) -> None:
+    """Refuse a result that no machine holds, before it is allocated."""
+    size = volume(dims)
+    if isinstance(size, int) and host_backend().decide(size * (BITS.get(dtype, 8) // 8) > MAX_BYTES):
+        raise ValueError(
+            f"{op}: a result over {describe(dims)} would take more than {MAX_BYTES >> 30} GiB. "
+            "Check the lengths and capacities."
+        )
+
+
+def describe(dims: Iterable[Dim]) -> str:
+    """Dims as errors show them, without reading a value: ``(batch=2, time<=3)``."""
+    parts = []
+    for dim in dims:
+        extent = dim._extent if isinstance(dim._extent, int) else "?"
+        parts.append(f"{dim._name or '_'}{'<=' if dim._padded else '='}{extent}")
+    return f"({', '.join(parts)})"
+
+
+def fresh_name(name: str, dims: Iterable[Dim]) -> str:
+    taken = [dim._name for dim in dims]
+    candidate, count = name, 1
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}{count}"
+    return candidate
+
+
+def has_padding(dims: Iterable[Dim]) -> bool:
+    for dim in dims:
+        if dim._padded:
+            return True
+    return False
+
+
+def depends_on(dim: Dim, dims: Sequence[Dim]) -> bool:
+    return any(dep in dims for dep in dim._deps)
+
+
+def extents(dims: Iterable[Dim]) -> list[Size]:
+    return [dim._extent for dim in dims]
+
+
+def volume(dims: Iterable[Dim]) -> Size:
+    size = 1
+    for dim in dims:
+        size = size * dim._extent
+    return size
+
+
+def union(*groups: Iterable[Dim]) -> tuple[Dim, ...]:
+    """The Dims of all groups, in the order of their first appearance."""
+    result: list[Dim] = []
+    for group in groups:
+        for dim in group:
+            if dim not in result:
+                result.append(dim)
+    return tuple(result)
+
+
+def without(dims: Iterable[Dim], removed: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple([dim for dim in dims if dim not in removed])
+
+
+def outer_first(dims: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The Dims and all that their sizes depend on, each after those that it depends on."""
+    return union(*[(*outer_first(dim._deps), dim) for dim in dims])
+
+
+from . import _display, _place, _stored, _tensor  # noqa: E402  (a Dim's sizes are a Tensor, which has Dims)

@@ -1,0 +1,52 @@
+from typing import Any
+
+import numpy as np
+
+_Array = np.ndarray[Any, Any]
+
+def plan(runs: _Array, totals: _Array, lengths: _Array | None, mask: _Array | None, width: int, /) -> int:
+    """Fill ``runs`` [lines, 2] and ``totals`` [groups]. Returns the largest total, or -1 for a length out of range."""
+
+def pack(
+    result: _Array,
+    source: _Array,
+    axis: int,
+    extent: int,
+    runs: _Array,
+    totals: _Array,
+    mask: _Array | None,
+    fill: _Array | None,
+    threads: int,
+    /,
+) -> int:
+    """``[lines..., width, row...] -> [groups, extent, row]``, with the width at ``axis``."""
+
+def pad(
+    result: _Array,
+    source: _Array,
+    axis: int,
+    width: int,
+    runs: _Array,
+    totals: _Array,
+    mask: _Array | None,
+    fill: _Array | None,
+    threads: int,
+    /,
+) -> int:
+    """``[groups..., extent, row...] -> [lines, width, row]``, with the extent at ``axis``."""
+
+def take(
+    result: _Array,
+    source: _Array,
+    axis: int,
+    index: _Array,
+    limits: _Array | None,
+    counts: _Array | None,
+    mode: int,
+    threads: int,
+    /,
+) -> int:
+    """Gather ``index`` [lines, n] along ``axis``. A line has ``limits`` rows and ``counts`` indices. -1: refused."""
+
+def add(result: _Array, source: _Array, index: _Array, threads: int, /) -> int:
+    """``result[index[j]] += source[j]`` on float rows, passing over indices that are out of range."""

@@ -1,0 +1,121 @@
+"""The backend protocol on NumPy."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ._backend import Array, Backend, Number, Raw, Size
+
+_FUNCTIONS = {"exp": np.exp, "log": np.log, "minimum": np.minimum, "maximum": np.maximum}
+_COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_quietly = np.errstate(all="ignore")  # padding may hold anything, and must not cause warnings
+
+
+@functools.cache
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.kind in "biufc" else str(dtype)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # noqa: F401  (it teaches NumPy these names)
+    return np.dtype(name)
+
+
+def _scalar(value: Number | None, dtype: np.dtype[Any]) -> Array:
+    return np.zeros((), dtype) if value is None else np.asarray(value, dtype)
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+
+    def owns(self, raw: object) -> bool:
+        return isinstance(raw, (np.ndarray, np.generic))
+
+    def shape(self, raw: Raw) -> tuple[Size, ...]:
+        return raw.shape
+
+    def dtype(self, raw: Raw) -> str:
+        return _name(raw.dtype)
+
+    def view(self, raw: Raw) -> Array:
+        return raw
+
+    def to_numpy(self, raw: Raw) -> Array:
+        return np.asarray(raw)
+
+    def convert(self, raw: Raw, like: Raw) -> Raw:
+        return raw
+
+    def full(self, shape: Sequence[Size], value: Number | None, dtype: str, like: Raw) -> Raw:
+        return np.full(shape, _scalar(value, numpy_dtype(dtype)))
+
+    def arange(self, size: Size, like: Raw) -> Raw:
+        return np.arange(size, dtype=np.int64)
+
+    @_quietly
+    def cast(self, raw: Raw, dtype: str) -> Raw:
+        return np.asarray(raw).astype(numpy_dtype(dtype), copy=False)
+
+    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        return np.asarray(raw).reshape(shape)
+
+    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw:
+        return raw.transpose(order)
+
+    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        return raw if raw.shape == tuple(shape) else np.broadcast_to(raw, shape)
+
+    def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
+        return raw[(slice(None),) * axis + (slice(size),)]
+
+    def concat(self, raws: Sequence[Raw]) -> Raw:
+        return np.concatenate(raws)
+
+    @_quietly
+    def elementwise(self, op: str, *operands: Raw) -> Raw:
+        return np.asarray((_FUNCTIONS.get(op) or getattr(operator, op))(*operands))
+
+    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
+        return np.asarray(raw.clip(low, high), raw.dtype)
+
+    def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
+        a = a if self.owns(a) else _scalar(a, b.dtype)
+        return np.where(condition, a, b if self.owns(b) else _scalar(b, a.dtype))
+
+    @_quietly
+    def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
+        if op != "argmax":
+            return np.asarray(_COMBINE[op].reduce(raw, axis, raw.dtype, initial=identity))
+        if raw.shape[axis] == 0:
+            return np.zeros(raw.shape[:axis] + raw.shape[axis + 1 :], np.int64)
+        return np.asarray(raw.argmax(axis), np.int64)
+
+    @_quietly
+    def cumsum(self, raw: Raw, axis: int) -> Raw:
+        return raw.cumsum(axis, raw.dtype)
+
+    def argsort(self, raw: Raw) -> Raw:
+        return raw.argsort(kind="stable")
+
+    def nonzero(self, raw: Raw) -> Raw:
+        return raw.nonzero()[0]
+
+    def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        if not len(rows):
+            return np.full((len(index), rows.shape[1]), _scalar(fill, rows.dtype))
+        result = rows.take(index, axis=0)
+        if holes:
+            result[index < 0] = _scalar(fill, rows.dtype)
+        return result
+
+    @_quietly
+    def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
+        result = np.full((size, rows.shape[1]), identity, rows.dtype)
+        _COMBINE[op].at(result, index, rows)
+        return result

@@ -1,0 +1,91 @@
+"""TensorDict: the Tensors of one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+from . import _display, _stored
+from ._backend import Backend, Raw, backend_named
+from ._dim import Dim, full_dim, trusted_dim
+from ._tensor import Tensor, check_tensor, make
+
+
+class TensorDict(Mapping[str, Tensor]):
+    """An immutable mapping of Tensors that share Dims. ``meta`` holds whatever else belongs to the batch.
+
+    >>> tokens = rfx.from_list([[5, 6], [7]])
+    >>> batch = TensorDict({"tokens": tokens, "odd": tokens % 2}, meta={"epoch": 1}).to("torch")
+    >>> batch["tokens"].dims == batch["odd"].dims, batch["odd"].raw_tensor.dtype, batch.meta["epoch"]
+    (True, torch.int64, 1)
+    """
+
+    __slots__ = ("_entries", "_meta")
+
+    def __init__(
+        self,
+        entries: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = (),
+        /,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        **more: Tensor,
+    ) -> None:
+        self._entries = dict(entries, **more)
+        self._meta = dict(meta) if meta is not None else entries._meta if isinstance(entries, TensorDict) else {}
+        for key, x in self._entries.items():
+            check_tensor("TensorDict", f"the entry {key!r}", x)
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._meta)
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return "TensorDict(" + "".join(f"\n  {key!r}: {_display.header(x)}" for key, x in self.items()) + ")"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _stored.store_tensor_dict(self)
+
+    def to(self, backend: str, device: Any = None) -> TensorDict:
+        """Move all entries, and the sizes of their Dims, to ``"numpy"``, ``"torch"`` or ``"tf"``, and to a device.
+
+        Dynamic Dims are replaced by new ones, which the entries share as before. No gradient crosses frameworks.
+        """
+        target = backend_named(backend)
+
+        def move(x: Tensor) -> Raw:
+            raw = x._raw if x._backend is target else target.convert(x._backend.to_numpy(x._raw), None)
+            return raw if device is None else target.to_device(raw, device)
+
+        return self._rebuilt(target, move)
+
+    def pin_memory(self) -> TensorDict:
+        """The batch with its torch arrays in pinned memory. torch's DataLoader calls this."""
+        return self._rebuilt(None, lambda x: x._backend.pin_memory(x._raw))
+
+    def _rebuilt(self, backend: Backend | None, move: Callable[[Tensor], Raw]) -> TensorDict:
+        dims: dict[Dim, Dim] = {}
+        entries = {key: _rebuild(x, backend, move, dims) for key, x in self._entries.items()}
+        return TensorDict(entries, meta=self._meta)
+
+
+def _rebuild(x: Tensor, backend: Backend | None, move: Callable[[Tensor], Raw], dims: dict[Dim, Dim]) -> Tensor:
+    for dim in (*x._dims, x._sparse):
+        if dim is None or dim._static or dim in dims:
+            continue
+        if dim._size is None:
+            dims[dim] = full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
+        else:
+            dims[dim] = trusted_dim(dim._name, _rebuild(dim._size, backend, move, dims), dim._extent, dim._capped)
+    sparse, feature = (dim and dims.get(dim, dim) for dim in (x._sparse, x._feature))
+    new_dims = tuple(dims.get(dim, dim) for dim in x._dims)
+    return make(move(x), new_dims, backend or x._backend, x._dtype, x._name, sparse, feature)

@@ -1,0 +1,300 @@
+"""The backend protocol on TensorFlow."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from rfx._backend import Array, Backend, Number, Raw, Size
+from rfx._numpy_backend import numpy_dtype
+
+_MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
+_ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
+_NOT_IN_DLPACK = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def _floordiv(a: Raw, b: Raw) -> Raw:
+    if a.dtype.is_integer:
+        return tf.math.floordiv(a, b)
+    # floor(a / b) is one too many where the quotient rounds up to a whole number, as 1 / 0.1 does.
+    exact = tf.math.rint((a - tf.math.floormod(a, b)) / b)
+    return tf.stop_gradient(tf.where(tf.math.is_finite(exact), exact, tf.floor(a / b)))
+
+
+def _either(logical: Callable[..., Raw], bitwise: Callable[..., Raw]) -> Callable[..., Raw]:
+    return lambda *operands: (logical if operands[0].dtype == tf.bool else bitwise)(*operands)
+
+
+_FUNCTIONS: dict[str, Callable[..., Raw]] = {
+    "add": tf.add,
+    "sub": tf.subtract,
+    "mul": tf.multiply,
+    "truediv": tf.realdiv,
+    "floordiv": _floordiv,
+    "mod": tf.math.floormod,
+    "pow": tf.pow,
+    "neg": tf.negative,
+    "abs": tf.abs,
+    "lt": tf.less,
+    "le": tf.less_equal,
+    "gt": tf.greater,
+    "ge": tf.greater_equal,
+    "eq": tf.equal,
+    "ne": tf.not_equal,
+    "and_": _either(tf.logical_and, tf.bitwise.bitwise_and),
+    "or_": _either(tf.logical_or, tf.bitwise.bitwise_or),
+    "xor": tf.bitwise.bitwise_xor,
+    "invert": _either(tf.logical_not, tf.bitwise.invert),
+    "exp": tf.exp,
+    "log": tf.math.log,
+    "minimum": tf.minimum,
+    "maximum": tf.maximum,
+}
+_NEED_32_BITS = ("pow", "neg", "abs", "floordiv", "mod")  # on integers
+
+
+def _ints(sizes: Sequence[Size]) -> Raw:
+    if all(type(size) is int for size in sizes):
+        return np.array(sizes, np.int64)
+    return tf.stack([tf.convert_to_tensor(size, tf.int64) for size in sizes])
+
+
+def _static(sizes: Sequence[Size]) -> list[int | None]:
+    return [size if type(size) is int else None for size in sizes]
+
+
+def _scalar(value: Any, dtype: Any) -> Raw:
+    if tf.is_tensor(value):
+        return value
+    if value is None:
+        return tf.constant("") if dtype == tf.string else tf.constant(np.zeros((), dtype.as_numpy_dtype))
+    with np.errstate(over="ignore"):
+        return tf.constant(np.asarray(value, dtype.as_numpy_dtype))
+
+
+class TensorFlowBackend(Backend):
+    name = "tf"
+
+    def owns(self, raw: object) -> bool:
+        return isinstance(raw, (tf.Tensor, tf.Variable))
+
+    def shape(self, raw: Raw) -> tuple[Size, ...]:
+        if raw.shape.rank is None:
+            raise ValueError("The array's rank is unknown in this trace. Give it one with tf.ensure_shape.")
+        sizes = raw.shape.as_list()
+        if None not in sizes:
+            return tuple(sizes)
+        symbols = tf.unstack(tf.shape(raw, tf.int64))
+        return tuple(symbol if size is None else size for size, symbol in zip(sizes, symbols))
+
+    def dtype(self, raw: Raw) -> str:
+        return raw.dtype.name
+
+    def view(self, raw: Raw) -> Array | None:
+        if not tf.executing_eagerly() or self.on_device(raw) or raw.dtype == tf.string:
+            return None
+        array = np.asarray((tf.convert_to_tensor(raw) if isinstance(raw, tf.Variable) else raw)._numpy())  # no copy
+        return array if array.dtype.isbuiltin == 1 else array.view(f"uint{8 * array.itemsize}")
+
+    def to_numpy(self, raw: Raw) -> Array:
+        return np.asarray(raw.numpy())
+
+    def convert(self, raw: Raw, like: Raw) -> Raw:
+        return raw if isinstance(raw, tf.Tensor) else tf.convert_to_tensor(raw)
+
+    def full(self, shape: Sequence[Size], value: Number | None, dtype: str, like: Raw) -> Raw:
+        scalar = _scalar(value, tf.as_dtype(dtype))
+        return self.broadcast_to(scalar, shape) if len(shape) else scalar
+
+    def arange(self, size: Size, like: Raw) -> Raw:
+        return tf.range(tf.convert_to_tensor(size, tf.int64))
+
+    def cast(self, raw: Raw, dtype: str) -> Raw:
+        if dtype.startswith("complex") and not raw.dtype.is_complex:
+            raw = tf.cast(raw, tf.as_dtype(dtype).real_dtype)
+        return tf.cast(raw, dtype)
+
+    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        result = tf.reshape(raw, _ints(shape))
+        if not tf.executing_eagerly():
+            result.set_shape(_static(shape))
+        return result
+
+    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw:
+        return tf.transpose(raw, list(order))
+
+    def _around(self, raw: Raw, axis: int) -> tuple[Raw, list[Size], list[Size]]:
+        """The array as ``[before, axis, after]``, and the sizes that were collapsed on either side."""
+        shape = list(self.shape(raw))
+        before, after = shape[:axis], shape[axis + 1 :]
+        return self.reshape(raw, [math.prod(before), shape[axis], math.prod(after)]), before, after
+
+    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        if None not in _static(shape) and raw.shape == _static(shape):
+            return raw
+        if raw.dtype.name.startswith("float8"):
+            return tf.bitcast(self.broadcast_to(tf.bitcast(raw, tf.uint8), shape), raw.dtype)
+        if len(shape) <= _MAX_RANK:
+            return tf.ensure_shape(tf.broadcast_to(raw, _ints(shape)), _static(shape))
+        raw = self.reshape(raw, [1] * (len(shape) - raw.shape.rank) + list(self.shape(raw)))
+        for axis, size in enumerate(shape):
+            if raw.shape[axis] == 1 and _static([size]) != [1]:
+                raw, before, after = self._around(raw, axis)
+                raw = self.broadcast_to(raw, [math.prod(before), size, math.prod(after)])
+                raw = self.reshape(raw, [*before, size, *after])
+        return raw
+
+    def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
+        raw, before, after = self._around(raw, axis)
+        return self.reshape(tf.slice(raw, _ints([0, 0, 0]), _ints([-1, size, -1])), [*before, size, *after])
+
+    def concat(self, raws: Sequence[Raw]) -> Raw:
+        if raws[0].shape.rank <= _MAX_RANK:
+            return tf.concat(list(raws), 0)
+        joined = tf.concat([self._around(raw, 0)[0] for raw in raws], 1)
+        return self.reshape(joined, [self.shape(joined)[1], *self.shape(raws[0])[1:]])
+
+    def _broadcasting(self, function: Callable[..., Raw], operands: Sequence[Raw]) -> Raw:
+        rank = max(raw.shape.rank for raw in operands)
+        if rank <= _MAX_RANK:
+            return function(*operands)
+        shapes = [(1,) * (rank - raw.shape.rank) + self.shape(raw) for raw in operands]
+        shape = [next((size for size in sizes if _static([size]) != [1]), 1) for sizes in zip(*shapes)]
+        flat = [
+            self.reshape(self.broadcast_to(raw, shape), [math.prod(shape)]) if raw.shape.rank else raw
+            for raw in operands
+        ]
+        return self.reshape(function(*flat), shape)
+
+    def elementwise(self, op: str, *operands: Raw) -> Raw:
+        dtype = next(raw.dtype for raw in operands if tf.is_tensor(raw))
+        raws = [_scalar(raw, dtype) for raw in operands]
+        if op in _NEED_32_BITS and dtype.is_integer and dtype.size < 4:
+            return tf.cast(self._broadcasting(_FUNCTIONS[op], [tf.cast(raw, tf.int32) for raw in raws]), dtype)
+        return self._broadcasting(_FUNCTIONS[op], raws)
+
+    def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
+        dtype = (a if tf.is_tensor(a) else b).dtype
+        a, b = _scalar(a, dtype), _scalar(b, dtype)
+        if dtype.name.startswith("float8"):
+            return tf.bitcast(self.where(condition, tf.bitcast(a, tf.uint8), tf.bitcast(b, tf.uint8)), dtype)
+        return self._broadcasting(tf.where, [condition, a, b])
+
+    def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
+        if raw.shape.rank > _MAX_RANK:
+            raw, before, after = self._around(raw, axis)
+            return self.reshape(self.reduce(op, raw, 1, identity), [*before, *after])
+        if op == "sum":
+            return tf.reduce_sum(raw, axis)
+        if not raw.shape[axis]:  # it is empty, or may be
+            shape = self.shape(raw)
+            raw = tf.concat([raw, self.full([*shape[:axis], 1, *shape[axis + 1 :]], identity, raw.dtype, None)], axis)
+        if op != "argmax":
+            return (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
+        if not raw.dtype.is_floating:
+            return tf.argmax(raw, axis)
+        nan = tf.math.is_nan(raw)
+        return tf.where(tf.reduce_any(nan, axis), tf.argmax(nan, axis), tf.argmax(raw, axis))
+
+    def cumsum(self, raw: Raw, axis: int) -> Raw:
+        return tf.cumsum(raw, axis)
+
+    def argsort(self, raw: Raw) -> Raw:
+        return tf.cast(tf.argsort(raw, stable=True), tf.int64)
+
+    def nonzero(self, raw: Raw) -> Raw:
+        return tf.squeeze(tf.where(raw), 1)
+
+    def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        if rows.dtype.name.startswith("float8"):
+            bits = None if fill is None else int(np.asarray(fill, rows.dtype.as_numpy_dtype).view(np.uint8))
+            return tf.bitcast(self.take_rows(tf.bitcast(rows, tf.uint8), index, holes, bits), rows.dtype)
+        count, columns = self.shape(rows)
+        if holes or not rows.shape[0]:  # holes read one more row, which also keeps the source from being empty
+            rows = tf.concat([rows, self.full([1, columns], fill, rows.dtype, None)], 0)
+            index = tf.where(index < 0, tf.convert_to_tensor(count, tf.int64), index)
+        # With a batch axis, the gradient is dense.
+        return tf.squeeze(tf.gather(tf.expand_dims(rows, 0), tf.expand_dims(index, 0), axis=1, batch_dims=1), 0)
+
+    def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
+        size = tf.convert_to_tensor(size, tf.int64)
+        if op == "sum":
+            return tf.math.unsorted_segment_sum(rows, index, size)
+        # The segment ops start from the largest finite value, and may drop NaN; so count the values that they miss.
+        result = (tf.math.unsorted_segment_max if op == "max" else tf.math.unsorted_segment_min)(rows, index, size)
+
+        def anywhere(flags: Raw) -> Raw:
+            return tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), index, size) > 0
+
+        start = _scalar(identity, rows.dtype)
+        result = tf.where(anywhere(tf.not_equal(rows, start)), result, start)
+        if rows.dtype.is_floating:
+            result = tf.where(anywhere(tf.math.is_nan(rows)), _scalar(math.nan, rows.dtype), result)
+        return result
+
+    def device(self, raw: Raw) -> str:
+        spec = tf.DeviceSpec.from_string(raw.device)
+        return "cpu" if spec.device_type in (None, "CPU") else f"{spec.device_type.lower()}:{spec.device_index or 0}"
+
+    def on_device(self, raw: Raw) -> bool:
+        return bool(raw.device) and "CPU" not in raw.device
+
+    def to_device(self, raw: Raw, device: Any) -> Raw:
+        with tf.device(device):
+            return tf.identity(raw)
+
+    def is_variable(self, raw: Raw) -> bool:
+        return isinstance(raw, tf.Variable)
+
+    def tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def size(self, raw: Raw) -> Size:
+        return int(raw) if tf.executing_eagerly() else tf.cast(raw, tf.int64)
+
+    def decide(self, condition: Any) -> bool | None:
+        known = tf.get_static_value(condition) if tf.is_tensor(condition) else condition
+        return None if known is None else bool(known)
+
+    def check(self, condition: Any, message: str) -> None:
+        tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+
+    def gradients_enabled(self) -> bool:
+        return record.could_possibly_record() or not tf.executing_eagerly()  # a graph may be differentiated later
+
+    def records_gradient(self, raw: Raw) -> bool:
+        return self.gradients_enabled() and (raw.dtype.is_floating or raw.dtype.is_complex)
+
+    def stop_gradient(self, raw: Raw) -> Raw:
+        return tf.stop_gradient(raw)
+
+    def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        def with_gradient(raw: Raw) -> tuple[Raw, Callable[[Raw], Raw]]:
+            return forward(raw), lambda gradient: adjoint(tf.convert_to_tensor(gradient))
+
+        return tf.custom_gradient(with_gradient)(tf.convert_to_tensor(raw))
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+        memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+    def adopt(self, array: Array, dtype: str) -> Raw:
+        if not array.size:
+            return tf.constant(array.view(numpy_dtype(dtype)))
+        raw = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        return tf.bitcast(raw, dtype) if dtype in _NOT_IN_DLPACK else raw
+
+    def threads(self) -> int:
+        chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(
+            os.environ.get("TF_NUM_INTRAOP_THREADS", 0)
+        )
+        return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+
+TF = TensorFlowBackend()

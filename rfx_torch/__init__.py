@@ -1,0 +1,6 @@
+"""rfx on PyTorch: the backend, and glue for compiling, other layouts and data loading."""
+
+from . import _backend  # noqa: F401  (rfx finds the backend here)
+from ._loader import data_loader
+
+__all__ = ["data_loader"]

@@ -1,0 +1,254 @@
+"""The backend protocol on PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+
+from rfx._backend import Array, Backend, Number, Raw, Size
+from rfx._dtypes import KINDS
+from rfx._numpy_backend import numpy_dtype
+
+_DTYPES = {name: getattr(torch, name) for name in KINDS}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NOT_IN_NUMPY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+# torch can store these but hardly move them, so they travel as integers of the same width.
+_STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    name: getattr(operator, name)
+    for name in "add sub mul truediv mod pow neg abs lt le gt ge eq ne and_ or_ xor invert".split()
+}
+_FUNCTIONS |= {"exp": torch.exp, "log": torch.log, "minimum": torch.minimum, "maximum": torch.maximum}
+_FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # unlike //, this has a gradient
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        ctx.adjoint = adjoint
+        return forward(raw).detach()  # a view made in here could not be changed in place later
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Raw) -> Any:
+        return ctx.adjoint(gradient), None, None
+
+
+def _device(like: Raw) -> Any:
+    return "cpu" if like is None else like.device
+
+
+def _scalar(value: Any, like: Raw) -> Raw:
+    return value if isinstance(value, torch.Tensor) else TORCH.full((), value, _NAMES[like.dtype], like)
+
+
+def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
+    """The array with one more entry along the axis, unless that is known not to be empty."""
+    if guard_or_false(raw.shape[axis] > 0):
+        return raw
+    return torch.cat([raw, raw.new_full([*raw.shape[:axis], 1, *raw.shape[axis + 1 :]], identity)], axis)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+
+    def owns(self, raw: object) -> bool:
+        return isinstance(raw, torch.Tensor)
+
+    def shape(self, raw: Raw) -> tuple[Size, ...]:
+        if raw.is_nested or raw.layout != torch.strided:
+            raise TypeError("A Tensor needs a dense array. Use rfx_torch.from_nested, or the array's to_dense().")
+        return tuple(raw.shape)
+
+    def dtype(self, raw: Raw) -> str:
+        return _NAMES.get(raw.dtype) or str(raw.dtype).removeprefix("torch.")
+
+    def view(self, raw: Raw) -> Array | None:
+        if self.tracing() or type(raw) not in _PLAIN or not raw.is_cpu:
+            return None
+        try:
+            return (raw.detach() if raw.requires_grad else raw).numpy()
+        except TypeError:  # a dtype that NumPy lacks
+            return raw.detach().view(_INTEGERS[raw.element_size()]).numpy()
+        except RuntimeError:  # a lazy conjugate or negation, or a batch of gradients without memory of its own
+            return None
+
+    def to_numpy(self, raw: Raw) -> Array:
+        name = self.dtype(raw)
+        if name in _NOT_IN_NUMPY:
+            return raw.detach().view(_INTEGERS[raw.element_size()]).numpy(force=True).view(numpy_dtype(name))
+        return raw.numpy(force=True)
+
+    def convert(self, raw: Raw, like: Raw) -> Raw:
+        if not isinstance(raw, torch.Tensor):
+            raw = torch.as_tensor(raw) if torch.compiler.is_dynamo_compiling() else self._from_numpy(np.asarray(raw))
+        return raw if like is None or not raw.is_cpu else raw.to(like.device, non_blocking=True)
+
+    def _from_numpy(self, array: Array) -> Raw:
+        if not array.flags.writeable or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = array.copy()  # torch has no such views
+        if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
+            return torch.from_numpy(array)
+        if array.dtype.name not in _DTYPES:
+            raise TypeError(f"torch cannot hold values of dtype {array.dtype}. Keep them on NumPy.")
+        return self.adopt(array.view(_NOT_IN_NUMPY.get(array.dtype.name, array.dtype.name)), array.dtype.name)
+
+    def full(self, shape: Sequence[Size], value: Number | None, dtype: str, like: Raw) -> Raw:
+        return torch.full(
+            tuple(shape), 0 if value is None else value, dtype=getattr(torch, dtype), device=_device(like)
+        )
+
+    def arange(self, size: Size, like: Raw) -> Raw:
+        return torch.arange(size, device=_device(like))
+
+    def cast(self, raw: Raw, dtype: str) -> Raw:
+        return raw.to(_DTYPES[dtype])
+
+    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        return raw.reshape(tuple(shape))
+
+    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw:
+        return raw.permute(tuple(order))
+
+    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        return raw.expand(tuple(shape))
+
+    def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
+        return raw.narrow(axis, 0, size)
+
+    def concat(self, raws: Sequence[Raw]) -> Raw:
+        return torch.cat(list(raws))
+
+    def elementwise(self, op: str, *operands: Raw) -> Raw:
+        if len(operands) == 1:
+            return _FUNCTIONS[op](operands[0])
+        a, b = operands
+        if not isinstance(a, torch.Tensor):
+            a = _scalar(a, b)
+        elif not isinstance(b, torch.Tensor):
+            if op in ("minimum", "maximum") and not a.is_floating_point():
+                return a.clamp(max=b) if op == "minimum" else a.clamp(min=b)
+            if op in ("minimum", "maximum") or a.element_size() == 2:  # torch would not round a number to 16 bits
+                b = _scalar(b, a)
+        result = _FUNCTIONS[op](a, b)
+        return result.to(a.dtype) if op == "pow" else result  # autocast widens it
+
+    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
+        return raw.clamp(low, high)
+
+    def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
+        like = a if isinstance(a, torch.Tensor) else b
+        if like.dtype in _STORAGE_ONLY:
+            a, b = [_scalar(x, like).view(_INTEGERS[like.element_size()]) for x in (a, b)]
+            return torch.where(condition, a, b).view(like.dtype)
+        return torch.where(condition, _scalar(a, like), _scalar(b, like))
+
+    def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
+        if op == "sum":
+            return raw.sum(axis, dtype=raw.dtype)
+        raw = _with_identity(raw, axis, identity)
+        return raw.argmax(axis) if op == "argmax" else raw.amax(axis) if op == "max" else raw.amin(axis)
+
+    def cumsum(self, raw: Raw, axis: int) -> Raw:
+        return raw.cumsum(axis)
+
+    def argsort(self, raw: Raw) -> Raw:
+        return raw.argsort(stable=True)
+
+    def nonzero(self, raw: Raw) -> Raw:
+        return raw.nonzero()[:, 0]
+
+    def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        if rows.dtype in _STORAGE_ONLY:
+            bits = _INTEGERS[rows.element_size()]
+            taken = self.take_rows(rows.view(bits), index, holes, None).view(rows.dtype)
+            return taken if fill is None or not holes else self.where(index[:, None] >= 0, taken, fill)
+        if not holes:
+            # An index made in inference mode cannot be saved for a backward pass.
+            return rows.index_select(0, index.clone() if rows.requires_grad else index)
+        taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
+        return self.where(index[:, None] >= 0, taken, fill)
+
+    def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
+        result = rows.new_full((size, rows.shape[1]), identity)
+        if op == "sum":
+            return result.index_add(0, index, rows)
+        return result.scatter_reduce(0, index[:, None].expand(rows.shape), rows, "amax" if op == "max" else "amin")
+
+    def device(self, raw: Raw) -> str:
+        return str(raw.device)
+
+    def on_device(self, raw: Raw) -> bool:
+        return not raw.is_cpu
+
+    def to_device(self, raw: Raw, device: Any) -> Raw:
+        return raw.to(device, non_blocking=raw.is_cpu)
+
+    def pin_memory(self, raw: Raw) -> Raw:
+        return raw.contiguous().pin_memory() if raw.is_cpu else raw
+
+    def tracing(self) -> bool:
+        if torch.compiler.is_compiling():
+            return True
+        if torch._C._is_tracing():
+            raise RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
+        return (
+            torch._C._are_functorch_transforms_active()
+            or torch._C._len_torch_dispatch_stack() > 0
+            or forward_ad._current_level >= 0
+        )
+
+    def size(self, raw: Raw) -> Size:
+        size = raw.item()
+        if torch.compiler.is_compiling():
+            torch._check(size >= 0)
+        return size
+
+    def decide(self, condition: Any) -> bool | None:
+        if not torch.compiler.is_compiling() and type(condition) is bool:
+            return condition
+        return True if guard_or_false(condition) else None if guard_or_true(condition) else False
+
+    def check(self, condition: Any, message: str) -> None:
+        if not isinstance(condition, torch.Tensor):
+            torch._check(condition)
+        elif torch.compiler.is_compiling() or not _under_vmap():
+            torch._assert_async(condition.all(), message)
+
+    def gradients_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def records_gradient(self, raw: Raw) -> bool:
+        # Under vmap, a batched array does not show that it requires a gradient.
+        return torch.is_grad_enabled() and (raw.requires_grad or (_transformed() and raw.is_floating_point()))
+
+    def stop_gradient(self, raw: Raw) -> Raw:
+        return raw.detach()
+
+    def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        return _Linear.apply(raw, forward, adjoint)
+
+    def adopt(self, array: Array, dtype: str) -> Raw:
+        raw = torch.from_numpy(array)
+        return raw if _NAMES[raw.dtype] == dtype else raw.view(getattr(torch, dtype))
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+
+_transformed = torch._C._are_functorch_transforms_active
+
+
+def _under_vmap() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
+TORCH = TorchBackend()
