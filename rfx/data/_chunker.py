@@ -1,0 +1,67 @@
+"""The stage that cuts long sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from ._items import Item, edited, position_of
+from ._samples import Sample, check_ints, check_sample, describe, length_of, lengths_of
+from ._stage import Stage
+from ._state import Pass, StageState
+
+
+class Chunker(Stage[Sample]):
+    """Cut each sample into chunks of at most `size` frames, one every `step` (by default `size`), up to its end.
+
+    An int `size` cuts every sequence. A dict cuts the keys that it names, and each chunk has the others whole.
+    All cut keys must give the same number of chunks. Each chunk has the sample's metadata, and `chunk_idx` from 0.
+
+    >>> [chunk["x"] for chunk in Chunker([{"x": [1, 2, 3, 4, 5, 6]}], size=3, step=2)]
+    [[1, 2, 3], [3, 4, 5], [5, 6]]
+    """
+
+    def __init__(
+        self, samples: Iterable[Sample], *, size: int | Mapping[str, int], step: int | Mapping[str, int] | None = None
+    ) -> None:
+        self._size = check_ints("Chunker", "size", size)
+        self._step = self._size if step is None else check_ints("Chunker", "step", step)
+        if self._size == {}:
+            raise ValueError("Chunker: size names no key. Give an int, or a size for each key to cut.")
+        if isinstance(self._size, dict) and isinstance(self._step, dict):
+            for key in self._step:
+                if key not in self._size:
+                    raise ValueError(f"Chunker: step names the key {key!r}, but size has only {list(self._size)}.")
+        super().__init__(samples, size=self._size, step=self._step)
+
+    def _run(self, items: Iterator[Item], state: StageState, current: Pass) -> Iterator[Item]:
+        (held,) = state.buffers
+        while item := (held[0] if held else next(items, None)):
+            held[:] = [item]
+            num_chunks, windows = self._plan(item[1], position_of(item[0]))
+            for index in range(state.count, num_chunks):
+                spans = {key: [index * step, index * step + size] for key, (size, step) in windows.items()}
+                state.count += 1
+                yield edited(edited(item, "cut", spans), "stamp", [{"chunk_idx": index}])
+            held.clear()
+            state.count = 0
+
+    def _plan(self, sample: Sample, position: int) -> tuple[int, dict[str, tuple[int, int]]]:
+        """The number of chunks, and (size, step) for each key to cut."""
+        check_sample("Chunker", sample, position)
+        sizes = self._size if isinstance(self._size, dict) else dict.fromkeys(lengths_of(sample), self._size)
+        steps = self._step if isinstance(self._step, dict) else dict.fromkeys(sizes, self._step)
+        lengths = {key: length_of("Chunker", sample, key, position) for key in {**sizes, **steps}}
+        windows = {key: (size, steps.get(key, size)) for key, size in sizes.items()}
+        counts = {key: _num_chunks(lengths[key], *window) for key, window in windows.items() if lengths[key]}
+        if len(set(counts.values())) > 1:
+            found = ", ".join(f"{count} of {key!r} (length {lengths[key]})" for key, count in counts.items())
+            raise ValueError(
+                f"Chunker: the keys of {describe(sample, position)} give different numbers of chunks: {found}. "
+                "Give size and step per key, in proportion to the lengths, and leave out keys that stay whole."
+            )
+        return max(counts.values(), default=1), windows
+
+
+def _num_chunks(length: int, size: int, step: int) -> int:
+    """Chunks go on until one reaches the end, and none but the first starts at or beyond it."""
+    return max(1, min(1 - (size - length) // step, -(-length // step)))

@@ -1,0 +1,91 @@
+"""What a sample is: which entries are sequences, how long they are, and what progress it reports."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Sample = Mapping[str, Any]
+
+METADATA_KEYS = frozenset({"epoch", "seq_idx", "num_seqs", "complete_frac", "seq_tag", "dataset_idx", "chunk_idx"})
+_SCALAR_TYPES = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether `value` holds numbers along a time axis: an array of any library, or a (nested) list."""
+    if type(value) is np.ndarray and value.dtype.kind != "O":
+        return value.ndim > 0 and value.dtype.kind not in "SUT"
+    if type(value) in _SCALAR_TYPES or isinstance(value, (str, bytes)):
+        return False
+    if isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0):
+        return len(value) == 0 or is_number(value[0]) or is_sequence(value[0])
+    return len(getattr(value, "shape", ())) > 0
+
+
+def is_number(value: Any) -> bool:
+    """Whether `value` is a Python number, or a numeric scalar of any array library."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.ndim == 0 and value.dtype.kind in "biufc"
+    return isinstance(value, (int, float, complex)) or getattr(value, "shape", None) == ()
+
+
+def check_sample(stage: str, sample: Any, position: int) -> None:
+    if not isinstance(sample, Mapping):
+        raise TypeError(
+            f"{stage}: sample {position} is a {type(sample).__name__}, not a dict. "
+            "Give each sample as a dict, such as {'data': array}."
+        )
+
+
+def describe(sample: Sample, position: int) -> str:
+    """A name by which the user can find the sample."""
+    name = f"sample {sample.get('dataset_idx', sample.get('seq_idx', position))}"
+    return f"{name} (seq_tag {str(sample['seq_tag'])!r})" if "seq_tag" in sample else name
+
+
+def lengths_of(sample: Sample) -> dict[str, int]:
+    return {key: len(value) for key, value in sample.items() if key not in METADATA_KEYS and is_sequence(value)}
+
+
+def length_of(stage: str, sample: Sample, key: str, position: int) -> int:
+    """The length under a key that the user named, so it has to be a sequence."""
+    check_sample(stage, sample, position)
+    if key in METADATA_KEYS or not is_sequence(sample.get(key)):
+        problem = f"holds metadata, not a sequence, under {key!r}" if key in sample else f"has no key {key!r}"
+        raise ValueError(
+            f"{stage}: {describe(sample, position)} {problem}. Its sequences are {list(lengths_of(sample))}."
+        )
+    return len(sample[key])
+
+
+def progress_of(sample: Sample) -> float | None:
+    """The fraction of the epoch that is done with this sample, or None if that is unknown."""
+    frac = sample.get("complete_frac")
+    if frac is not None and frac >= 0:
+        return float(frac)
+    seq_idx, num_seqs = sample.get("seq_idx"), sample.get("num_seqs")
+    if seq_idx is not None and num_seqs is not None and num_seqs > 0:
+        return (int(seq_idx) + 1) / int(num_seqs)
+    return None
+
+
+def epoch_continuous(epoch: int | None, progress: float | None) -> float | None:
+    return None if epoch is None or progress is None else int(epoch) - 1 + progress
+
+
+def check_int(stage: str, name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{stage}: {name} must be an int, got {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{stage}: {name} must be at least {minimum}, got {value}.")
+    return operator.index(value)
+
+
+def check_ints(stage: str, name: str, value: Any) -> int | dict[str, int]:
+    """A positive int, or one per key."""
+    if isinstance(value, Mapping):
+        return {key: check_int(stage, f"{name}[{key!r}]", entry) for key, entry in value.items()}
+    return check_int(stage, name, value)

@@ -1,0 +1,75 @@
+"""The stage that deals batches out to the ranks of a distributed run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
+from ._items import Item, batch_progress, edited, with_progress
+from ._samples import check_int
+from ._stage import Stage
+from ._state import Pass, StageState
+
+T = TypeVar("T")
+
+
+class Shard(Stage[T]):
+    """Take this rank's batch out of every `world_size` batches, so that all ranks take the same number of steps.
+
+    Every rank must build the same pipeline over the same data, with the same seeds. At each step all ranks then report
+    the same progress, and have the same state: any rank can load what one has saved.
+
+    A last step with too few batches is dropped, with a warning. For evaluation pass `drop_remainder=False`: ranks
+    that are left without a batch then get an empty one, which `collate` turns into Tensors with a batch size of 0.
+
+    >>> [list(Shard([[1], [2], [3]], rank=rank, world_size=2, drop_remainder=False)) for rank in (0, 1)]
+    [[[1], [3]], [[2], []]]
+    """
+
+    def __init__(self, batches: Iterable[T], *, rank: int, world_size: int, drop_remainder: bool = True) -> None:
+        self._rank = check_int("Shard", "rank", rank, minimum=0)
+        self._world_size = check_int("Shard", "world_size", world_size)
+        if self._rank >= self._world_size:
+            raise ValueError(f"Shard: rank must be below world_size={world_size}, got {rank}. Ranks count from 0.")
+        self._drop = bool(drop_remainder)
+        super().__init__(batches, world_size=self._world_size, drop_remainder=self._drop)
+
+    @property
+    def dropped_batches(self) -> int:
+        """How many batches, of all ranks together, the latest pass has dropped at its end."""
+        return self._latest.dropped_batches if self._latest else 0
+
+    @property
+    def dropped_samples(self) -> int:
+        """How many samples those batches had."""
+        return self._latest.dropped_samples if self._latest else 0
+
+    def _run(self, items: Iterator[Item], state: StageState, current: Pass) -> Iterator[Item]:
+        (held,), size = state.buffers, self._world_size
+        while True:
+            # Reading one step ahead tells whether this step is the last, which has to report the end of the epoch.
+            for recipe, batch in islice(items, (2 if self._drop else 1) * size - len(held)):
+                needed = len(held) % size in (0, self._rank)
+                held.append((recipe, batch if needed else None))
+                state.queue.append([batch_progress(batch), len(batch) if isinstance(batch, (list, tuple)) else 1])
+            if not held:
+                return
+            step = held[:size]
+            done = [state.queue.popleft() for _ in range(size if len(held) == 2 * size else len(held))]
+            del held[: len(done)]
+            incomplete = len(done) % size if self._drop else 0
+            if incomplete:
+                self._report(sum(count for _, count in done[-incomplete:]), incomplete, state, current)
+            if len(done) > incomplete:
+                item = step[self._rank] if self._rank < len(step) else edited(step[0], "empty")
+                yield with_progress(item, max((frac for frac, _ in done if frac is not None), default=None))
+
+    def _report(self, samples: int, batches: int, state: StageState, current: Pass) -> None:
+        state.dropped_samples, state.dropped_batches = samples, batches
+        warnings.warn(
+            f"Shard: dropped the last {batches} batch(es) of epoch {current.epoch}, with {samples} sample(s): too few "
+            f"for {self._world_size} ranks. Pass drop_remainder=False to keep them.",
+            stacklevel=1,
+        )

@@ -1,0 +1,69 @@
+"""Counting padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+
+import rfx
+
+from ._samples import Sample, check_sample, length_of, lengths_of
+
+
+class PaddingStats:
+    """Frames per key over the batches seen: `packed` without padding and `padded` with it, as dicts of Python ints.
+
+    A batch is a list of samples, or a TensorDict from `collate`, where `pad_to_multiple` counts too.
+
+    >>> stats = PaddingStats([[{"x": [1, 2, 3]}, {"x": [4]}]])
+    >>> stats.update([{"x": [5, 6]}])
+    >>> print(stats)
+    x: 25.0% padding (6 of 8 frames used)
+    """
+
+    def __init__(self, batches: Iterable[Iterable[Sample] | rfx.TensorDict] = ()) -> None:
+        self.packed: dict[str, int] = {}
+        self.padded: dict[str, int] = {}
+        for batch in batches:
+            self.update(batch)
+
+    def update(self, batch: Iterable[Sample] | rfx.TensorDict) -> None:
+        """Count one more batch."""
+        counts = list(_count_tensors(batch) if isinstance(batch, rfx.TensorDict) else _count_samples(batch))
+        for key, packed, padded in counts:
+            self.packed[key] = self.packed.get(key, 0) + packed
+            self.padded[key] = self.padded.get(key, 0) + padded
+
+    @property
+    def ratio(self) -> dict[str, float]:
+        """The share of the frames that is padding, per key; 0 where there are no frames."""
+        return {key: (padded - self.packed[key]) / padded if padded else 0.0 for key, padded in self.padded.items()}
+
+    def __repr__(self) -> str:
+        parts = (
+            f"{key}: {ratio:.1%} padding ({self.packed[key]:,} of {self.padded[key]:,} frames used)"
+            for key, ratio in self.ratio.items()
+        )
+        return "; ".join(parts) or "no sequences counted"
+
+
+def _count_samples(batch: Iterable[Sample]) -> Iterator[tuple[str, int, int]]:
+    if isinstance(batch, Mapping):
+        raise TypeError("PaddingStats: expected a list of samples or a TensorDict, got a single dict.")
+    samples = list(batch)
+    for index, sample in enumerate(samples):
+        check_sample("PaddingStats", sample, index)
+    for key in dict.fromkeys(key for sample in samples for key in lengths_of(sample)):
+        if any(isinstance(sample.get(key), (list, tuple)) and key not in lengths_of(sample) for sample in samples):
+            continue  # lists of strings, of which one is empty
+        lengths = [length_of("PaddingStats", sample, key, index) for index, sample in enumerate(samples)]
+        yield key, sum(lengths), len(lengths) * max(lengths)
+
+
+def _count_tensors(batch: rfx.TensorDict) -> Iterator[tuple[str, int, int]]:
+    for key, tensor in batch.items():
+        for dim in tensor.dims:
+            if (sizes := dim.dyn_size_ext) is not None and sizes.dims:
+                extents = (int(each.get_dim_value()) for each in (*sizes.dims, dim))
+                yield key, sum(sizes.to_list()), math.prod(extents)
+                break
