@@ -1,0 +1,180 @@
+import io
+import itertools
+
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import rfx
+from rfx.data import Batcher, Shard, Source
+from rfx_torch import data_loader
+from tests.data.helpers import Stream, dataset, everything, laplace, shuffled
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*dropped", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
+)
+
+
+def contents(batches):
+    return [(batch["x"].to_list(), batch.meta["epoch_continuous"]) for batch in batches]
+
+
+def indices(batches):
+    return [index for batch in batches for index in batch.meta["dataset_idx"]]
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_persistent_workers_give_each_sample_once_in_a_new_repeatable_order(context):
+    def order(epoch):
+        loader.set_epoch(epoch)
+        batches = list(loader)
+        assert {batch.meta["epoch"] for batch in batches} == {epoch}
+        return indices(batches)
+
+    pipeline = Batcher(shuffled(dataset(20)), max_seqs=3)
+    loader = data_loader(pipeline, num_workers=2, persistent_workers=True, multiprocessing_context=context)
+    first, second = order(1), order(2)
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert order(1) == first != second
+    pipeline.set_epoch(2)
+    assert indices(loader) == second
+
+
+@pytest.mark.parametrize("count, num_workers", [(41, 0), (41, 1), (41, 3), (2, 3)])
+def test_progress_is_the_share_of_the_samples_that_has_arrived(count, num_workers):
+    batches = list(data_loader(Batcher(laplace(shuffled(dataset(count))), batch_size=24), num_workers=num_workers))
+    assert all(isinstance(batch["x"].raw_tensor, torch.Tensor) for batch in batches)
+    assert sorted(indices(batches)) == list(range(count))
+    arrived = itertools.accumulate(len(batch.meta["dataset_idx"]) for batch in batches)
+    assert [batch.meta["epoch_continuous"] for batch in batches] == pytest.approx([n / count for n in arrived])
+    assert batches[-1].meta["complete_frac"] == 1
+
+
+@pytest.mark.parametrize("count", [3, 23])
+def test_ranks_with_workers_agree_on_steps_and_progress_even_if_a_worker_has_no_batch(count):
+    shards = (Shard(Batcher(Source(dataset(count)), max_seqs=1), rank=rank, world_size=2) for rank in (0, 1))
+    first, second = (list(data_loader(shard, num_workers=2)) for shard in shards)
+    progress = [batch.meta["complete_frac"] for batch in first]
+    assert progress == [batch.meta["complete_frac"] for batch in second] == sorted(progress)
+    assert progress[-1] == 1
+    assert len(set(indices(first + second))) == count - 1 == len(first + second)
+
+
+def test_workers_split_a_stream_and_guess_no_progress():
+    batches = list(data_loader(Batcher(Source(Stream(dataset(9))), max_seqs=2), num_workers=2))
+    assert sorted(indices(batches)) == list(range(9))
+    assert {batch.meta["epoch_continuous"] for batch in batches} == {None}
+
+
+def test_progress_that_the_user_stamped_ends_at_one():
+    data = [{"x": [n], "complete_frac": (n + 1) / 5} for n in range(5)]
+    loader = data_loader(Batcher(data, max_seqs=2), num_workers=2)
+    assert [batch.meta["complete_frac"] for batch in loader] == [0.6, 0.8, 1.0]
+
+
+def test_collate_fn_may_return_anything():
+    assert list(data_loader([[1, 2], [3], [4]], collate_fn=sum, num_workers=2)) == [3, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True, "snapshot_every_n_steps": 3}],
+    ids=["main process", "workers", "persistent workers"],
+)
+def test_a_stateful_loader_resumes_exactly_and_the_next_epoch_is_whole(options):
+    unbroken = data_loader(everything(shuffled()), stateful=True, **options)
+    assert isinstance(unbroken, StatefulDataLoader)
+    unbroken.set_epoch(2)
+    states, batches = [unbroken.state_dict()], []
+    for batch in unbroken:
+        batches += contents([batch])
+        states.append(unbroken.state_dict())
+    states.append(unbroken.state_dict())
+    unbroken.set_epoch(3)
+    following = contents(unbroken)
+
+    for step in (0, 1, 2, 5, *range(len(states) - 3, len(states))):
+        resumed = data_loader(everything(shuffled()), stateful=True, **options)
+        resumed.load_state_dict(through_a_file(states[step]))
+        resumed.set_epoch(resumed.epoch)
+        head = contents(itertools.islice(resumed, 1))
+        resumed.load_state_dict(resumed.state_dict())
+        assert head + contents(resumed) == batches[step:]
+    resumed.load_state_dict(states[5])
+    assert contents(resumed) == batches[5:]
+    resumed.set_epoch(3)
+    assert contents(resumed) == following
+    resumed.load_state_dict(states[5])
+    resumed.set_epoch(3)
+    assert contents(resumed) == following
+
+
+def test_a_foreign_loader_state_is_refused_and_changes_nothing():
+    def state(pipeline, **options):
+        other = data_loader(pipeline, stateful=True, **options)
+        other.set_epoch(2)
+        next(iter(other))
+        return other.state_dict()
+
+    loader = data_loader(everything(shuffled()), stateful=True)
+    whole = contents(loader)
+    for foreign, message in [
+        (state(everything(shuffled()), num_workers=1), "saved within an epoch with num_workers=1"),
+        (state(Batcher(shuffled())), "from another pipeline"),
+        (everything(shuffled()).state_dict(), "not the state of a loader"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            loader.load_state_dict(foreign)
+    assert contents(loader) == whole
+
+
+def test_without_workers_the_pipelines_own_state_resumes_the_loader():
+    pipeline, resumed = everything(shuffled()), everything(shuffled())
+    running = iter(data_loader(pipeline))
+    next(running)
+    resumed.load_state_dict(pipeline.state_dict())
+    assert contents(data_loader(resumed)) == contents(running)
+
+
+def test_the_pipelines_own_state_is_refused_where_workers_would_ignore_it():
+    pipeline = everything(shuffled())
+    next(iter(pipeline))
+    state = pipeline.state_dict()
+    next(iter(data_loader(pipeline, num_workers=1)))
+    with pytest.raises(ValueError, match="runs in loader workers. Pass stateful=True"):
+        pipeline.state_dict()
+    pipeline.load_state_dict(state)
+    with pytest.raises(ValueError, match="workers cannot go on from a state loaded into the pipeline"):
+        iter(data_loader(pipeline, num_workers=1))
+
+
+def test_input_that_workers_cannot_split_safely_is_refused():
+    with pytest.raises(ValueError, match="data_loader: workers cannot share a list_iterator"):
+        data_loader(Batcher(iter(dataset())), num_workers=1)
+    with pytest.raises(ValueError, match="data_loader: ChainDataset is an IterableDataset"):
+        data_loader(Batcher(Source(torch.utils.data.ChainDataset([]))), num_workers=2)
+    with pytest.raises(TypeError, match="data_loader: batch_size has no meaning here"):
+        data_loader(Batcher(dataset()), batch_size=2)
+
+
+def test_torchs_pinning_reaches_the_tensors_and_keeps_the_batch_whole(monkeypatch):
+    pinned = []
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.clone()) or pinned[-1])
+    (step,) = data_loader(Batcher(Source(dataset(3)))).dataset
+    batch = torch.utils.data._utils.pin_memory.pin_memory(step).batch
+    assert isinstance(batch, rfx.TensorDict) and batch.meta["dataset_idx"] == [0, 1, 2]
+    assert any(batch["x"].raw_tensor.data_ptr() == tensor.data_ptr() for tensor in pinned)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_batches_arrive_in_pinned_memory(num_workers):
+    batches = list(data_loader(Batcher(Source(dataset()), max_seqs=8), num_workers=num_workers, pin_memory=True))
+    assert all(batch["x"].raw_tensor.is_pinned() for batch in batches)
+    assert batches[-1].meta["complete_frac"] == 1
