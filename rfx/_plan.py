@@ -178,7 +178,7 @@ class Plan:
 
     def create_dim(self, name: str, capacity: Size | None) -> None:
         backend = self.at.backend
-        self._dense = not self.groups and capacity is None
+        self._dense = len(self.groups) == 0 and capacity is None
         if not self._dense:
             totals = self._totals()
             self.dim = sized_dim(self.op, self.home.bring(totals) if self.at is HOST else totals, name, capacity)

@@ -136,8 +136,8 @@ def slice(
         dim = Dim(len(kept), name=name)
     else:
         capacity = axis._extent if axis._capped or axis._static else None
-        if capacity is not None and isinstance(count, int) and at.backend.decide(count < capacity):
-            capacity = count
+        if capacity is not None and isinstance(count, int):
+            capacity = (count + capacity - abs(count - capacity)) // 2  # the smaller, also of symbols
         dim = _sized(op, home, at, lengths, outer, name, capacity)
     frame = (*outer, dim)
     index = elementwise("add", at.arrange(at.expand(begin, outer), outer, frame), at.positions(dim, frame))

@@ -172,6 +172,11 @@ class Tensor:
     def __repr__(self) -> str:
         return _display.tensor_repr(self)
 
+    def _repr_html_(self) -> str:
+        from ._html import to_html
+
+        return to_html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _stored.store_tensor(self)
 
