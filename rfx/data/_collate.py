@@ -11,8 +11,8 @@ import numpy as np
 import rfx
 
 from . import _columns
-from ._items import EmptyBatch
-from ._samples import METADATA_KEYS, Sample, check_ints, check_sample, describe, epoch_continuous, progress_of
+from ._items import EmptyBatch, batch_progress
+from ._samples import METADATA_KEYS, Sample, check_ints, check_sample, describe, epoch_continuous
 
 
 def collate(
@@ -35,6 +35,8 @@ def collate(
     ([[1, 2], [3]], [7, 8], ['ab', 'c'])
     """
     multiples = check_ints("collate", "pad_to_multiple", pad_to_multiple)
+    if time_dims is not None and (not isinstance(time_dims, Mapping) or "batch" in time_dims.values()):
+        raise ValueError(f"collate: time_dims must map keys to Dim names other than 'batch', got {time_dims!r}.")
     if isinstance(samples, Mapping):
         raise TypeError("collate: expected a list of samples, got a single dict. Put a Batcher before it.")
     # An empty batch from Shard is collated from the sample that it remembers, of which no row is kept.
@@ -99,19 +101,20 @@ def _by_key(samples: Sequence[Sample]) -> dict[str, list[Any]]:
 
 
 def _progress(samples: Sequence[Sample], columns: Mapping[str, list[Any]]) -> dict[str, Any]:
-    epochs = columns.get("epoch")
+    epochs = [epoch for epoch in columns.get("epoch", ()) if epoch is not None]
     epoch = int(max(epochs)) if epochs else None
-    fracs = columns.get("complete_frac", [-1.0])
+    fracs = columns.get("complete_frac", [])
     if epochs and min(epochs) != epoch:
         samples = [sample for sample in samples if sample["epoch"] == epoch]
-        fracs = [sample.get("complete_frac", -1.0) for sample in samples]
-    frac = float(max(fracs))
-    known = frac if frac >= 0 else max((p for p in map(progress_of, samples) if p is not None), default=None)
+        fracs = [sample.get("complete_frac") for sample in samples]
+    frac = float(max([frac for frac in fracs if frac is not None], default=-1))
+    num_seqs = samples[-1].get("num_seqs") if samples else None
+    known = frac if frac >= 0 else batch_progress(samples) if num_seqs else None
     return {
         "epoch": epoch,
         "complete_frac": frac,
         "epoch_continuous": epoch_continuous(epoch, known),
-        "num_seqs": int(samples[-1].get("num_seqs", -1)) if samples else -1,
+        "num_seqs": -1 if num_seqs is None else int(num_seqs),
     }
 
 

@@ -64,6 +64,8 @@ def _unify(key: str, values: list[Any], samples: Sequence[Sample]) -> list[np.nd
     arrays = []
     for index, value in enumerate(values):
         try:
+            if np.ma.is_masked(value):
+                raise ValueError("it would lose its mask")
             array = np.asarray(value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value)
             if array.dtype.kind in "OSUT":
                 raise ValueError("its entries are not all numbers of up to 64 bits")

@@ -85,6 +85,7 @@ def test_whatever_is_not_numeric_is_listed_in_the_metadata():
         ([{"epoch": 1, "complete_frac": 1.0}, {"epoch": 2, "complete_frac": 0.25}], (2, 0.25, 1.25)),
         (Source(Stream(dataset(2))), (1, -1, None)),
         ([{"x": [1]}], (None, -1, None)),
+        ([{"epoch": None, "complete_frac": None, "num_seqs": None}], (None, -1, None)),
         ([], (None, -1, None)),
     ],
 )
@@ -105,6 +106,7 @@ def test_a_batch_reports_its_furthest_progress(samples, expected):
         (np.float32(1), np.float64(1), "'x' has the dtype float64 in sample 1"),
         ([[1]], [[1], [2, 3]], "'x' of sample 1 cannot be made a NumPy array"),
         ([1], [1, None], "'x' of sample 1 cannot be made a NumPy array"),
+        ([1], np.ma.array([1], mask=[True]), "'x' of sample 1 cannot be made a NumPy array: it would lose its mask"),
         ([1], 1, "'x' is a sequence in sample 0, but 1 in sample 1"),
         (1, None, "'x' is a number in sample 0, but None in sample 1"),
     ],
@@ -127,6 +129,8 @@ def test_a_missing_key_is_named_whichever_sample_lacks_it():
         ({"time_dims": {"a": "t", "b": "t"}}, "'a' and 'b' are to share the Dim 't', .* 1 and 2 in sample 0"),
         ({"time_dims": {"c": "t"}}, "time_dims names the key 'c'"),
         ({"pad_to_multiple": {"c": 2}}, "pad_to_multiple names the key 'c'"),
+        ({"time_dims": ["a", "b"]}, "time_dims must map keys to Dim names"),
+        ({"time_dims": {"a": "batch"}}, "time_dims must map keys to Dim names other than 'batch'"),
         ({"pad_to_multiple": 0}, "pad_to_multiple must be at least 1"),
     ],
 )
