@@ -41,7 +41,7 @@ class Chunker(Stage[Sample]):
             for index in range(state.count, num_chunks):
                 spans = {key: [index * step, index * step + size] for key, (size, step) in windows.items()}
                 state.count += 1
-                yield edited(edited(item, "cut", spans), "stamp", [{"chunk_idx": index}])
+                yield edited(edited(item, "cut", spans) if spans else item, "stamp", [{"chunk_idx": index}])
             held.clear()
             state.count = 0
 
@@ -59,7 +59,8 @@ class Chunker(Stage[Sample]):
                 f"Chunker: the keys of {describe(sample, position)} give different numbers of chunks: {found}. "
                 "Give size and step per key, in proportion to the lengths, and leave out keys that stay whole."
             )
-        return max(counts.values(), default=1), windows
+        to_cut = {key: window for key, window in windows.items() if lengths[key] > window[0]}
+        return max(counts.values(), default=1), to_cut
 
 
 def _num_chunks(length: int, size: int, step: int) -> int:

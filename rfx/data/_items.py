@@ -70,7 +70,10 @@ _EDITS: dict[str, Callable[[Any, Any], Any]] = {"stamp": stamp, "cut": _cut, "em
 
 
 def edited(item: Item, edit: str, arg: Any = None) -> Item:
-    return {"of": item[0], edit: arg}, _EDITS[edit](item[1], arg)
+    recipe, value = item[0], _EDITS[edit](item[1], arg)
+    if edit == "stamp" and type(recipe) is dict and "stamp" in recipe:  # one stamp for two keeps the state small
+        recipe, arg = recipe["of"], [{**old, **new} for old, new in zip(recipe["stamp"], arg)]
+    return {"of": recipe, edit: arg}, value
 
 
 def with_progress(item: Item, progress: float | None) -> Item:
