@@ -80,9 +80,9 @@ def joint_dtype(op: str, operands: Sequence[Operand]) -> str:
     dtype = tensors[0]._dtype if tensors else "bool"
     for x in tensors:
         dtype = promote(op, dtype, x._dtype)
-    for x in operands:
-        if not isinstance(x, Tensor):
-            dtype = promote_number(op, dtype, x)
+    for number in operands:
+        if not isinstance(number, Tensor):
+            dtype = promote_number(op, dtype, number)
     return dtype
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from . import _native
+from . import _native, _shortcuts
 from ._backend import NUMPY, Number, Raw
 from ._dim import Dim, check_dims, check_has, check_volume, describe, extents, union, volume, without
 from ._dtypes import INT_RANGE, as_number
@@ -32,6 +32,8 @@ def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, cl
     >>> gather(x, indices=2, axis=x.dim("time"), clip_to_valid=True).to_list()
     [3, 4]
     """
+    if (quick := _shortcuts.gather(source, indices, axis, clip_to_valid)) is not None:
+        return quick
     entries = entries_of(_OP, source)
     index = as_integers(_OP, "indices", indices)
     if axis is None:
@@ -42,7 +44,7 @@ def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, cl
     for key, x in entries.items():
         check_has(_OP, called(key), x._dims, [axis])
     tensors = [index] if isinstance(index, Tensor) else []
-    frame = check_dims(_OP, union(axis._deps, *[x._dims for x in tensors]))
+    frame: tuple[Dim, ...] = check_dims(_OP, union(axis._deps, *[x._dims for x in tensors]))
     # With nothing else to say where the index belongs, it is made beside the data.
     anchors = tensors if tensors or axis._size is not None else list(entries.values())[:1]
     home = place(_OP, anchors, [axis, *frame])

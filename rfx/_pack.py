@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from . import _shortcuts
 from ._backend import Number
 from ._dim import Dim, check_dims, check_has, depends_on, describe, fresh_name, union, volume, without
 from ._elementwise import as_operand, where
@@ -67,6 +68,9 @@ def pad_packed(
     [[4, 5], [-1, -1], [6, -1]]
     """
     op = "pad_packed"
+    if type(pad_value) is int and pad_value == 0 and not enforce_sorted:
+        if (quick := _shortcuts.scatter(source, dims, None, in_dim)) is not None:
+            return quick
     entries = packed_entries(op, source, in_dim)
     groups, dims = split_dims_of(op, dims, None)
     at = nearest(place(op, [], groups + dims), [], groups + dims)
@@ -92,6 +96,8 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     [[10, -1, 30], [-1, 50]]
     """
     op = "masked_scatter"
+    if backup is None and (quick := _shortcuts.scatter(source, dims, _given(op, mask), in_dim)) is not None:
+        return quick
     entries = packed_entries(op, source, in_dim)
     plan = Plan(op, dims, _given(op, mask))
     plan.use_dim(in_dim, "the source")
@@ -124,13 +130,14 @@ def _given(op: str, mask: Any) -> Tensor:
 def _select(
     op: str, source: Any, dims: Any, mask: Tensor | None, longest_first: bool, out_dim: Dim | None, capacity: Any
 ) -> tuple[Any, Dim]:
+    name = "packed" if mask is None else "selected"
+    if out_dim is None and capacity is None and not longest_first:
+        if (quick := _shortcuts.select(source, dims, mask, name)) is not None:
+            return quick
     entries = entries_of(op, source)
     plan = Plan(op, dims, mask, longest_first)
     if out_dim is None:
-        name = fresh_name(
-            "packed" if mask is None else "selected", union(plan.padded, *[x._dims for x in entries.values()])
-        )
-        plan.create_dim(name, capacity)
+        plan.create_dim(fresh_name(name, union(plan.padded, *[x._dims for x in entries.values()])), capacity)
     else:
         plan.use_out_dim(out_dim, capacity)
     return same_kind(source, pack_entries(op, plan, entries)), plan.dim

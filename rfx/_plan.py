@@ -207,8 +207,7 @@ class Plan:
         if self._pad_index is None:
             at, backend, (groups, lines, width), extent = self.at, self.at.backend, self._shape, self.dim._extent
             if self._runs is not None:
-                rows = np.arange(groups * extent).reshape(groups, extent)
-                index = self._runs.pad(NUMPY, rows, 1, [groups * lines * width], np.array(-1))
+                index = self._runs.index(False, extent)
             else:
                 # Count the selected positions up to each one: the cumsum of "cumsum + gather".
                 ones = backend.cast(self._selected, "int64")
@@ -227,10 +226,10 @@ class Plan:
         """For each packed row, its padded position."""
         if self._pack_index is None:
             backend, positions, rows = self.at.backend, volume(self.padded), self._shape[0] * self.dim._extent
-            numbers = backend.arange(positions, self.at.like)
             if self._runs is not None:
-                index = self._runs.pack(NUMPY, numbers.reshape(self._shape), 2, [rows], self.dim._extent, np.array(-1))
+                index = self._runs.index(True, self.dim._extent)
             else:  # invert the other index; positions that are not selected go to one spare row
+                numbers = backend.arange(positions, self.at.like)
                 target = backend.where(
                     self.pad_index() >= 0, self.pad_index(), backend.full((), rows, "int64", self.at.like)
                 )

@@ -132,7 +132,7 @@ def slice(
         lengths = elementwise("minimum", lengths, elementwise("maximum", wanted, 0))
     name = _new_name(axis, x._dims + outer)
     if axis._static and not bounds:
-        kept = range(axis._extent)[first:stop][:count]  # type: ignore[misc]
+        kept = range(axis._extent)[first:stop][:count]  # type: ignore[index]
         dim = Dim(len(kept), name=name)
     else:
         capacity = axis._extent if axis._capped or axis._static else None

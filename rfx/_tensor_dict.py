@@ -22,6 +22,7 @@ class TensorDict(Mapping[str, Tensor]):
     """
 
     __slots__ = ("_entries", "_meta")
+    _meta: dict[str, Any]
 
     def __init__(
         self,
