@@ -1,0 +1,209 @@
+"""The ways to run a function from raw arrays to raw arrays: each backend, eager and traced.
+
+A new mode subclasses ``Torch`` or ``TensorFlow`` and overrides ``wrap``. A framework is imported on first use, so the
+tests of one run where the other is missing.
+"""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from rfx import _native
+from rfx._numpy_backend import numpy_dtype
+
+BACKENDS = ("numpy", "torch", "tf")
+_BITS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch cannot take these from NumPy
+
+
+class Mode:
+    """NumPy, and what the other modes share."""
+
+    backend = "numpy"
+    traced = False  # the function sees symbols for arrays
+    differentiable = False
+    device = None
+
+    def __init__(self, name, kernels=True):
+        self.name = name
+        self.kernels = kernels
+
+    def __repr__(self):
+        return self.name
+
+    def array(self, values):
+        """A NumPy array as a raw array of this mode, with memory of its own."""
+        return np.array(values)
+
+    def numpy(self, raw):
+        return np.asarray(raw)
+
+    def arrays(self, inputs):
+        return [self.array(values) for values in inputs]
+
+    def wrap(self, fn, raws):
+        """``fn`` as this mode runs it on arguments like ``raws``."""
+        return fn
+
+    def errors(self, eager):
+        """The type of exception of a failed check of values, given the one that it has in eager mode."""
+        return eager
+
+    @contextlib.contextmanager
+    def active(self):
+        kernels = _native.kernels
+        _native.kernels = kernels if self.kernels else None
+        try:
+            yield
+        finally:
+            _native.kernels = kernels
+
+    def run(self, fn, inputs):
+        """Call a function that returns a sequence of raw arrays. Inputs and results are lists of NumPy arrays."""
+        with self.active():
+            raws = self.arrays(inputs)
+            return [self.numpy(raw) for raw in self.wrap(fn, raws)(*raws)]
+
+    def run_with_gradients(self, fn, inputs):
+        """The results, and for each float input the gradient of the float results' sum under ``weights``."""
+        raise NotImplementedError(f"{self.name} has no gradients")
+
+
+def weights(shape):
+    """A weight for each result that depends on its position but not on the shape, so that padding changes none."""
+    total = np.full(shape, 0.3)
+    for axis, positions in enumerate(np.indices(shape)):
+        total = total + positions * (0.7 + 0.9 * axis)
+    return np.sin(total) + 0.25
+
+
+class Torch(Mode):
+    backend = "torch"
+    differentiable = True
+
+    def array(self, values):
+        import torch
+
+        values = np.array(values)
+        name = values.dtype.name
+        return torch.from_numpy(values.view(_BITS.get(name, name))).view(getattr(torch, name))
+
+    def numpy(self, raw):
+        import torch
+
+        if not isinstance(raw, torch.Tensor):
+            return np.asarray(raw)
+        name = str(raw.dtype).removeprefix("torch.")
+        if name in _BITS:
+            return raw.detach().view(getattr(torch, _BITS[name])).numpy(force=True).view(numpy_dtype(name))
+        return raw.numpy(force=True)
+
+    def run_with_gradients(self, fn, inputs):
+        import torch
+
+        with self.active():
+            raws = self.arrays(inputs)
+            sources = [raw.requires_grad_() for raw in raws if raw.is_floating_point()]
+            results = self.wrap(fn, raws)(*raws)
+            floats = [y for y in results if getattr(y, "requires_grad", False)]
+            seeds = [torch.as_tensor(weights(tuple(y.shape))).to(y) for y in floats]
+            gradients = torch.autograd.grad(floats, sources, seeds, materialize_grads=True)
+            return [self.numpy(raw) for raw in results], [self.numpy(raw) for raw in gradients]
+
+
+class TorchCompile(Torch):
+    traced = True
+
+    def wrap(self, fn, raws):
+        import torch
+
+        torch.compiler.reset()
+        return torch.compile(fn, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    def errors(self, eager):
+        return RuntimeError
+
+
+class TorchCuda(Torch):
+    """Everything is on the GPU, or with ``host_lengths``, everything but the integer vectors."""
+
+    device = "cuda"
+
+    def __init__(self, name, host_lengths=False):
+        super().__init__(name)
+        self.host_lengths = host_lengths
+
+    def array(self, values):
+        raw = super().array(values)
+        return raw if self.host_lengths and raw.ndim == 1 and np.asarray(values).dtype.kind == "i" else raw.cuda()
+
+
+class TensorFlow(Mode):
+    backend = "tf"
+    differentiable = True
+
+    def array(self, values):
+        import tensorflow as tf
+
+        return tf.constant(np.array(values))
+
+    def numpy(self, raw):
+        return np.asarray(raw.numpy() if hasattr(raw, "numpy") else raw)
+
+    def run_with_gradients(self, fn, inputs):
+        import tensorflow as tf
+
+        with self.active():
+            raws = self.arrays(inputs)
+            sources = [raw for raw in raws if raw.dtype.is_floating]
+            with tf.GradientTape() as tape:
+                tape.watch(sources)
+                results = self.wrap(fn, raws)(*raws)
+            floats = [y for y in results if tf.is_tensor(y) and y.dtype.is_floating]
+            seeds = [tf.constant(weights(tuple(y.shape)).astype(y.dtype.as_numpy_dtype)) for y in floats]
+            gradients = tape.gradient(floats, sources, seeds, unconnected_gradients="zero")
+            assert not any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients)
+            return [self.numpy(raw) for raw in results], [self.numpy(raw) for raw in gradients]
+
+
+class TensorFlowFunction(TensorFlow):
+    traced = True
+
+    def signature(self, raws):
+        import tensorflow as tf
+
+        return [tf.TensorSpec([None] * raw.shape.rank, raw.dtype) for raw in raws]
+
+    def wrap(self, fn, raws):
+        import tensorflow as tf
+
+        return tf.function(fn, input_signature=self.signature(raws), autograph=False)
+
+    def errors(self, eager):
+        import tensorflow as tf
+
+        return tf.errors.InvalidArgumentError
+
+
+NUMPY, TORCH, TF = Mode("numpy"), Torch("torch"), TensorFlow("tf")
+BY_BACKEND = {"numpy": NUMPY, "torch": TORCH, "tf": TF}
+EAGER = [
+    NUMPY,
+    Mode("numpy-portable", kernels=False),
+    TORCH,
+    Torch("torch-portable", kernels=False),
+    TF,
+    TensorFlow("tf-portable", kernels=False),
+]
+TRACED = [TorchCompile("torch-compile"), TensorFlowFunction("tf-function")]
+CUDA = [TorchCuda("torch-cuda"), TorchCuda("torch-cuda-host-lengths", host_lengths=True)]
+MODES = EAGER + TRACED + CUDA
+
+
+def marks(backend, device=None):
+    return [*([pytest.mark.tf] if backend == "tf" else []), *([pytest.mark.cuda] if device == "cuda" else [])]
+
+
+def params(modes):
+    """Modes as pytest parameters, marked ``tf`` and ``cuda`` where they need one."""
+    return [pytest.param(mode, id=mode.name, marks=marks(mode.backend, mode.device)) for mode in modes]
