@@ -1,0 +1,96 @@
+"""rfx as users get it: installed outside the checkout, where NumPy is the only other package."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rfx
+
+ROOT = Path(__file__).parents[1]
+FIRST_EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)[1]
+
+
+def run(*command, cwd, **variables):
+    # GIT_ variables, as a hook has them, would point git at the real repository.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("RFX_", "GIT_", "PYTHON"))}
+    done = subprocess.run(command, cwd=cwd, env=inherited | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree without what git ignores, as a repository of its own."""
+    copy = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
+        if (ROOT / name).is_file():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, copy / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *command, cwd=copy, GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1")
+    return copy
+
+
+@pytest.fixture(scope="module")
+def built(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, cwd=repository)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
+
+
+def install(source, folder, **variables):
+    """Install into an empty folder beside NumPy. Returns a function that runs code with nothing else on the path."""
+    site = folder / "site"
+    options = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile", "--target", site]
+    run(sys.executable, "-m", "pip", "install", *options, source, cwd=folder, **variables)
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (site / part.name).symlink_to(part)
+
+    def python(code, **variables):
+        code += f"\nassert rfx.__file__.startswith({str(site)!r})"
+        return run(sys.executable, "-S", "-c", code, cwd=folder, PYTHONPATH=str(site), **variables)
+
+    return python
+
+
+@pytest.mark.parametrize("kind", ["sdist", "git"])
+def test_a_source_install_runs_the_first_example_on_the_kernels(kind, built, repository, tmp_path):
+    python = install(f"git+{repository.as_uri()}" if kind == "git" else built[kind], tmp_path)
+    assert "native kernels: on" in python(FIRST_EXAMPLE + "rfx.show_config()")
+
+
+def test_the_wheel_runs_the_first_example_with_the_kernels_on_and_off(built, tmp_path):
+    python = install(built["wheel"], tmp_path)
+    code = FIRST_EXAMPLE + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._kernels' in sys.modules)"
+    assert python(code).endswith(f"rfx {rfx.__version__}\nnative kernels: on\nTrue\n")
+    assert python(code, RFX_NATIVE="0").endswith("native kernels: off (RFX_NATIVE=0)\nFalse\n")
+
+
+def test_without_a_compiler_the_install_succeeds_and_runs_the_portable_way(built, tmp_path):
+    python = install(built["sdist"], tmp_path, CC="false")
+    assert "native kernels: off (not built" in python(FIRST_EXAMPLE + "rfx.show_config()")
+
+
+def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
+    assert built["wheel"].name.startswith(f"rfx_frontend-{rfx.__version__}-cp311-abi3-")
+    info, packages = f"rfx_frontend-{rfx.__version__}.dist-info", ["rfx", "rfx_tf", "rfx_torch"]
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        names, metadata = set(wheel.namelist()), wheel.read(f"{info}/METADATA").decode()
+    assert {name.split("/")[0] for name in names} == {info, *packages}
+    assert names >= {"rfx/_kernels.abi3.so", *[f"{package}/py.typed" for package in packages]}
+    assert re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", metadata, re.M) == ["numpy"]
+    assert {"torch", "tf"} <= set(re.findall(r"^Provides-Extra: (\w+)", metadata, re.M))
+
+
+def test_importing_and_using_rfx_loads_neither_framework():
+    code = FIRST_EXAMPLE + "import sys, rfx.data, rfx.testing\nprint(*sys.modules)"
+    loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())
+    assert loaded & {"rfx", "rfx_torch", "rfx_tf", "torch", "tensorflow"} == {"rfx"}
