@@ -1,7 +1,12 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
-from . import _dim  # noqa: F401  (first, since Dim, Tensor and the modules behind their methods import each other)
+from . import (
+    _dim,  # noqa: F401  (first, since Dim, Tensor and the modules behind their methods import each other)
+    data,
+    testing,
+)
 from ._apply import apply
+from ._attention_mask import from_attention_mask
 from ._backend import Backend, register_backend
 from ._clip import clip_by_value
 from ._convert import convert_to_tensor, from_list, from_padded
@@ -45,6 +50,8 @@ __all__ = [
     "concat",
     "convert_to_tensor",
     "cumsum",
+    "data",
+    "from_attention_mask",
     "from_list",
     "from_padded",
     "gather",
@@ -77,6 +84,7 @@ __all__ = [
     "slice",
     "softmax",
     "split_dims",
+    "testing",
     "where",
 ]
 
