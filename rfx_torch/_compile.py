@@ -1,0 +1,130 @@
+"""torch.compile for functions of Tensors and Dims."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.fx.experimental._config as shape_config
+
+from rfx._backend import Raw
+from rfx._dim import scope
+from rfx._flatten import Flat, Key, Rebuilt, call, static_shapes
+
+from ._backend import TORCH
+
+_OP = "rfx_torch.compile"
+_DYNAMIC = "_dynamo_weak_dynamic_indices"  # what maybe_mark_dynamic sets, and nothing in torch takes back
+_serials = itertools.count()
+
+
+def compile(fn: Any = None, /, **options: Any) -> Any:
+    """``torch.compile`` for a function, method or module that takes and returns Tensors, Dims and nests of them.
+
+    Batch size, width and lengths may change from call to call: one graph serves them all, and a second one those
+    with an extent of 0 or 1. Dynamic Dims must be passed, not captured. ``options`` go to ``torch.compile``. A
+    compiled module shares all its state with the original, under the same ``state_dict`` keys.
+
+    >>> @compile(backend="eager")
+    ... def doubled(x):
+    ...     return x * 2
+    >>> x = rfx.from_list([torch.tensor([1, 2]), torch.tensor([3])])
+    >>> doubled(x).to_list(), doubled(x).dims == x.dims
+    ([[2, 4], [6]], True)
+    """
+    if fn is None:
+        return functools.partial(compile, **options)
+    if not callable(fn):
+        raise TypeError(f"{_OP}: expected a function or a module, got {type(fn).__name__}.")
+    inspect.signature(torch.compile).bind(fn, **options)  # a misspelt option fails here, not at the first call
+    graphs: dict[Key, _Graph] = {}
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return fn(*args, **kwargs)
+        flat = Flat(_OP, TORCH, (*args, *kwargs.values()))
+        key = flat.key, tuple(kwargs)
+        graph = graphs.get(key) or graphs.setdefault(key, _Graph(fn, *key, options))
+        return Rebuilt(TORCH, *graph(flat), flat.dims, flat.metas).values[0]
+
+    return _twin(fn, compiled, options) if isinstance(fn, torch.nn.Module) else _named_after(fn, compiled)
+
+
+def _named_after(fn: Any, wrapper: Any) -> Any:
+    return functools.update_wrapper(wrapper, fn, updated=())
+
+
+class _Graph:
+    """The function, compiled for one key."""
+
+    def __init__(self, fn: Any, key: Key, keywords: Sequence[str], options: dict[str, Any]) -> None:
+        shapes = static_shapes(key)
+
+        def entry(arrays: list[Raw], others: list[Any]) -> Any:
+            given = Rebuilt(TORCH, key, arrays, others)
+            for raw, layout in zip(arrays, key[2]):  # all axes of one Dim get one symbol
+                for size, number in zip(raw.shape, layout[0]):
+                    torch._check(size == given.dims[number]._extent)
+            flat = call(_OP, TORCH, fn, given, keywords)
+            return flat.key, flat.arrays, flat.others
+
+        # torch keeps graphs, its limit on them and its guesses at dynamic shapes per code object and name.
+        self._name = f"{getattr(fn, '__name__', type(fn).__name__)}_{next(_serials)}"
+        code = entry.__code__.replace(co_name=self._name)
+        self._entry = types.FunctionType(code, entry.__globals__, self._name, None, entry.__closure__)
+        self._dynamic = [{axis for axis, size in enumerate(shape) if size is None} for shape in shapes]
+        self._options = options
+        # Without fullgraph, torch breaks the graph at every size that depends on data. So that is tried first.
+        self._whole = torch.compile(self._entry, **{**options, "fullgraph": True})
+        self._pieces: Callable[..., Any] | None = None
+
+    def __call__(self, flat: Flat) -> Any:
+        marked = []
+        for raw, axes in zip(flat.arrays, self._dynamic):
+            if axes and _DYNAMIC not in raw.__dict__:
+                raw.__dict__[_DYNAMIC] = axes
+                marked.append(raw)
+        outer, scope.current = scope.current, self._name
+        try:
+            for dim in flat.dims:
+                if dim._extent == 1 and not dim._static:  # torch would compile once for each pattern of ones
+                    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                        return self._run(flat.arrays, flat.others)
+            return self._run(flat.arrays, flat.others)
+        finally:
+            scope.current = outer
+            for raw in marked:
+                raw.__dict__.pop(_DYNAMIC, None)
+
+    def _run(self, arrays: list[Raw], others: list[Any]) -> Any:
+        errors = torch._dynamo.exc
+        if self._pieces is None:
+            try:
+                return self._whole(arrays, others)
+            except (errors.Unsupported, errors.UserError, errors.FailOnRecompileLimitHit) as error:
+                failure = error
+            if "Observed exception" in str(failure):  # the function raised: run it, to give the caller that error
+                self._entry(arrays, others)
+            if self._options.get("fullgraph"):
+                raise failure
+            self._pieces = torch.compile(self._entry, **self._options)
+        with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+            return self._pieces(arrays, others)
+
+
+def _twin(module: torch.nn.Module, compiled: Callable[..., Any], options: dict[str, Any]) -> torch.nn.Module:
+    """An instance of the module's class that has the very same attributes, but calls ``compiled``."""
+    members = {
+        "__slots__": ("_compiled",),
+        "__call__": lambda self, *args, **kwargs: self._compiled(*args, **kwargs),
+        "__reduce_ex__": lambda self, _: (functools.partial(compile, **options), (self._compiled.__wrapped__,)),
+    }
+    twin: Any = object.__new__(type(module).__class__(type(module).__name__, (type(module),), members))
+    object.__setattr__(twin, "__dict__", module.__dict__)
+    object.__setattr__(twin, "_compiled", _named_after(module, compiled))
+    return twin
