@@ -1,0 +1,55 @@
+"""Converters between padded Tensors and tf.RaggedTensor, eager or traced. Gradients pass through both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from rfx import Dim, Tensor, _layouts
+
+from ._backend import TF
+
+
+@tf.autograph.experimental.do_not_convert
+def to_ragged(x: Tensor) -> tf.RaggedTensor:
+    """A RaggedTensor of any depth. The Dims with lengths come first, each after those that its lengths vary along.
+
+    The valid rows are copied once, or not at all if there is no padding.
+
+    >>> to_ragged(rfx.from_list([[1, 2], [], [3]]))
+    <tf.RaggedTensor [[1, 2], [], [3]]>
+    """
+    ragged, levels = _layouts.to_levels("to_ragged", x, TF, nested=True)
+    for count, lengths in reversed(levels):
+        if len(getattr(lengths, "shape", ())):
+            ragged = tf.RaggedTensor.from_row_lengths(ragged, lengths, validate=False)
+        else:
+            ragged = tf.RaggedTensor.from_uniform_row_length(ragged, tf.cast(lengths, tf.int64), count, validate=False)
+    return ragged
+
+
+@tf.autograph.experimental.do_not_convert
+def from_ragged(ragged: tf.RaggedTensor, *, dims: Sequence[Dim] | None = None) -> Tensor:
+    """A RaggedTensor as a padded Tensor, with the same axes.
+
+    The Dims are new, and named as by ``from_padded``; nested levels are ``time1``, ``time2``, ... ``dims`` gives
+    existing ones for the first axes instead, and their sizes are checked.
+
+    >>> from_ragged(tf.ragged.constant([[[1, 2], []], [[3]]])).dims
+    (Dim(batch=2), Dim(time1=[2,1]), Dim(time2=[[2,0],[1]]))
+    """
+    if not isinstance(ragged, tf.RaggedTensor):
+        raise TypeError(
+            f"from_ragged: expected a tf.RaggedTensor, got {type(ragged).__name__}. "
+            "For a dense array, use rfx.from_padded or rfx.convert_to_tensor."
+        )
+    count = ragged.nrows(tf.int64) if ragged.shape[0] is None else ragged.shape[0]
+    rows, levels = ragged, []
+    while isinstance(rows, tf.RaggedTensor):
+        if rows.uniform_row_length is None:
+            levels.append(rows.row_lengths())
+        else:
+            levels.append(rows.uniform_row_length if rows.shape[1] is None else rows.shape[1])
+        rows = rows.values
+    return _layouts.from_levels("from_ragged", rows, count, levels, dims)

@@ -1,0 +1,84 @@
+"""Converters between padded Tensors and torch's own layouts for sequences. Gradients pass through all of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from rfx import Dim, Tensor, _layouts
+
+from ._backend import TORCH
+
+
+def to_nested(x: Tensor) -> torch.Tensor:
+    """A jagged nested tensor ``[batch, time, ...]``, whatever the axis order of ``x``.
+
+    The valid rows are copied once, or not at all if there is no padding.
+
+    >>> [row.tolist() for row in to_nested(rfx.from_list([[1, 2], [], [3]])).unbind()]
+    [[1, 2], [], [3]]
+    """
+    rows, [(_, lengths)] = _layouts.to_levels("to_nested", x, TORCH, nested=False)
+    offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    # Without the longest length, torch pads to the total length, and its attention reads the offsets each time.
+    shortest, longest = torch.stack(lengths.aminmax()).tolist() if len(lengths) else (0, 0)
+    return torch.nested.nested_tensor_from_jagged(rows, offsets, min_seqlen=shortest, max_seqlen=longest)
+
+
+def from_nested(nested: torch.Tensor, *, dims: Sequence[Dim] | None = None) -> Tensor:
+    """A jagged nested tensor as a padded Tensor ``[batch, time, ...]``. The ragged axis comes second, wherever it was.
+
+    The Dims are new, and named as by ``from_padded``. ``dims`` gives existing ones for the first axes instead, and
+    their sizes are checked.
+
+    >>> x = rfx.from_list([[1, 2], [3]])
+    >>> (x + from_nested(to_nested(x) * 10, dims=x.dims)).to_list()
+    [[11, 22], [33]]
+    """
+    op = "from_nested"
+    if not isinstance(nested, torch.Tensor) or nested.layout != torch.jagged:
+        raise TypeError(
+            f"{op}: expected a nested tensor with layout=torch.jagged, got {_kind(nested)}. "
+            "For any other, use rfx.from_list(nested.unbind())."
+        )
+    ragged = next(axis for axis, size in enumerate(nested.shape) if axis and not isinstance(size, int))
+    rows = nested.values().movedim(ragged - 1, 0)
+    offsets, lengths = nested.offsets(), nested.lengths()  # type: ignore[attr-defined]
+    if lengths is not None:
+        return _layouts.from_spans(op, rows, offsets[: len(lengths)], lengths, dims)
+    return _layouts.from_levels(op, rows, len(offsets) - 1, [offsets.diff()], dims)
+
+
+def to_packed_sequence(x: Tensor) -> PackedSequence:
+    """The input of ``nn.LSTM`` and its kin, whatever the axis order of ``x`` and the order of its sequences.
+
+    torch cannot represent an empty sequence, so that is a ValueError.
+
+    >>> to_packed_sequence(rfx.from_list([[1], [2, 3]])).data
+    tensor([2, 1, 3])
+    """
+    rows, counts, order = _layouts.to_time_major("to_packed_sequence", x, TORCH)
+    return PackedSequence(rows, torch.from_numpy(counts), TORCH.convert(order, rows))
+
+
+def from_packed_sequence(packed: PackedSequence, *, dims: Sequence[Dim] | None = None) -> Tensor:
+    """A PackedSequence as a padded Tensor ``[batch, time, ...]``, in the original order. ``dims`` is as in
+    :func:`from_nested`.
+
+    >>> from_packed_sequence(to_packed_sequence(rfx.from_list([[1], [2, 3]]))).to_list()
+    [[1], [2, 3]]
+    """
+    op = "from_packed_sequence"
+    if not isinstance(packed, PackedSequence):
+        raise TypeError(f"{op}: expected a PackedSequence, got {_kind(packed)}. An RNN returns it first of two.")
+    counts, ranks = TORCH.to_numpy(packed.batch_sizes), packed.unsorted_indices
+    return _layouts.from_time_major(
+        op, packed.data, counts, np.arange(counts[0]) if ranks is None else TORCH.to_numpy(ranks), dims
+    )
+
+
+def _kind(value: object) -> str:
+    return f"a tensor with layout={value.layout}" if isinstance(value, torch.Tensor) else type(value).__name__
