@@ -8,6 +8,7 @@ caller passes an axis number or a padding mask, and none can pass the wrong one.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
 MAX_RANK = 16
 MAX_EXTENT = 2**36
 MAX_BYTES = 2**38
+
+
+class _Scope(threading.local):
+    current: str | None = None  # names the function that rfx_torch.compile or rfx_tf.function is running
+
+
+scope = _Scope()
 
 
 class Dim:
@@ -37,7 +45,7 @@ class Dim:
     (Dim(time=[3,1]), None, 3)
     """
 
-    __slots__ = ("_name", "_size", "_deps", "_extent", "_static", "_capped", "_padded", "_backend", "__weakref__")
+    __slots__ = "_name _size _deps _extent _static _capped _padded _backend _scope __weakref__".split()
 
     _name: str | None
     _size: Tensor | None  # None where the extent is the size
@@ -47,6 +55,7 @@ class Dim:
     _capped: bool  # the extent is a capacity
     _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
     _backend: Backend
+    _scope: str | None  # where it was made
 
     def __init__(self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None) -> None:
         if name is not None and not isinstance(name, str):
@@ -82,6 +91,7 @@ class Dim:
 
     def get_size_tensor(self) -> Tensor:
         """The size or sizes as a Tensor, for a static Dim too."""
+        check_not_captured("get_size_tensor", (self,))
         if self._size is not None:
             return self._size
         backend = host_backend() if self._backend is NUMPY else self._backend
@@ -89,12 +99,18 @@ class Dim:
 
     def get_dim_value(self) -> int:
         """The extent: the length of the raw axis. While a framework traces, this may be its symbol for an int."""
+        check_not_captured("get_dim_value", (self,))
         return self._extent
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (
+        if self is other:
+            return True
+        if not isinstance(other, Dim):
+            return False
+        if self._scope != other._scope and scope.current is not None:
+            _check_comparable(self, other)
+        return (
             self._static
-            and isinstance(other, Dim)
             and other._static
             and self._name is not None
             and self._name == other._name
@@ -129,6 +145,13 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
+    dim._scope = scope.current
+
+
+def static_dim(name: str | None, extent: Size, capped: bool = False) -> Dim:
+    dim = object.__new__(Dim)
+    _set_full(dim, name, extent, NUMPY, True, capped)
+    return dim
 
 
 def full_dim(name: str | None, extent: Size, backend: Backend, capped: bool = False) -> Dim:
@@ -154,6 +177,7 @@ def _set_trusted(dim: Dim, name: str | None, size: Tensor, extent: Size, capped:
     dim._capped = capped
     dim._padded = capped or len(size._dims) > 0
     dim._backend = size._backend
+    dim._scope = scope.current
 
 
 def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Dim:
@@ -255,6 +279,27 @@ def _twice(op: str, a: Dim, b: Dim) -> ValueError:
         f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. "
         "If they are the same axis, or one needs another name, use rfx.replace_dim."
     )
+
+
+def check_not_captured(op: str, dims: Iterable[Dim]) -> None:
+    """A graph would keep the sizes of a dynamic Dim from outside as constants."""
+    if scope.current is not None:
+        for dim in dims:
+            if not dim._static and dim._scope != scope.current:
+                raise ValueError(
+                    f"{op}: the dynamic Dim {dim._name!r} is captured from outside the compiled function. Pass it as "
+                    "an argument (alone, or in a Tensor, tuple, list, dict or dataclass), or take it from one: x.dim()."
+                )
+
+
+def _check_comparable(a: Dim, b: Dim) -> None:
+    """Inside a compiled function the arguments' Dims are stand-ins, which equal no Dim from outside by identity."""
+    check_not_captured("Dim", (a, b))
+    if a._static and b._static and a._name is None and b._name is None and a._extent == b._extent:
+        raise ValueError(
+            f"Dim: the unnamed Dim {describe([a])} is captured from outside the compiled function, where it cannot be "
+            "told from an argument's. Give it a name, or pass it as an argument."
+        )
 
 
 def check_closed(op: str, dims: Sequence[Dim]) -> None:

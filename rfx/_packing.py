@@ -36,6 +36,10 @@ class Packing:
     def __init__(self, dims: Sequence[Dim], *, mask: Tensor | None = None, capacity: int | None = None) -> None:
         self._plan = plan = Plan("Packing", dims, mask)
         plan.create_dim(fresh_name("packed", plan.padded), capacity)
+        self._complete()
+
+    def _complete(self) -> None:
+        plan = self._plan
         if plan.at.backend is not NUMPY:  # made on first use, they could belong to a trace that has ended by the next
             plan.pack_index(), plan.pad_index()
 

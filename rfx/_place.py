@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._backend import NUMPY, Backend, Number, Raw, host_backend
-from ._dim import Dim, extents, has_padding, outer_first, union, without
+from ._dim import Dim, check_not_captured, extents, has_padding, outer_first, union, without
 from ._dtypes import as_number, fit, to_int64
 from ._tensor import Tensor, make
 
@@ -136,6 +136,7 @@ def _parts(tensors: Iterable[Tensor], dims: Iterable[Dim]) -> list[Tensor]:
 def place(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start: Place = HOST) -> Place:
     """The framework and device of these Tensors and of the sizes of all their Dims. Host operands go to the others."""
     dims = [*dims, *[dim for x in tensors for dim in x._dims]]
+    check_not_captured(op, dims)
     backend, like = start.backend, start.like
     for x in _parts(tensors, dims):
         if x._backend is NUMPY:

@@ -12,6 +12,21 @@ from ._dim import Dim, full_dim, trusted_dim
 from ._tensor import Tensor, check_tensor, make
 
 
+class Withheld(Mapping[str, Any]):
+    """The ``meta`` of an argument inside a compiled function. It can be passed on, but not read."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def _refuse(self, *_: Any) -> Any:
+        raise TypeError(
+            "TensorDict: meta changes with each batch, so a compiled function cannot read it. "
+            "Pass the value as an argument of its own: as an array, if it should not cause a new trace."
+        )
+
+    __getitem__ = __iter__ = __len__ = _refuse
+
+
 class TensorDict(Mapping[str, Tensor]):
     """An immutable mapping of Tensors that share Dims. ``meta`` holds whatever else belongs to the batch.
 
@@ -33,13 +48,15 @@ class TensorDict(Mapping[str, Tensor]):
         **more: Tensor,
     ) -> None:
         self._entries = dict(entries, **more)
-        self._meta = dict(meta) if meta is not None else entries._meta if isinstance(entries, TensorDict) else {}
+        if meta is None:
+            meta = entries._meta if isinstance(entries, TensorDict) else {}
+        self._meta: Mapping[str, Any] = meta if isinstance(meta, Withheld) else dict(meta)
         for key, x in self._entries.items():
             check_tensor("TensorDict", f"the entry {key!r}", x)
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._meta)
+        return self._meta if isinstance(self._meta, Withheld) else MappingProxyType(self._meta)
 
     def __getitem__(self, key: str) -> Tensor:
         return self._entries[key]
