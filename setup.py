@@ -7,7 +7,7 @@ setup(
         Extension(
             "rfx._kernels",
             sources=["rfx/_kernels.c"],
-            depends=["rfx/_threads.h"],
+            depends=["rfx/_arrays.h", "rfx/_threads.h"],
             extra_compile_args=["-O3", "-pthread"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

@@ -11,7 +11,7 @@ from ._backend import Backend, register_backend
 from ._clip import clip_by_value
 from ._convert import convert_to_tensor, from_list, from_padded
 from ._dim import Dim
-from ._elementwise import cast, combine, maximum, minimum, where
+from ._elementwise import cast, combine, logical_not, maximum, minimum, where
 from ._gather import gather
 from ._native import show_config
 from ._pack import masked_scatter, masked_select, pack_padded, pad_packed
@@ -57,6 +57,7 @@ __all__ = [
     "gather",
     "last",
     "log_softmax",
+    "logical_not",
     "masked_scatter",
     "masked_select",
     "maximum",

@@ -165,6 +165,10 @@ class Backend(ABC):
         """``forward(raw)`` in eager mode, with ``adjoint`` as its gradient. The adjoint is itself differentiable."""
         return forward(raw)
 
+    def lend(self, raw: Raw) -> Raw | None:
+        """``view``, called only when not tracing; or the array itself, if it has DLPack's C exchange table."""
+        return self.view(raw)
+
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         """Memory for a kernel to write its result to."""
         return np.empty(shape, dtype)

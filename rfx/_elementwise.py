@@ -252,6 +252,17 @@ def maximum(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False
     return binary("maximum", a, b, allow_broadcast_all_sources)
 
 
+def logical_not(x: Tensor) -> Tensor:
+    """``~x`` of a bool Tensor as a call, since torch.compile cannot trace that operator on a Tensor.
+
+    >>> logical_not(rfx.from_list([[1, 5], [7]]) > 4).to_list()
+    [[True, False], [False]]
+    """
+    if check_tensor("logical_not", "x", x)._dtype != "bool":
+        raise TypeError(f"logical_not: x must be bool, got {x._dtype}. Compare it, as in `x == 0`.")
+    return unary("invert", x)
+
+
 def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
     """``a`` where ``cond`` is True, else ``b``.
 

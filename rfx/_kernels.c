@@ -7,12 +7,14 @@
 #include <Python.h>
 #include <string.h>
 
+#include "_arrays.h"
 #include "_threads.h"
 
-#define MAX_AXES 32
 #define INLINE static inline __attribute__((always_inline))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define PICKS 512 /* how many rows are worked out before they are copied */
+#define AHEAD 8
 #define GIL_BYTES (1 << 16) /* a smaller move is over sooner than the GIL changes hands */
 
 /* Calls f with the row size as a constant where the row is one machine word, and with 0 otherwise. */
@@ -26,34 +28,6 @@
     }
 
 /* ---- Arguments ---- */
-
-typedef struct {
-    Py_buffer held[6];
-    int count;
-} Buffers;
-
-static Py_buffer *hold(Buffers *buffers, PyObject *object, int flags) {
-    if (PyErr_Occurred() || object == Py_None) return NULL;
-    Py_buffer *view = &buffers->held[buffers->count];
-    if (PyObject_GetBuffer(object, view, flags) < 0) return NULL;
-    buffers->count++;
-    return view;
-}
-
-static PyObject *finish(Buffers *buffers, int64_t result) {
-    while (buffers->count) PyBuffer_Release(&buffers->held[--buffers->count]);
-    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(result);
-}
-
-static int require(int condition, const char *message) {
-    if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
-    return !PyErr_Occurred();
-}
-
-static int64_t product(int64_t a, int64_t b) {
-    int64_t result;
-    return a < 0 || b < 0 || __builtin_mul_overflow(a, b, &result) ? -1 : result;
-}
 
 /* Whether the buffer is absent, or holds `count` integers of 32 or 64 bits. */
 static int holds_ints(const Py_buffer *view, int64_t count) {
@@ -142,6 +116,18 @@ INLINE void copy_rows(const Source *s, char *to, const char *line, int64_t first
     else for (int64_t i = first; i < first + count; i++) to = copy_strided_row(s, 0, to, line + i * s->step);
 }
 
+/* Copies the rows of a line that `picks` names, or zeros for -1. The processor cannot foresee them, so it is told. */
+static void copy_picked(const Source *s, char *to, const char *line, const int64_t *picks, int64_t count) {
+    int64_t bytes = s->bytes, step = s->step, fetched = s->row.ndim ? 0 : MIN(bytes, 512);
+    for (int64_t i = 0; i < count; i++, to += bytes) {
+        if (i + AHEAD < count && picks[i + AHEAD] >= 0)
+            for (int64_t at = 0; at < fetched; at += 64) __builtin_prefetch(line + picks[i + AHEAD] * step + at);
+        if (picks[i] < 0) memset(to, 0, bytes);
+        else if (s->row.ndim) copy_strided_row(s, 0, to, line + picks[i] * step);
+        else memcpy(to, line + picks[i] * step, bytes);
+    }
+}
+
 /* ---- Planning ---- */
 
 /* Where a line's rows lie among the packed rows of its group, and how many they are. */
@@ -173,7 +159,8 @@ static PyObject *plan(PyObject *module, PyObject *args) {
     PyObject *runs_, *totals_, *lengths_, *mask_;
     long long width;
     if (!PyArg_ParseTuple(args, "OOOOL", &runs_, &totals_, &lengths_, &mask_, &width)) return NULL;
-    Buffers b = {.count = 0};
+    Buffers b;
+    b.count = 0;
     Py_buffer *runs = hold(&b, runs_, PyBUF_CONTIG), *totals = hold(&b, totals_, PyBUF_CONTIG);
     Py_buffer *lengths = hold(&b, lengths_, PyBUF_CONTIG_RO), *mask = hold(&b, mask_, PyBUF_CONTIG_RO);
     if (!holds_plan(runs, totals, mask, width)) return finish(&b, 0);
@@ -246,12 +233,6 @@ static void fill_bytes(const Move *m, char *to, int64_t bytes) {
     }
 }
 
-/* The end of the stretch of equal mask entries that starts at t. */
-INLINE int64_t stretch_end(const uint8_t *mask, int64_t t, int64_t end, int value) {
-    while (t < end && (mask[t] != 0) == value) t++;
-    return t;
-}
-
 INLINE void select_rows(int size, const Source *s, Span p, char *to, const char *from) {
     int64_t step = s->step;
     if (size) /* a mispredicted branch costs more than a word: store each one, and keep it by moving on */
@@ -261,10 +242,14 @@ INLINE void select_rows(int size, const Source *s, Span p, char *to, const char 
             p.k += keep;
         }
     else
-        while (p.k < p.k_end && (p.t = stretch_end(p.mask, p.t, p.t_end, 0)) < p.t_end) {
-            int64_t n = stretch_end(p.mask, p.t + 1, p.t + MIN(p.t_end - p.t, p.k_end - p.k), 1) - p.t;
-            copy_rows(s, to + p.k * s->bytes, from, p.t, n);
-            p.t += n, p.k += n;
+        while (p.t < p.t_end && p.k < p.k_end) {
+            int64_t picks[PICKS], n = 0;
+            for (int64_t most = MIN(PICKS, p.k_end - p.k); p.t < p.t_end && n < most; p.t++) {
+                picks[n] = p.t;
+                n += p.mask[p.t] != 0;
+            }
+            copy_picked(s, to + p.k * s->bytes, from, picks, n);
+            p.k += n;
         }
 }
 
@@ -286,6 +271,12 @@ static void pack_tasks(void *job, int64_t first, int64_t end) {
             else fill_bytes(m, to + total * s->bytes, (m->extent - total) * s->bytes);
         }
     }
+}
+
+/* The end of the stretch of equal mask entries that starts at t. */
+INLINE int64_t stretch_end(const uint8_t *mask, int64_t t, int64_t end, int value) {
+    while (t < end && (mask[t] != 0) == value) t++;
+    return t;
 }
 
 INLINE void spread_rows(int size, const Move *m, Span *span, char *to, const char *from) {
@@ -348,7 +339,8 @@ static PyObject *move(PyObject *args, int packing) {
     if (!PyArg_ParseTuple(args, "OOLLOOOOL", &result_, &source_, &axis, &size, &runs_, &totals_, &mask_, &fill_,
                           &threads))
         return NULL;
-    Buffers b = {.count = 0};
+    Buffers b;
+    b.count = 0;
     Py_buffer *result = hold(&b, result_, PyBUF_CONTIG), *source = hold(&b, source_, PyBUF_STRIDES);
     Py_buffer *runs = hold(&b, runs_, PyBUF_CONTIG_RO), *totals = hold(&b, totals_, PyBUF_CONTIG_RO);
     Py_buffer *mask = hold(&b, mask_, PyBUF_CONTIG_RO), *fill = hold(&b, fill_, PyBUF_CONTIG_RO);
@@ -378,6 +370,8 @@ static PyObject *pad(PyObject *module, PyObject *args) { return move(args, 0); }
 
 enum { STRICT, CLIP, HOLES }; /* what an index outside its line means: an error, the nearest row, or a row of zeros */
 
+static const char ZEROS[8];
+
 typedef struct {
     Source source;
     char *result;
@@ -386,24 +380,29 @@ typedef struct {
     _Atomic int refused;
 } Take;
 
+INLINE int64_t clip(int64_t i, int64_t last) {
+    i &= ~(i >> 63); /* arithmetic, since a branch on random indices is mispredicted half of the time */
+    return MIN(i, last);
+}
+
 INLINE void take_rows(int size, Take *g, char *to, const char *from, int64_t limit, int64_t j, int64_t end) {
     const Source *s = &g->source;
     const void *index = g->index->buf;
-    int64_t step = s->step, itemsize = g->index->itemsize, mode = g->mode, bytes = size ? size : s->bytes;
-    for (; j < end; j++, to += bytes) {
-        int64_t i = load(index, itemsize, j);
-        if (mode == CLIP) {
-            i = MAX(i, 0);
-            i = MIN(i, limit - 1);
+    int64_t step = s->step, itemsize = g->index->itemsize, mode = g->mode, outside = 0;
+    if (size && mode == CLIP && limit > 0)
+        for (; j < end; j++, to += size) memcpy(to, from + clip(load(index, itemsize, j), limit - 1) * step, size);
+    for (int64_t picks[PICKS], n; (n = MIN(PICKS, end - j)) > 0; j += n, to += n * s->bytes) {
+        for (int64_t k = 0; k < n; k++) {
+            int64_t i = load(index, itemsize, j + k);
+            picks[k] = mode == CLIP ? clip(i, limit - 1) : i | -(int64_t)((uint64_t)i >= (uint64_t)limit);
+            outside |= picks[k];
         }
-        if ((uint64_t)i >= (uint64_t)limit) {
-            if (mode == STRICT) g->refused = 1;
-            if (bytes) memset(to, 0, bytes);
-        } else if (size)
-            memcpy(to, from + i * step, size);
-        else if (bytes)
-            copy_rows(s, to, from, i, 1);
+        if (size)
+            for (int64_t k = 0; k < n; k++) memcpy(to + k * size, picks[k] < 0 ? ZEROS : from + picks[k] * step, size);
+        else if (s->bytes)
+            copy_picked(s, to, from, picks, n);
     }
+    if (outside < 0 && mode == STRICT) g->refused = 1;
 }
 
 static void take_tasks(void *job, int64_t first, int64_t end) {
@@ -430,7 +429,8 @@ static PyObject *take(PyObject *module, PyObject *args) {
     long long axis, mode, threads;
     if (!PyArg_ParseTuple(args, "OOLOOOLL", &result_, &source_, &axis, &index_, &limits_, &counts_, &mode, &threads))
         return NULL;
-    Buffers b = {.count = 0};
+    Buffers b;
+    b.count = 0;
     Py_buffer *result = hold(&b, result_, PyBUF_CONTIG), *source = hold(&b, source_, PyBUF_STRIDES);
     Take g;
     g.index = hold(&b, index_, PyBUF_CONTIG_RO);
@@ -476,7 +476,8 @@ static PyObject *add(PyObject *module, PyObject *args) {
     PyObject *result_, *source_, *index_;
     long long threads;
     if (!PyArg_ParseTuple(args, "OOOL", &result_, &source_, &index_, &threads)) return NULL;
-    Buffers b = {.count = 0};
+    Buffers b;
+    b.count = 0;
     Py_buffer *result = hold(&b, result_, PyBUF_CONTIG), *source = hold(&b, source_, PyBUF_CONTIG_RO);
     Py_buffer *index = hold(&b, index_, PyBUF_CONTIG_RO);
     int fits = result && source && index && result->ndim == 2 && source->ndim == 2;
@@ -492,9 +493,13 @@ static PyObject *add(PyObject *module, PyObject *args) {
 
 static PyMethodDef methods[] = {
     {"plan", plan, METH_VARARGS, NULL}, {"pack", pack, METH_VARARGS, NULL}, {"pad", pad, METH_VARARGS, NULL},
-    {"take", take, METH_VARARGS, NULL}, {"add", add, METH_VARARGS, NULL},   {NULL, NULL, 0, NULL},
+    {"take", take, METH_VARARGS, NULL}, {"add", add, METH_VARARGS, NULL},   {"empty", empty, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
-PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__kernels(void) {
+    table_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    return table_name ? PyModule_Create(&definition) : NULL;
+}

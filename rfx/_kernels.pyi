@@ -1,8 +1,9 @@
 from typing import Any
 
-import numpy as np
+_Array = Any  # it has the buffer protocol, or DLPack's C exchange table
 
-_Array = np.ndarray[Any, Any]
+def empty(shape: tuple[int, ...], like: _Array, /) -> _Array:
+    """A new array of the same framework and dtype as ``like``, which has the exchange table."""
 
 def plan(runs: _Array, totals: _Array, lengths: _Array | None, mask: _Array | None, width: int, /) -> int:
     """Fill ``runs`` [lines, 2] and ``totals`` [groups]. Returns the largest total, or -1 for a length out of range."""

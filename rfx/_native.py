@@ -54,63 +54,81 @@ def strided(array: Array, x: Tensor, dims: Sequence[Dim]) -> Array:
     return np.broadcast_to(array[tuple(slice(None) if dim in x._dims else None for dim in dims)], extents(dims))
 
 
-def threads(backend: Backend, result: Array) -> int:
+def threads(backend: Backend, result: Raw) -> int:
     return 1 if result.nbytes < _THREADED_BYTES else backend.threads()
+
+
+def empty(backend: Backend, shape: tuple[int, ...], like: Raw) -> Raw:
+    """Memory for a result, of the same kind as the memory ``like`` that a backend has lent."""
+    return backend.empty(shape, like.dtype) if type(like) is np.ndarray else kernels.empty(shape, like)
+
+
+def adopt(backend: Backend, result: Raw, dtype: str) -> Raw:
+    return backend.adopt(result, dtype) if backend is not NUMPY and type(result) is np.ndarray else result
 
 
 class Runs:
     """For each line of ``width`` positions, where its selected rows lie among the packed rows of its group."""
 
-    __slots__ = ("runs", "totals", "mask", "width", "largest")
+    __slots__ = ("_runs", "_totals", "_mask", "_width", "largest")
 
-    def __init__(self, lengths: Array | None, mask: Array | None, groups: int, lines: int, width: int) -> None:
-        self.runs = np.empty((lines, 2), np.int64)
-        self.totals = np.empty(groups, np.int64)
-        self.mask = mask
-        self.width = width
-        self.largest: int = kernels.plan(self.runs, self.totals, lengths, mask, width)
+    def __init__(self, lengths: Raw | None, mask: Raw | None, groups: int, lines: int, width: int) -> None:
+        self._runs = bytearray(16 * lines)  # made in a third of the time of a NumPy array
+        self._totals = bytearray(8 * groups)
+        self._mask = mask
+        self._width = width
+        self.largest: int = kernels.plan(self._runs, self._totals, lengths, mask, width)
 
-    def pack(self, backend: Backend, source: Array, axis: int, shape: Sequence[int], extent: int, fill: Any) -> Array:
-        result = backend.empty(shape, source.dtype)
-        kernels.pack(result, source, axis, extent, self.runs, self.totals, self.mask, fill, threads(backend, result))
-        return result
+    @property
+    def runs(self) -> Array:
+        """The start and the count of each line."""
+        return np.frombuffer(self._runs, np.int64).reshape(-1, 2)
 
-    def pad(self, backend: Backend, source: Array, axis: int, shape: Sequence[int], fill: Any) -> Array:
-        result = backend.empty(shape, source.dtype)
-        kernels.pad(result, source, axis, self.width, self.runs, self.totals, self.mask, fill, threads(backend, result))
+    @property
+    def totals(self) -> Array:
+        return np.frombuffer(self._totals, np.int64)
+
+    def move(
+        self, backend: Backend, source: Raw, packing: bool, axis: int, shape: tuple[int, ...], extent: int, fill: Raw
+    ) -> Raw:
+        """Pack the lines along ``axis`` into ``extent`` rows per group, or pad the rows along it into lines."""
+        result = empty(backend, shape, source)
+        kernel, size = (kernels.pack, extent) if packing else (kernels.pad, self._width)
+        kernel(result, source, axis, size, self._runs, self._totals, self._mask, fill, threads(backend, result))
         return result
 
     def index(self, packing: bool, extent: int) -> Array:
-        """For each row that ``pack`` or ``pad`` writes, the flat row that it reads, or -1."""
-        groups, lines = len(self.totals), len(self.runs)
-        if packing:
-            numbers = np.arange(lines * self.width).reshape(lines, self.width)
-            return self.pack(NUMPY, numbers, 1, [groups * extent], extent, np.array(-1))
-        return self.pad(
-            NUMPY, np.arange(groups * extent).reshape(groups, extent), 1, [lines * self.width], np.array(-1)
-        )
+        """For each row that ``move`` writes, the flat row that it reads, or -1."""
+        padded, packed = (len(self.runs), self._width), (len(self.totals), extent)
+        source, result = (padded, packed) if packing else (packed, padded)
+        numbers = np.arange(math.prod(source)).reshape(source)
+        return self.move(NUMPY, numbers, packing, 1, (math.prod(result),), extent, np.array(-1))
 
-    def frozen(self) -> Runs:
+    def frozen(self, backend: Backend) -> Runs:
         """These runs with their own copy of the mask, so that overwriting it does not change a later gradient."""
-        self.mask = None if self.mask is None else self.mask.copy()
+        if self._mask is not None:
+            self._mask = np.array(self._mask if type(self._mask) is np.ndarray else backend.view(self._mask))
         return self
 
-    def move(self, backend: Backend, raw: Raw, packing: bool, source: Layout, result: Layout) -> Raw:
-        """``pack`` or ``pad`` on a backend's array, with the opposite move as its gradient."""
-        memory, extent = view(backend, raw), result[1][result[0]] if packing else source[1][source[0]]
+    def differentiable(
+        self, backend: Backend, raw: Raw, dtype: str, packing: bool, source: Layout, result: Layout
+    ) -> Raw:
+        """``move`` on a backend's array, with the opposite move as its gradient."""
+        (axis, have), (other, shape) = source, result
+        memory, extent = None if backend.tracing() else backend.lend(raw), shape[other] if packing else have[axis]
         if memory is None:  # a gradient that is itself being traced or batched
-            rows = backend.reshape(raw, [math.prod(source[1][: source[0] + 1]), math.prod(source[1][source[0] + 1 :])])
+            rows = backend.reshape(raw, [math.prod(have[: axis + 1]), math.prod(have[axis + 1 :])])
             rows = backend.take_rows(rows, backend.convert(self.index(packing, extent), None), True, None)
-            return backend.reshape(rows, result[1])
+            return backend.reshape(rows, shape)
 
         def forward(raw: Raw) -> Raw:
-            if packing:
-                return backend.adopt(self.pack(backend, memory, source[0], result[1], extent, None), backend.dtype(raw))
-            return backend.adopt(self.pad(backend, memory, source[0], result[1], None), backend.dtype(raw))
+            return adopt(backend, self.move(backend, memory, packing, axis, shape, extent, None), dtype)
 
         if not backend.records_gradient(raw):
             return forward(raw)
-        return backend.linear(raw, forward, lambda raw: self.move(backend, raw, not packing, result, source))
+        return backend.linear(
+            raw, forward, lambda g: self.differentiable(backend, g, dtype, not packing, result, source)
+        )
 
 
 def take(backend: Backend, source: Array, axis: int, index: Array, shape: Sequence[int]) -> Array:
@@ -124,5 +142,7 @@ def add(backend: Backend, source: Array, index: Array, size: int) -> Array:
     """The gradient of ``take`` on a matrix of float32 or float64."""
     result = backend.empty((size, source.shape[1]), source.dtype)
     result.fill(0)
-    kernels.add(result, np.require(source, requirements=["C", "A"]), np.ascontiguousarray(index), threads(backend, result))
+    kernels.add(
+        result, np.require(source, requirements=["C", "A"]), np.ascontiguousarray(index), threads(backend, result)
+    )
     return result

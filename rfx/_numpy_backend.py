@@ -46,6 +46,9 @@ class NumpyBackend(Backend):
     def view(self, raw: Raw) -> Array:
         return raw
 
+    lend = view
+    empty = staticmethod(np.empty)
+
     def to_numpy(self, raw: Raw) -> Array:
         return np.asarray(raw)
 

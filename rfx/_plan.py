@@ -276,10 +276,7 @@ class Plan:
             return self._by_index(at, x, over, dims[: len(dims) - len(rest)], packing, fill)
         source = _native.strided(memory, x, over + rest)
         item = None if fill is None else backend.view(backend.full((), fill, x._dtype, None))
-        if packing:
-            result = self._runs.pack(backend, source, len(over) - 1, extents(dims), self.dim._extent, item)
-        else:
-            result = self._runs.pad(backend, source, len(over) - 1, extents(dims), item)
+        result = self._runs.move(backend, source, packing, len(over) - 1, tuple(extents(dims)), self.dim._extent, item)
         return backend.adopt(result, x._dtype)
 
     def _by_index(

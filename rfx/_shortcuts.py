@@ -2,166 +2,179 @@
 
 A shortcut takes one CPU Tensor whose leading axes are the moved ones, and whose other Dims have no padding. For
 anything else, and for any bad input, it returns None: the general path then does the work, or raises the error.
+Every call counts here, so some helpers that the rest of rfx uses are written out.
 """
 
 from __future__ import annotations
 
-import math
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from . import _native
-from ._backend import NUMPY, Array, Backend
+from ._backend import NUMPY, Backend, Raw
 from ._dim import MAX_BYTES, MAX_RANK, Dim, full_dim, trusted_dim
-from ._native import Runs
+from ._dtypes import KINDS
+from ._native import Runs, adopt
 from ._tensor import Tensor, make
 
 _MAX_LINES = 2**24
+_INTEGERS = ("int64", "int32")
 
 
-def _array(x: Any, backend: Backend, dims: tuple[Dim, ...], dtypes: tuple[str, ...]) -> Array | None:
-    """Lengths, indices or a mask as the kernels take them, if they have these Dims and mix with the backend."""
+def _memory(x: Any) -> Raw | None:
+    if type(x) is not Tensor or x._backend.tracing() or _native.kernels is None or x._dtype not in KINDS:
+        return None
+    return x._backend.lend(x._raw)
+
+
+def _operand(x: Any, backend: Backend, memory: Raw, dims: tuple[Dim, ...], dtypes: tuple[str, ...]) -> Raw | None:
+    """Lengths, indices or a mask for the kernels, if they have these Dims and mix with the data."""
     if type(x) is not Tensor or x._dims != dims or x._dtype not in dtypes:
         return None
-    array = x._raw if x._backend is NUMPY else backend.view(x._raw) if x._backend is backend else None
-    return array if array is None or array.flags.c_contiguous else array.copy()
+    if x._backend is NUMPY or type(x._raw) is type(memory):  # the kernels refuse it if it is on a device
+        return x._raw
+    return backend.view(x._raw) if x._backend is backend else None
 
 
-def _sizes(dim: Dim, backend: Backend, outer: tuple[Dim, ...]) -> Array | None:
-    return _array(dim._size, backend, outer, ("int64", "int32"))
-
-
-def _plan(backend: Backend, dims: Any, mask: Tensor | None) -> tuple[Runs, tuple[Dim, ...], int] | None:
+def _plan(backend: Backend, memory: Raw, dims: Any, mask: Any) -> tuple[Runs, tuple[Dim, ...], int] | None:
     """The runs, the padded Dims and how many of them stay, if each one's sizes are over all the Dims before it."""
-    if (type(dims) is not list and type(dims) is not tuple) or not dims or type(dims[-1]) is not Dim:
+    if (type(dims) is not list and type(dims) is not tuple) or not dims or type(last := dims[-1]) is not Dim:
         return None
-    last, chosen = dims[-1], None
     if mask is None:
-        padded = (*last._deps, last)
-    else:
-        padded = mask._dims if type(mask) is Tensor else ()
-        if (chosen := _array(mask, backend, padded, ("bool",))) is None:
-            return None
-    kept = len(padded) - len(dims)
+        padded = last._deps + (last,)
+    elif type(mask) is not Tensor or (mask := _operand(mask, backend, memory, padded := mask._dims, ("bool",))) is None:
+        return None
+    outer, kept, lengths = padded[:-1], len(padded) - len(dims), None
     if padded[kept:] != tuple(dims):
         return None
-    lengths = _sizes(last, backend, padded[:-1]) if last._padded else None
-    if lengths is None and last._padded:
+    if last._padded and (lengths := _operand(last._size, backend, memory, outer, _INTEGERS)) is None:
         return None
     groups = lines = 1
-    for i, dim in enumerate(padded[:-1]):
+    depth = 0
+    for dim in outer:
         lines *= dim._extent
-        if i < kept:
-            groups = lines
         if dim._padded:
-            if i < kept or lengths is None or (sizes := _sizes(dim, backend, padded[:i])) is None:
+            sizes = _operand(dim._size, backend, memory, outer[:depth], _INTEGERS)
+            if (
+                depth < kept
+                or lengths is None
+                or sizes is None
+                or (lengths := _nested(backend, lengths, sizes, dim)) is None
+            ):
                 return None
-            valid = np.arange(dim._extent) < sizes[..., None]
-            lengths = lengths * valid.reshape(valid.shape + (1,) * (lengths.ndim - valid.ndim))
-    if lines > _MAX_LINES:
+        if depth < kept:
+            groups = lines
+        depth += 1
+    try:
+        runs = Runs(lengths, mask, groups, lines, last._extent) if lines <= _MAX_LINES else None
+    except (ValueError, BufferError, RuntimeError):  # an array is strided, or on a device
         return None
-    runs = Runs(lengths, chosen, groups, lines, last._extent)
-    return (runs, padded, kept) if runs.largest >= 0 else None
+    return None if runs is None or runs.largest < 0 else (runs, padded, kept)
 
 
-def _are_plain(rest: tuple[Dim, ...], others: tuple[Dim, ...]) -> bool:
-    """Whether these Dims can be carried along as they are, beside the others."""
+def _nested(backend: Backend, lengths: Raw, sizes: Raw, dim: Dim) -> Raw | None:
+    """The lengths with 0 for each line that is padding along an outer Dim."""
+    lengths, sizes = [raw if type(raw) is np.ndarray else backend.view(raw) for raw in (lengths, sizes)]
+    if lengths is None or sizes is None:
+        return None
+    valid = np.arange(dim._extent) < sizes[..., None]
+    return lengths * valid.reshape(valid.shape + (1,) * (lengths.ndim - valid.ndim))
+
+
+def _carry(rest: tuple[Dim, ...], others: tuple[Dim, ...], shape: list[int]) -> tuple[int, ...] | None:
+    """The shape with the extents of ``rest`` added, if those Dims can stand beside the others as they are."""
     for dim in rest:
         if dim._padded:
-            return False
+            return None
         for other in others:
             if other._name == dim._name and (other is dim or dim._name is not None):
-                return False
-    return len(rest) + len(others) <= MAX_RANK
+                return None
+        shape.append(dim._extent)
+    return tuple(shape) if len(shape) <= MAX_RANK and prod(shape) <= MAX_BYTES // 16 else None
 
 
-def _memory(x: Any) -> Array | None:
-    return _native.view(x._backend, x._raw) if type(x) is Tensor else None
+def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...]) -> Tensor:
+    feature = x._feature if x._feature is not None and x._feature in rest else None
+    return make(raw, dims + rest, x._backend, x._dtype, x._name, x._sparse, feature, True)
 
 
 def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, Dim] | None:
-    if (memory := _memory(x)) is None or (plan := _plan(x._backend, dims, mask)) is None:
+    if (memory := _memory(x)) is None or (plan := _plan(x._backend, memory, dims, mask)) is None:
         return None
-    (runs, padded, kept), backend, raw = plan, x._backend, x._raw
-    count, gradient = len(padded), backend.records_gradient(raw)
+    runs, padded, kept = plan
+    backend, count, gradient = x._backend, len(padded), x._backend.records_gradient(x._raw)
     if x._dims[:count] != padded:
         if gradient or count != 2 or x._dims[:2] != padded[::-1]:
             return None
         memory = memory.swapaxes(0, 1)
-    for dim in x._dims:
+    rest, shape, home = x._dims[count:], [], NUMPY if mask is None else mask._backend
+    for dim in padded:
         if dim._name == name:
             return None
-    rest = x._dims[count:]
-    if not _are_plain(rest, ()):
-        return None
-    home = NUMPY if mask is None else mask._backend
-    for dim in padded:
         if dim._size is not None and dim._backend is not NUMPY:
             home = backend
+        if len(shape) < kept:
+            shape.append(dim._extent)
     if kept:
-        totals = home.empty(memory.shape[:kept], runs.totals.dtype)
+        totals = home.empty(shape, np.dtype(np.int64))
         totals.ravel()[:] = runs.totals
-        new = trusted_dim(name, make(home.adopt(totals, "int64"), padded[:kept], home, "int64"), runs.largest, False)
+        new = trusted_dim(name, make(adopt(home, totals, "int64"), padded[:kept], home, "int64"), runs.largest, False)
     else:
         new = full_dim(name, runs.largest, home)
-    shape = (*memory.shape[:kept], runs.largest, *memory.shape[count:])
+    shape.append(runs.largest)
+    if (packed := _carry(rest, (new,), shape)) is None:
+        return None
     if gradient:
-        raw = runs.frozen().move(backend, raw, True, (count - 1, memory.shape), (kept, shape))
+        raw = runs.frozen(backend).differentiable(
+            backend, x._raw, x._dtype, True, (count - 1, memory.shape), (kept, packed)
+        )
     else:
-        raw = backend.adopt(runs.pack(backend, memory, count - 1, shape, runs.largest, None), x._dtype)
-    feature = x._feature if x._feature is not None and x._feature in rest else None
-    return make(raw, (*padded[:kept], new, *rest), backend, x._dtype, x._name, x._sparse, feature, True), new
+        raw = adopt(backend, runs.move(backend, memory, True, count - 1, packed, runs.largest, None), x._dtype)
+    return _result(x, raw, padded[:kept] + (new,), rest), new
 
 
 def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
-    if (memory := _memory(x)) is None or (plan := _plan(x._backend, dims, mask)) is None:
+    if (memory := _memory(x)) is None or (plan := _plan(x._backend, memory, dims, mask)) is None:
         return None
-    (runs, padded, kept), backend, raw = plan, x._backend, x._raw
-    rest = x._dims[kept + 1 :]
-    if x._dims[: kept + 1] != (*padded[:kept], in_dim) or not _are_plain(rest, padded):
+    runs, padded, kept = plan
+    backend, rest, shape = x._backend, x._dims[kept + 1 :], []
+    for dim in padded:
+        shape.append(dim._extent)
+    if x._dims[: kept + 1] != padded[:kept] + (in_dim,) or (full := _carry(rest, padded, shape)) is None:
         return None
     if kept:
-        sizes = _sizes(in_dim, backend, padded[:kept])
-        if sizes is None or sizes.astype(np.int64, copy=False).tobytes() != runs.totals.tobytes():
+        sizes = in_dim._size._view() if in_dim._size is not None and in_dim._deps == padded[:kept] else None
+        if sizes is None or runs.largest > in_dim._extent or sizes.astype(np.int64).tobytes() != runs.totals.tobytes():
             return None
     elif in_dim._padded or in_dim._extent != runs.largest:
         return None
-    shape = (*[dim._extent for dim in padded], *memory.shape[kept + 1 :])
-    if runs.largest > in_dim._extent or math.prod(shape) * memory.itemsize > MAX_BYTES:
-        return None
-    if backend.records_gradient(raw):
-        raw = runs.frozen().move(backend, raw, False, (kept, memory.shape), (len(padded) - 1, shape))
+    if backend.records_gradient(x._raw):
+        raw = runs.frozen(backend).differentiable(
+            backend, x._raw, x._dtype, False, (kept, memory.shape), (len(padded) - 1, full)
+        )
     else:
-        raw = backend.adopt(runs.pad(backend, memory, kept, shape, None), x._dtype)
-    feature = x._feature if x._feature is not None and x._feature in rest else None
-    return make(raw, padded + rest, backend, x._dtype, x._name, x._sparse, feature, True)
+        raw = adopt(backend, runs.move(backend, memory, False, kept, full, in_dim._extent, None), x._dtype)
+    return _result(x, raw, padded, rest)
 
 
 def gather(x: Any, indices: Any, axis: Any, clip: bool) -> Any:
     if (memory := _memory(x)) is None or type(indices) is not Tensor or len(indices._dims) != 2:
         return None
     (batch, own), backend, rest = indices._dims, x._backend, x._dims[2:]
-    if x._dims[:2] != (batch, axis):
-        if x._dims[:2] != (axis, batch):
+    if x._dims[:2] != (batch, axis) or batch._padded or backend.records_gradient(x._raw):
+        return None
+    shape = _carry(rest, indices._dims, [batch._extent, own._extent])
+    index = _operand(indices, backend, memory, indices._dims, _INTEGERS)
+    limits = _operand(axis._size, backend, memory, (batch,), _INTEGERS) if axis._padded else None
+    counts = _operand(own._size, backend, memory, (batch,), _INTEGERS) if own._padded else None
+    if shape is None or index is None or (limits is None and axis._padded) or (counts is None and own._padded):
+        return None
+    result, mode = _native.empty(backend, shape, memory), _native.CLIP if clip else _native.STRICT
+    try:
+        if _native.kernels.take(result, memory, 1, index, limits, counts, mode, _native.threads(backend, result)):
             return None
-        memory = memory.swapaxes(0, 1)
-    if batch._padded or not _are_plain(rest, indices._dims) or backend.records_gradient(x._raw):
+    except (ValueError, BufferError, RuntimeError):  # an array is strided, or on a device
         return None
-    index = _array(indices, backend, indices._dims, ("int64", "int32"))
-    limits = _sizes(axis, backend, (batch,)) if axis._padded else None
-    counts = _sizes(own, backend, (batch,)) if own._padded else None
-    if index is None or (limits is None and axis._padded) or (counts is None and own._padded):
-        return None
-    shape = index.shape + memory.shape[2:]
-    if math.prod(shape) * memory.itemsize > MAX_BYTES:
-        return None
-    result = backend.empty(shape, memory.dtype)
-    mode = _native.CLIP if clip else _native.STRICT
-    if _native.kernels.take(result, memory, 1, index, limits, counts, mode, _native.threads(backend, result)):
-        return None
-    feature = x._feature if x._feature is not None and x._feature in rest else None
-    y = make(
-        backend.adopt(result, x._dtype), indices._dims + rest, backend, x._dtype, x._name, x._sparse, feature, True
-    )
-    return y if x._dims[0] == batch else y.copy_transpose((own, batch, *rest))
+    return _result(x, adopt(backend, result, x._dtype), indices._dims, rest)

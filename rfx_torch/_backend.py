@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from rfx._backend import Array, Backend, Number, Raw, Size
@@ -19,6 +20,7 @@ _DTYPES = {name: getattr(torch, name) for name in KINDS}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOT_IN_NUMPY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_IN_NUMPY = {dtype for name, dtype in _DTYPES.items() if name not in _NOT_IN_NUMPY}
 # torch can store these but hardly move them, so they travel as integers of the same width.
 _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -28,17 +30,27 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _FUNCTIONS |= {"exp": torch.exp, "log": torch.log, "minimum": torch.minimum, "maximum": torch.maximum}
 _FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # unlike //, this has a gradient
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+_has_storage = torch._C._has_storage
+_jit_tracing = torch._C._is_tracing
+_transformed = torch._C._are_functorch_transforms_active
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
         ctx.adjoint = adjoint
-        return forward(raw).detach()  # a view made in here could not be changed in place later
+        result = forward(raw)
+        return result.detach() if result._is_view() else result  # such a view could not be changed in place later
 
     @staticmethod
     def backward(ctx: Any, gradient: Raw) -> Any:
         return ctx.adjoint(gradient), None, None
+
+
+# Function.apply first prepares for torch.func, which never gets here, and that takes longer than a small move.
+_apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
 
 
 def _device(like: Raw) -> Any:
@@ -74,11 +86,15 @@ class TorchBackend(Backend):
         if self.tracing() or type(raw) not in _PLAIN or not raw.is_cpu:
             return None
         try:
-            return (raw.detach() if raw.requires_grad else raw).numpy()
-        except TypeError:  # a dtype that NumPy lacks
-            return raw.detach().view(_INTEGERS[raw.element_size()]).numpy()
+            raw = raw.detach() if raw.requires_grad else raw
+            return (raw if raw.dtype in _IN_NUMPY else raw.view(_INTEGERS[raw.element_size()])).numpy()
         except RuntimeError:  # a lazy conjugate or negation, or a batch of gradients without memory of its own
             return None
+
+    def lend(self, raw: Raw) -> Raw | None:
+        if type(raw) not in _PLAIN or not raw.is_cpu or raw.is_neg() or raw.is_conj() or not _has_storage(raw):
+            return None
+        return raw if _EXCHANGES else self.view(raw)
 
     def to_numpy(self, raw: Raw) -> Array:
         name = self.dtype(raw)
@@ -195,31 +211,27 @@ class TorchBackend(Backend):
         return raw.contiguous().pin_memory() if raw.is_cpu else raw
 
     def tracing(self) -> bool:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return True
-        if torch._C._is_tracing():
+        if _jit_tracing():
             raise RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
-        return (
-            torch._C._are_functorch_transforms_active()
-            or torch._C._len_torch_dispatch_stack() > 0
-            or forward_ad._current_level >= 0
-        )
+        return _transformed() or _dispatch_modes() > 0 or forward_ad._current_level >= 0
 
     def size(self, raw: Raw) -> Size:
         size = raw.item()
-        if torch.compiler.is_compiling():
+        if is_compiling():
             torch._check(size >= 0)
         return size
 
     def decide(self, condition: Any) -> bool | None:
-        if not torch.compiler.is_compiling() and type(condition) is bool:
+        if not is_compiling() and type(condition) is bool:
             return condition
         return True if guard_or_false(condition) else None if guard_or_true(condition) else False
 
     def check(self, condition: Any, message: str) -> None:
         if not isinstance(condition, torch.Tensor):
             torch._check(condition)
-        elif torch.compiler.is_compiling() or not _under_vmap():
+        elif is_compiling() or not _under_vmap():
             torch._assert_async(condition.all(), message)
 
     def gradients_enabled(self) -> bool:
@@ -233,7 +245,7 @@ class TorchBackend(Backend):
         return raw.detach()
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        return _Linear.apply(raw, forward, adjoint)
+        return _apply_linear(raw, forward, adjoint)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
         raw = torch.from_numpy(array)
@@ -241,9 +253,6 @@ class TorchBackend(Backend):
 
     def threads(self) -> int:
         return torch.get_num_threads()
-
-
-_transformed = torch._C._are_functorch_transforms_active
 
 
 def _under_vmap() -> bool:
