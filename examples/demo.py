@@ -207,4 +207,5 @@ def main(argv: list[str] | None = None) -> None:
 
 if __name__ == "__main__":
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # TensorFlow's notes on loading would bury the output
+    sys.stdout.reconfigure(errors="backslashreplace")  # the text may hold what the terminal cannot show
     main()
