@@ -1,5 +1,6 @@
 """The C kernels against plain loops, on awkward and on wrong input. NumPy only, so that it runs under sanitizers."""
 
+import ctypes
 import itertools
 import os
 import random
@@ -259,7 +260,7 @@ KERNELS = ["plan", "pack", "pad", "take", "add"]
 
 
 def test_every_kernel_is_tested_here():
-    assert sorted(KERNELS) == [name for name in dir(kernels) if not name.startswith("_")]
+    assert sorted([*KERNELS, "empty"]) == [name for name in dir(kernels) if not name.startswith("_")]
 
 
 @pytest.mark.parametrize("name", ["pack", "pad"])
@@ -360,6 +361,123 @@ def test_offsets_beyond_32_bits_are_exact():
     runs, totals, _ = planned(1, 3, source.shape[1], np.array([0, 1, 1]))
     kernels.pack(result[0], source, 1, 2, runs, totals, None, None, 1)
     assert result[0].tolist() == [0, 9]
+
+
+# DLPack's C exchange table, by which torch's tensors come and go. A stand-in brings that code under the sanitizers.
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        *[(name, ctypes.c_int32) for name in ("device_type", "device_id", "ndim")],
+        *[(name, ctypes.c_uint8) for name in ("code", "bits")],
+        ("lanes", ctypes.c_uint16),
+        *[(name, ctypes.POINTER(ctypes.c_int64)) for name in ("shape", "strides")],
+        ("offset", ctypes.c_uint64),
+    ]
+
+
+class DLOwned(ctypes.Structure):
+    _fields_ = [
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("release", ctypes.CFUNCTYPE(None, ctypes.c_void_p)),
+        ("flags", ctypes.c_uint64),
+        ("tensor", DLTensor),
+    ]
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(DLTensor))
+def export_borrowed(lent, out):
+    out[0] = lent.tensor
+    return 0
+
+
+@ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.POINTER(DLOwned), ctypes.POINTER(ctypes.c_void_p))
+def import_owned(pointer, out):
+    owned = pointer.contents
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owned))
+    out[0] = id(owned)
+    return 0
+
+
+def exchange_table(major):
+    functions = [ctypes.cast(function, ctypes.c_void_p) for function in (import_owned, export_borrowed)]
+    version = ctypes.c_void_p.from_buffer_copy((ctypes.c_uint32 * 2)(major, 0))
+    table, name = (ctypes.c_void_p * 7)(version, 0, 0, 0, *functions, 0), b"dlpack_exchange_api"
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    return signature(("PyCapsule_New", ctypes.pythonapi))(table, name, None), (table, name)
+
+
+class Lent:
+    """A NumPy array that offers only the exchange table. ``changes`` replace fields of its description."""
+
+    __dlpack_c_exchange_api__, _kept_alive = exchange_table(1)
+
+    def __init__(self, array, **changes):
+        ints = ctypes.c_int64 * array.ndim
+        fields = dict(data=array.ctypes.data - 16, offset=16, device_type=1, ndim=array.ndim, bits=8 * array.itemsize)
+        fields |= dict(lanes=1, shape=ints(*array.shape), strides=ints(*[n // array.itemsize for n in array.strides]))
+        self.array, self.tensor = array, DLTensor(**fields | changes)
+
+
+class LentByALaterVersion(Lent):
+    __dlpack_c_exchange_api__, _kept_alive = exchange_table(2)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("changes", [{}, {"strides": None}])
+def test_every_argument_may_be_lent(name, changes):
+    expected, given = arguments(name), arguments(name)
+    first = next(iter(given))
+    expected[first][...] = given[first][...] = 0
+    lent = [Lent(value, **changes) if isinstance(value, np.ndarray) else value for value in given.values()]
+    assert getattr(kernels, name)(*lent) == getattr(kernels, name)(*expected.values())
+    assert same(given[first], expected[first]) and given[first].any()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lent_sources_of_every_layout_move_exactly(rng, layout):
+    source, result = laid_out(noise(rng, (2, 4, 3), "u2"), layout), blank((2, 2, 3), "u2")
+    assert kernels.take(result, Lent(source), 1, np.array([[3, 0]] * 2), None, None, STRICT, 1) == 0
+    assert result.tolist() == [[line[3], line[0]] for line in source.tolist()]
+
+
+def test_a_lent_array_without_items_needs_no_memory():
+    source, result = Lent(np.zeros((2, 0), "u4"), data=None), blank((2, 1), "u4")
+    assert kernels.take(result, source, 1, np.array([[0], [5]]), None, None, CLIP, 1) == 0
+    assert result.tolist() == [[0], [0]]
+
+
+@pytest.mark.parametrize("key", ["result", "source", "index"])
+def test_a_lent_array_that_is_not_plain_memory_is_refused(key):
+    good = arguments("take")
+    array = good[key]
+    shapes = [(ctypes.c_int64 * array.ndim)(*[n] * array.ndim) for n in (-1, 2**62)]
+    faults = [{"device_type": 2}, {"lanes": 2}, {"bits": 4}, {"bits": 0}, {"ndim": 33}, {"data": None}]
+    wrong = [Lent(array, **fault) for fault in (*faults, *[{"shape": shape} for shape in shapes])]
+    wrong += [LentByALaterVersion(array), *([] if key == "source" else [Lent(laid_out(array, "spaced"))])]
+    for other in wrong:
+        with pytest.raises(ValueError):
+            kernels.take(*(good | {key: other}).values())
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5, 7), (1,) * 32, (3, 2**19 + 1)])
+def test_empty_hands_over_aligned_memory_for_the_whole_shape(shape):
+    owned = kernels.empty(shape, Lent(np.zeros(1, "f4"), code=2))
+    made, expected = owned.tensor, np.empty([max(n, 1) for n in shape], "u1")
+    assert (made.shape[: made.ndim], made.strides[: made.ndim]) == (list(shape), list(expected.strides))
+    assert (made.code, made.bits, made.device_type, made.offset, made.data % 64) == (2, 32, 1, 0, 0)
+    ctypes.memset(made.data, 1, 4 * int(np.prod(shape)))
+    owned.release(ctypes.addressof(owned))
+
+
+@pytest.mark.parametrize(
+    "shape", [(-1,), (0, -1), (2**62,), (2**32, 2**32), (0, 2**62, 4), (2**64,), (1,) * 33, (1.5,), ("a", 2), [2]]
+)
+def test_empty_refuses_an_impossible_shape(shape):
+    with pytest.raises((ValueError, TypeError, OverflowError)):
+        kernels.empty(shape, Lent(np.zeros(1, "f4")))
 
 
 # Threads. A result of less than 1 MiB per thread is moved by fewer.
