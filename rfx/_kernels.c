@@ -67,7 +67,8 @@ static int64_t collect(Axes *axes, const Py_buffer *view, int first, int end) {
 }
 
 static int describe(Source *s, const Py_buffer *view, int64_t axis) {
-    if (!require(view && 0 <= axis && axis < view->ndim && view->ndim <= MAX_AXES, "no such axis in the source"))
+    if (!require(view && 0 <= axis && axis < view->ndim && view->ndim <= MAX_AXES, "no such axis in the source") ||
+        !require(view->strides != NULL, "the source has no strides"))
         return 0;
     s->data = view->buf;
     s->lines = collect(&s->outer, view, 0, axis);
