@@ -12,7 +12,7 @@ def _rows(mask):
 
 
 def _shape(mask, packed):
-    return tf.concat([tf.shape(mask, tf.int64), tf.constant(packed.shape[1:], tf.int64)], 0)
+    return tf.concat([tf.shape(mask, tf.int64), tf.constant(packed.shape.as_list()[1:], tf.int64)], 0)
 
 
 def _cumsum_gather(packed, mask):

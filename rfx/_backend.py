@@ -181,6 +181,10 @@ class Backend(ABC):
         """How many threads the kernels may use."""
         return 1
 
+    def _device_kernels(self, raw: Raw) -> Any:
+        """A module like ``rfx._native`` that moves this array on its device, or None. Called only when not tracing."""
+        return None
+
 
 _registered: list[Backend] = []
 

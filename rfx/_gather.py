@@ -132,7 +132,7 @@ def _take(op: str, home: Place, planner: Place, x: Tensor, index: Tensor, axis: 
     memory = _native.view(backend, x._raw) if planner.backend is NUMPY and fill is None else None
     if memory is not None and not backend.records_gradient(x._raw):
         source = _native.strided(memory, x, (*batch, axis, *rest))
-        raw = backend.adopt(_native.take(backend, source, len(batch), positions, extents(into + rest)), x._dtype)
+        raw = _native.take_or_zero(backend, source, len(batch), positions, extents(into + rest), x._dtype)
     else:
         flat = positions * volume(over[over.index(axis) + 1 :])
         for i, dim in enumerate(over):

@@ -70,14 +70,19 @@ def adopt(backend: Backend, result: Raw, dtype: str) -> Raw:
 class Runs:
     """For each line of ``width`` positions, where its selected rows lie among the packed rows of its group."""
 
-    __slots__ = ("_runs", "_totals", "_mask", "_width", "largest")
+    __slots__ = ("_runs", "_totals", "_mask", "_width", "_largest")
 
-    def __init__(self, lengths: Raw | None, mask: Raw | None, groups: int, lines: int, width: int) -> None:
+    def __init__(
+        self, backend: Any, like: Raw, lengths: Raw | None, mask: Raw | None, groups: int, lines: int, width: int
+    ) -> None:
+        """``backend`` and ``like`` say where the data is, which matters to the subclass for a device."""
         self._runs = bytearray(16 * lines)  # made in a third of the time of a NumPy array
         self._totals = bytearray(8 * groups)
         self._mask = mask
         self._width = width
-        self.largest: int = kernels.plan(self._runs, self._totals, lengths, mask, width)
+        self._largest: int = kernels.plan(self._runs, self._totals, lengths, mask, width)
+        if self._largest < 0:
+            raise ValueError("A length is out of range.")
 
     @property
     def runs(self) -> Array:
@@ -87,6 +92,23 @@ class Runs:
     @property
     def totals(self) -> Array:
         return np.frombuffer(self._totals, np.int64)
+
+    def extent(self) -> int:
+        """The largest total."""
+        return self._largest
+
+    def sizes(self, home: Backend, shape: list[int]) -> Raw:
+        """The totals as an array of that backend."""
+        totals = home.empty(shape, np.dtype(np.int64))
+        totals.ravel()[:] = self.totals
+        return adopt(home, totals, "int64")
+
+    def fits(self, backend: Backend, sizes: Raw | None, extent: int) -> bool:
+        """Whether the totals are these sizes, or without sizes, the extent."""
+        if sizes is None:
+            return self._largest == extent
+        values = sizes if type(sizes) is np.ndarray else backend.view(sizes)
+        return values is not None and self._largest <= extent and values.astype(np.int64).tobytes() == self._totals
 
     def move(
         self, backend: Backend, source: Raw, packing: bool, axis: int, shape: tuple[int, ...], extent: int, fill: Raw
@@ -104,6 +126,9 @@ class Runs:
         numbers = np.arange(math.prod(source)).reshape(source)
         return self.move(NUMPY, numbers, packing, 1, (math.prod(result),), extent, np.array(-1))
 
+    def _lend(self, backend: Backend, raw: Raw) -> Raw | None:
+        return backend.lend(raw)
+
     def frozen(self, backend: Backend) -> Runs:
         """These runs with their own copy of the mask, so that overwriting it does not change a later gradient."""
         if self._mask is not None:
@@ -115,10 +140,13 @@ class Runs:
     ) -> Raw:
         """``move`` on a backend's array, with the opposite move as its gradient."""
         (axis, have), (other, shape) = source, result
-        memory, extent = None if backend.tracing() else backend.lend(raw), shape[other] if packing else have[axis]
+        memory, extent = (
+            None if backend.tracing() else self._lend(backend, raw),
+            shape[other] if packing else have[axis],
+        )
         if memory is None:  # a gradient that is itself being traced or batched
             rows = backend.reshape(raw, [math.prod(have[: axis + 1]), math.prod(have[axis + 1 :])])
-            rows = backend.take_rows(rows, backend.convert(self.index(packing, extent), None), True, None)
+            rows = backend.take_rows(rows, backend.convert(self.index(packing, extent), raw), True, None)
             return backend.reshape(rows, shape)
 
         def forward(raw: Raw) -> Raw:
@@ -131,11 +159,18 @@ class Runs:
         )
 
 
-def take(backend: Backend, source: Array, axis: int, index: Array, shape: Sequence[int]) -> Array:
-    """Gather along ``axis`` with indices for each entry of the axes before it. An index of -1 gives zeros."""
-    result = backend.empty(shape, source.dtype)
-    kernels.take(result, source, axis, np.ascontiguousarray(index), None, None, HOLES, threads(backend, result))
-    return result
+def take(
+    backend: Backend, source: Raw, axis: int, shape: tuple[int, ...], index: Raw, limits: Raw, counts: Raw, mode: int
+) -> Raw | None:
+    """Gather along ``axis``, with indices for each entry of the axes before it. None if an index is refused."""
+    result = empty(backend, shape, source)
+    return None if kernels.take(result, source, axis, index, limits, counts, mode, threads(backend, result)) else result
+
+
+def take_or_zero(backend: Backend, source: Array, axis: int, index: Array, shape: Sequence[int], dtype: str) -> Raw:
+    """``take`` as an array of the backend, with zeros for an index of -1."""
+    result = take(backend, source, axis, tuple(shape), np.ascontiguousarray(index), None, None, HOLES)
+    return adopt(backend, result, dtype)
 
 
 def add(backend: Backend, source: Array, index: Array, size: int) -> Array:

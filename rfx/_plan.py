@@ -137,9 +137,10 @@ class Plan:
         groups, lines, width = self._shape
         lengths = None if lengths is None else np.ascontiguousarray(lengths)
         chosen = None if chosen is None else np.array(HOST.expand(chosen, self.padded), order="C")
-        self._runs = _native.Runs(lengths, chosen, groups, groups * lines, width)
-        if self._runs.largest < 0:
-            raise self._changed_lengths()
+        try:
+            self._runs = _native.Runs(NUMPY, None, lengths, chosen, groups, groups * lines, width)
+        except ValueError:
+            raise self._changed_lengths() from None
 
     def _plan_portably(self, lengths: Raw, chosen: Raw) -> None:
         at, backend, width = self.at, self.at.backend, self._shape[2]
@@ -183,7 +184,7 @@ class Plan:
             totals = self._totals()
             self.dim = sized_dim(self.op, self.home.bring(totals) if self.at is HOST else totals, name, capacity)
         elif self._runs is not None:
-            self.dim = full_dim(name, self._runs.largest, self.home.backend)
+            self.dim = full_dim(name, self._runs.extent(), self.home.backend)
         elif self._starts is not None:
             self.dim = full_dim(name, backend.size(self._totals()._raw), self.home.backend)
         else:

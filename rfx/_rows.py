@@ -27,12 +27,21 @@ def take_rows(at: Place, rows: Raw, index: Raw, holes: bool, fill: Number | None
                 rows, lambda raw: _take_natively(backend, raw, index), lambda raw: _add_rows(at, raw, index, size)
             )
         holes = holes and bool((index < 0).any())
-    return backend.take_rows(rows, backend.convert(index, at.like), holes, fill)
+    index = backend.convert(index, at.like)
+    if at.like is not None and fill is None and not backend.tracing() and not backend.records_gradient(rows):
+        engine = None if _native.kernels is None else backend._device_kernels(rows)
+        shape = (backend.shape(index)[0], backend.shape(rows)[1])
+        if (
+            engine is not None
+            and (taken := engine.take(backend, rows, 0, shape, index, None, None, _native.HOLES)) is not None
+        ):
+            return taken
+    return backend.take_rows(rows, index, holes, fill)
 
 
 def _take_natively(backend: Backend, rows: Raw, index: Raw) -> Raw:
     memory: Raw = backend.view(rows)
-    return backend.adopt(_native.take(backend, memory, 0, index, (len(index), memory.shape[1])), backend.dtype(rows))
+    return _native.take_or_zero(backend, memory, 0, index, (len(index), memory.shape[1]), backend.dtype(rows))
 
 
 def _add_rows(at: Place, rows: Raw, index: Raw, size: int) -> Raw:

@@ -1,6 +1,6 @@
 """The moving ops on the common layouts, in few enough steps that a small batch beats hand-written code.
 
-A shortcut takes one CPU Tensor whose leading axes are the moved ones, and whose other Dims have no padding. For
+A shortcut takes one eager Tensor whose leading axes are the moved ones, and whose other Dims have no padding. For
 anything else, and for any bad input, it returns None: the general path then does the work, or raises the error.
 Every call counts here, so some helpers that the rest of rfx uses are written out.
 """
@@ -20,25 +20,28 @@ from ._native import Runs, adopt
 from ._tensor import Tensor, make
 
 _MAX_LINES = 2**24
+_REFUSALS = (ValueError, BufferError, RuntimeError)  # of an operand that is strided, out of range or on a device
 _INTEGERS = ("int64", "int32")
 
 
-def _memory(x: Any) -> Raw | None:
+def _engine(x: Any) -> tuple[Any, Raw]:
+    """The module whose kernels move this Tensor, or None; and its array as they take it."""
     if type(x) is not Tensor or x._backend.tracing() or _native.kernels is None or x._dtype not in KINDS:
-        return None
-    return x._backend.lend(x._raw)
+        return None, None
+    memory = x._backend.lend(x._raw)
+    return (x._backend._device_kernels(x._raw), x._raw) if memory is None else (_native, memory)
 
 
 def _operand(x: Any, backend: Backend, memory: Raw, dims: tuple[Dim, ...], dtypes: tuple[str, ...]) -> Raw | None:
     """Lengths, indices or a mask for the kernels, if they have these Dims and mix with the data."""
     if type(x) is not Tensor or x._dims != dims or x._dtype not in dtypes:
         return None
-    if x._backend is NUMPY or type(x._raw) is type(memory):  # the kernels refuse it if it is on a device
+    if x._backend is NUMPY or type(x._raw) is type(memory):
         return x._raw
     return backend.view(x._raw) if x._backend is backend else None
 
 
-def _plan(backend: Backend, memory: Raw, dims: Any, mask: Any) -> tuple[Runs, tuple[Dim, ...], int] | None:
+def _plan(engine: Any, backend: Backend, memory: Raw, dims: Any, mask: Any) -> tuple[Runs, tuple[Dim, ...], int] | None:
     """The runs, the padded Dims and how many of them stay, if each one's sizes are over all the Dims before it."""
     if (type(dims) is not list and type(dims) is not tuple) or not dims or type(last := dims[-1]) is not Dim:
         return None
@@ -68,10 +71,11 @@ def _plan(backend: Backend, memory: Raw, dims: Any, mask: Any) -> tuple[Runs, tu
             groups = lines
         depth += 1
     try:
-        runs = Runs(lengths, mask, groups, lines, last._extent) if lines <= _MAX_LINES else None
-    except (ValueError, BufferError, RuntimeError):  # an array is strided, or on a device
-        return None
-    return None if runs is None or runs.largest < 0 else (runs, padded, kept)
+        if lines <= _MAX_LINES:
+            return engine.Runs(backend, memory, lengths, mask, groups, lines, last._extent), padded, kept
+    except _REFUSALS:
+        pass
+    return None
 
 
 def _nested(backend: Backend, lengths: Raw, sizes: Raw, dim: Dim) -> Raw | None:
@@ -101,7 +105,8 @@ def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...]) -
 
 
 def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, Dim] | None:
-    if (memory := _memory(x)) is None or (plan := _plan(x._backend, memory, dims, mask)) is None:
+    engine, memory = _engine(x)
+    if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
     runs, padded, kept = plan
     backend, count, gradient = x._backend, len(padded), x._backend.records_gradient(x._raw)
@@ -117,13 +122,12 @@ def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, D
             home = backend
         if len(shape) < kept:
             shape.append(dim._extent)
+    extent = runs.extent()
     if kept:
-        totals = home.empty(shape, np.dtype(np.int64))
-        totals.ravel()[:] = runs.totals
-        new = trusted_dim(name, make(adopt(home, totals, "int64"), padded[:kept], home, "int64"), runs.largest, False)
+        new = trusted_dim(name, make(runs.sizes(home, shape), padded[:kept], home, "int64"), extent, False)
     else:
-        new = full_dim(name, runs.largest, home)
-    shape.append(runs.largest)
+        new = full_dim(name, extent, home)
+    shape.append(extent)
     if (packed := _carry(rest, (new,), shape)) is None:
         return None
     if gradient:
@@ -131,12 +135,13 @@ def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, D
             backend, x._raw, x._dtype, True, (count - 1, memory.shape), (kept, packed)
         )
     else:
-        raw = adopt(backend, runs.move(backend, memory, True, count - 1, packed, runs.largest, None), x._dtype)
+        raw = adopt(backend, runs.move(backend, memory, True, count - 1, packed, extent, None), x._dtype)
     return _result(x, raw, padded[:kept] + (new,), rest), new
 
 
 def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
-    if (memory := _memory(x)) is None or (plan := _plan(x._backend, memory, dims, mask)) is None:
+    engine, memory = _engine(x)
+    if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
     runs, padded, kept = plan
     backend, rest, shape = x._backend, x._dims[kept + 1 :], []
@@ -144,11 +149,8 @@ def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
         shape.append(dim._extent)
     if x._dims[: kept + 1] != padded[:kept] + (in_dim,) or (full := _carry(rest, padded, shape)) is None:
         return None
-    if kept:
-        sizes = in_dim._size._view() if in_dim._size is not None and in_dim._deps == padded[:kept] else None
-        if sizes is None or runs.largest > in_dim._extent or sizes.astype(np.int64).tobytes() != runs.totals.tobytes():
-            return None
-    elif in_dim._padded or in_dim._extent != runs.largest:
+    sizes = _operand(in_dim._size, backend, memory, padded[:kept], _INTEGERS) if in_dim._padded else None
+    if (sizes is None and (kept or in_dim._padded)) or not runs.fits(backend, sizes, in_dim._extent):
         return None
     if backend.records_gradient(x._raw):
         raw = runs.frozen(backend).differentiable(
@@ -160,7 +162,8 @@ def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
 
 
 def gather(x: Any, indices: Any, axis: Any, clip: bool) -> Any:
-    if (memory := _memory(x)) is None or type(indices) is not Tensor or len(indices._dims) != 2:
+    engine, memory = _engine(x)
+    if engine is None or type(indices) is not Tensor or len(indices._dims) != 2:
         return None
     (batch, own), backend, rest = indices._dims, x._backend, x._dims[2:]
     if x._dims[:2] != (batch, axis) or batch._padded or backend.records_gradient(x._raw):
@@ -171,10 +174,8 @@ def gather(x: Any, indices: Any, axis: Any, clip: bool) -> Any:
     counts = _operand(own._size, backend, memory, (batch,), _INTEGERS) if own._padded else None
     if shape is None or index is None or (limits is None and axis._padded) or (counts is None and own._padded):
         return None
-    result, mode = _native.empty(backend, shape, memory), _native.CLIP if clip else _native.STRICT
     try:
-        if _native.kernels.take(result, memory, 1, index, limits, counts, mode, _native.threads(backend, result)):
-            return None
-    except (ValueError, BufferError, RuntimeError):  # an array is strided, or on a device
+        result = engine.take(backend, memory, 1, shape, index, limits, counts, _native.CLIP if clip else _native.STRICT)
+    except _REFUSALS:
         return None
-    return _result(x, adopt(backend, result, x._dtype), indices._dims, rest)
+    return None if result is None else _result(x, adopt(backend, result, x._dtype), indices._dims, rest)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS |= {"exp": torch.exp, "log": torch.log, "minimum": torch.minimum, "maximum": torch.maximum}
 _FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # unlike //, this has a gradient
+_IN_TRITON = {dtype for dtype in _NAMES if dtype not in _STORAGE_ONLY and not dtype.is_complex}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
 _has_storage = torch._C._has_storage
@@ -253,6 +256,23 @@ class TorchBackend(Backend):
 
     def threads(self) -> int:
         return torch.get_num_threads()
+
+    def _device_kernels(self, raw: Raw) -> Any:
+        if type(raw) not in _PLAIN or not raw.is_cuda or raw.dtype not in _IN_TRITON or raw.is_neg():
+            return None
+        return _triton_kernels() if _has_storage(raw) and raw.get_device() == torch.cuda.current_device() else None
+
+
+@functools.cache
+def _triton_kernels() -> Any:
+    """None where Triton is missing or cannot run, as without a C compiler."""
+    try:
+        from . import _triton
+
+        _triton.triton.runtime.driver.active.get_current_target()
+    except (ImportError, RuntimeError, OSError, subprocess.SubprocessError):
+        return None
+    return _triton
 
 
 def _under_vmap() -> bool:

@@ -1,0 +1,108 @@
+"""The shortcuts, with the C kernels and the Triton ones, against plain loops and against the general path."""
+
+import numpy as np
+import pytest
+
+import rfx
+from rfx import _pack, _plan
+from tests import modes
+
+WITH_KERNELS = modes.params([modes.NUMPY, modes.TORCH, modes.TF, *modes.CUDA])
+# Rows of one word, of an odd size, and wider than a GPU block; lines longer than a block, and than a batch of picks.
+SHAPES = [(3, 5), (1, 2500), (1100, 3), (4, 7, 3), (3, 1300, 5), (5, 40, 2, 150)]
+
+
+def batch(shape, dtype):
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, shape[1] + 1, shape[0])
+    lengths[0] = shape[1]
+    values = rng.integers(1, 100, shape).astype(dtype)
+    mask = rng.random(shape[:2]) < 0.4
+    mask[0, 1] = True
+    return values, lengths, mask, rng.integers(-2, shape[1] + 2, (shape[0], shape[1] // 2))
+
+
+def padded(rows, width):
+    result = np.zeros((len(rows), width, *rows[0].shape[1:]), rows[0].dtype)
+    for target, row in zip(result, rows):
+        target[: len(row)] = row
+    return result
+
+
+def every_move(raw, lengths, mask, indices):
+    x = rfx.from_padded(raw, lengths)
+    b, t = x.dims[:2]
+    mask = rfx.convert_to_tensor(mask, dims=[b, t])
+    packed, frames = rfx.pack_padded(x, dims=[b, t])
+    results = [packed, rfx.pad_packed(packed, in_dim=frames, dims=[b, t])]
+    for dims in ([b, t], [t]):
+        picked, picks = rfx.masked_select(x, mask=mask, dims=dims)
+        results += [picked, rfx.masked_scatter(picked, mask=mask, dims=dims, in_dim=picks)]
+    indices = rfx.convert_to_tensor(indices, dims=[b, rfx.Dim(indices.shape[1])])
+    return [y.raw_tensor for y in (*results, rfx.gather(x, indices=indices, axis=t, clip_to_valid=True))]
+
+
+@pytest.mark.parametrize("mode", WITH_KERNELS)
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "int64"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_common_layouts_move_rightly_without_the_general_path(mode, dtype, shape, monkeypatch):
+    values, lengths, mask, indices = inputs = batch(shape, dtype)
+    for module in (_pack, rfx._gather):
+        monkeypatch.setattr(module, "entries_of", None)
+    rows = [row[:n] for row, n in zip(values, lengths)]
+    picks = [row[keep[: len(row)]] for row, keep in zip(rows, mask)]
+    back = padded(rows, shape[1])
+    back[~mask] = 0
+    taken = [row[np.clip(i, 0, len(row) - 1)] if len(row) else row for row, i in zip(rows, indices)]
+    expected = [np.concatenate(rows), padded(rows, shape[1]), np.concatenate(picks), back]
+    expected += [padded(picks, max(map(len, picks))), back, padded(taken, shape[1] // 2)]
+    for result, wanted in zip(mode.run(every_move, inputs), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
+@pytest.mark.parametrize("mode", WITH_KERNELS[1:])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gradients_equal_those_of_the_portable_way(mode, shape):
+    inputs = batch(shape, "float64")
+    expected = modes.Torch("portable", kernels=False).run_with_gradients(every_move, inputs)[1]
+    np.testing.assert_allclose(mode.run_with_gradients(every_move, inputs)[1], expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("mode", modes.params([modes.TORCH, *modes.CUDA]))
+def test_a_mask_overwritten_before_the_backward_pass_changes_no_gradient(mode):
+    raw, keep = mode.array([[1.0, 2.0], [3.0, 4.0]]).requires_grad_(), mode.array([[True, False], [False, True]])
+    x = rfx.from_padded(raw, mode.array([2, 2]))
+    picked, _ = rfx.masked_select(x, mask=rfx.convert_to_tensor(keep, dims=x.dims), dims=x.dims)
+    keep.logical_not_()
+    picked.raw_tensor.sum().backward()
+    assert raw.grad.tolist() == [[1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("mode", modes.params([modes.TORCH, *modes.CUDA]))
+def test_a_batch_of_gradients_passes_through(mode):
+    import torch
+
+    def select(raw):
+        x = rfx.from_padded(raw, mode.array([2, 1]))
+        mask = rfx.convert_to_tensor(mode.array([[False, True], [True, True]]), dims=x.dims)
+        return rfx.masked_select(x, mask=mask, dims=x.dims)[0].raw_tensor
+
+    jacobian = torch.autograd.functional.jacobian(select, mode.array(np.ones((2, 2))), vectorize=True)
+    assert jacobian.tolist() == [[[0, 1], [0, 0]], [[0, 0], [1, 0]]]
+
+
+def test_lazily_negated_and_conjugated_values_move_as_they_read():
+    import torch
+
+    z = torch.tensor([[1 + 2j, 3 + 4j], [5 + 6j, 0j]])
+    for raw, expected in ((z.conj(), [1 - 2j, 3 - 4j, 5 - 6j]), (z.conj().imag, [-2, -4, -6])):
+        x = rfx.from_padded(raw, [2, 1])
+        assert rfx.pack_padded(x, dims=x.dims)[0].to_list() == expected
+
+
+def test_strided_lengths_and_masks_take_the_general_path(array, monkeypatch):
+    plans = []
+    monkeypatch.setattr(_pack, "Plan", lambda *args: plans.append(_plan.Plan(*args)) or plans[-1])
+    x = rfx.from_padded(array([[1, 2], [3, 9]]), np.array([2, 7, 1, 7])[::2])
+    assert rfx.pack_padded(x, dims=x.dims)[0].to_list() == [1, 2, 3]
+    assert len(plans) == 1
