@@ -51,10 +51,15 @@ def _levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Place, 
     return place(op, [x], start=Place(backend, None)), levels
 
 
+def _is_full(levels: Sequence[Dim]) -> bool:
+    """Whether lengths that are on the host show that there is no padding."""
+    return nearest(place("", [], levels), [], levels) is HOST and bool(HOST.count(levels, ()) == volume(levels))
+
+
 def _rows(at: Place, x: Tensor, levels: tuple[Dim, ...]) -> Raw:
-    """The valid rows: a view, if lengths that are at hand show that there is no padding."""
+    """The valid rows, as a view where that is possible."""
     rest = without(x._dims, levels)
-    if nearest(at, [], levels) is HOST and HOST.count(levels, ()) == volume(levels):
+    if _is_full(levels):
         return at.backend.reshape(at.align(x, levels + rest), [volume(levels), *extents(rest)])
     return pack_padded(at.bring(x), dims=levels)[0]._raw
 
@@ -80,8 +85,7 @@ def _flat(op: str, raw: Raw, features: Sequence[Dim] = ()) -> Tensor:
 def _padded(flat: Tensor, levels: Sequence[Dim]) -> Tensor:
     """The inverse of ``_rows``."""
     rows, rest, backend = flat._dims[0], flat._dims[1:], flat._backend
-    at = place("pad_packed", [flat], levels)
-    if nearest(at, [], levels) is HOST and HOST.count(levels, ()) == volume(levels) == rows._extent:
+    if _is_full(levels) and backend.decide(rows._extent == volume(levels)):
         return flat._like(backend.reshape(flat._raw, extents((*levels, *rest))), (*levels, *rest))
     return pad_packed(flat, in_dim=rows, dims=levels)
 
@@ -94,6 +98,7 @@ def _describe(op: str, rows: Raw, count: Size, lengths: Sequence[Any], dims: Dim
         raise ValueError(f"{op}: dims {describe(given)} are more than there are axes. {_OTHER_SIZES}")
     for depth in range(len(given)):
         check_closed(op, given[: depth + 1])
+    place(op, [make(rows, (), backend, backend.dtype(rows))], given)
     result: list[Dim] = []
 
     def add(dim: Dim) -> None:

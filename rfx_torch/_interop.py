@@ -47,9 +47,10 @@ def from_nested(nested: torch.Tensor, *, dims: Sequence[Dim] | None = None) -> T
     ragged = next(axis for axis, size in enumerate(nested.shape) if axis and not isinstance(size, int))
     rows = nested.values().movedim(ragged - 1, 0)
     offsets, lengths = nested.offsets(), nested.lengths()  # type: ignore[attr-defined]
-    if lengths is not None:
-        return _layouts.from_spans(op, rows, offsets[: len(lengths)], lengths, dims)
-    return _layouts.from_levels(op, rows, len(offsets) - 1, [offsets.diff()], dims)
+    if lengths is None and offsets[-1] - offsets[0] == len(rows):
+        return _layouts.from_levels(op, rows, len(offsets) - 1, [offsets.diff()], dims)
+    lengths = offsets.diff() if lengths is None else lengths
+    return _layouts.from_spans(op, rows, offsets[: len(lengths)], lengths, dims)
 
 
 def to_packed_sequence(x: Tensor) -> PackedSequence:

@@ -119,6 +119,11 @@ def test_a_nested_tensor_with_holes_converts(device):
     assert from_nested(torch.nested.narrow(raw, 1, starts, lengths, layout=torch.jagged)).to_list() == [[7], [], [8, 9]]
 
 
+def test_rows_outside_the_offsets_are_left_out():
+    nested = torch.nested.nested_tensor_from_jagged(torch.arange(6), torch.tensor([1, 3, 4], dtype=torch.int32))
+    assert from_nested(nested).to_list() == [[1, 2], [3]]
+
+
 def test_an_lstm_sees_each_sequence_as_if_alone(device):
     rows, x = sequences([2, 4, 1, 2], device=device)
     lstm = torch.nn.LSTM(3, 2, bidirectional=True, device=device)
