@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ._convert import _array, _features
-from ._dim import Dim, check_dims, full_dim, sized_dim
+from ._dim import Dim, check_dims, describe, full_dim, sized_dim
 from ._pack import masked_select
 from ._place import place
 from ._reduce import reduce_sum
@@ -33,10 +33,14 @@ def from_attention_mask(raw: Any, mask: Any, *, batch: Dim | None = None, time_n
         raise ValueError(f"{_OP}: the mask has the shape {shape}. Pass the padding mask, which is [batch, time].")
     batch = batch or full_dim("batch", shape[0], backend, True)
     dims = check_dims(_OP, [batch, full_dim("position", shape[1], backend, True)])
+    if backend.decide(batch._extent == shape[0]) is False:
+        raise ValueError(f"{_OP}: the mask has {shape[0]} rows, but the batch is {describe([batch])}. Pass one each.")
     given = Tensor(None, dims, raw_tensor=mask)
     at, tokens = place(_OP, [given]), given != 0
     problem, remedy = f"{_OP}: the mask holds a value other than 0 and 1", ". Pass a mask that is 1 for each token."
-    at.require(at.raw((given == 0) | (given == 1)), dims, ValueError, problem + remedy, lambda at: problem + at + remedy)
+    at.require(
+        at.raw((given == 0) | (given == 1)), dims, ValueError, problem + remedy, lambda at: problem + at + remedy
+    )
     time = sized_dim(_OP, reduce_sum(tokens, axis=dims[1]), time_name, shape[1])
     values = tokens._view()
     on_the_right = values is not None and not (values[:, 1:] > values[:, :-1]).any()

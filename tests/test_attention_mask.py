@@ -82,3 +82,8 @@ def test_it_traces_with_tf():
 def test_another_kind_of_mask_or_shape_is_refused(raw, mask, message):
     with pytest.raises(ValueError, match=message):
         rfx.from_attention_mask(raw, mask)
+
+
+def test_a_batch_of_another_size_is_refused():
+    with pytest.raises(ValueError, match=r"the mask has 3 rows, but the batch is \(batch=2\)"):
+        rfx.from_attention_mask(IDS, MASKS["left"], batch=rfx.Dim(2, name="batch"))
