@@ -196,7 +196,7 @@ class Rebuilt:
         if kind == "other":
             return self._others[what]
         if kind == "meta":
-            return Withheld(what) if self._metas is None else self._metas[what]
+            return Withheld(what) if self._metas is None or what is None else self._metas[what]
         values = [self._value(*child) for child in children]
         if kind == "batch":
             return TensorDict(dict(zip(what, values[1:])), meta=values[0])

@@ -1,0 +1,109 @@
+"""A tf.data.Dataset over an ``rfx.data`` pipeline."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from rfx import TensorDict
+from rfx._backend import Raw
+from rfx._display import header
+from rfx._flatten import Flat, Key, Rebuilt
+from rfx._tensor_dict import Withheld
+from rfx.data import collate
+from rfx.data._stage import Reader, Stage
+
+from ._backend import TF
+from ._function import array_specs
+
+_OP = "rfx_tf.dataset"
+
+
+def dataset(batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate) -> tf.data.Dataset:
+    """A ``tf.data.Dataset`` of a pipeline's batches, as TensorDicts that all reach one trace of a :func:`function`.
+
+    Each pass gives the pipeline's current epoch: call ``set_epoch`` and ``state_dict`` on the pipeline itself. One
+    batch is read at once to learn the keys and dtypes, which all others must share.
+
+    >>> from rfx.data import Batcher, Source
+    >>> batches = dataset(Batcher(Source([{"x": [1, 2]}, {"x": [3]}, {"x": [4]}]), max_seqs=2))
+    >>> [(batch["x"].to_list(), batch.meta["dataset_idx"]) for batch in batches.prefetch(2)]
+    [([[1, 2], [3]], [0, 1]), ([[4]], [2])]
+    """
+    pipeline = batches if isinstance(batches, Stage) else Reader(batches, _OP)
+    once = isinstance(pipeline._reader._dataset, Iterator)
+    # A pass of its own leaves the pipeline's position as it is. Of data that can be read once, that pass is kept.
+    probe = iter(pipeline) if once else pipeline._iterate(pipeline._fresh())
+    head = list(itertools.islice(probe, 1))
+    if not head:
+        raise ValueError(f"{_OP}: the pipeline has no batch to learn the keys and dtypes from. Check its input.")
+    first, flat = _collated(collate_fn, head[0])
+    spec, layout = _BatchSpec(flat.key), _layout(first)
+    started = [itertools.chain(head, probe)] if once else []
+
+    def elements() -> Iterator[tuple[Raw, ...]]:
+        for number, samples in enumerate(started.pop() if started else pipeline):
+            batch, flat = _collated(collate_fn, samples)
+            if flat.key != spec.key:
+                raise ValueError(
+                    f"{_OP}: batch {number} is {_layout(batch)}, but the first was {layout}. "
+                    "Give all samples the same keys, dtypes and feature shapes."
+                )
+            yield (*flat.arrays, pickle.dumps(dict(batch.meta)))
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # it would move the pipeline's state ahead of the loop
+    arrays = tf.data.Dataset.from_generator(elements, output_signature=spec._component_specs)
+    return arrays.map(tf.autograph.experimental.do_not_convert(lambda *raws: _Element(spec, raws))).with_options(
+        options
+    )
+
+
+def _collated(collate_fn: Callable[[Any], TensorDict], samples: Any) -> tuple[TensorDict, Flat]:
+    batch = collate_fn(samples)
+    if not isinstance(batch, TensorDict):
+        raise TypeError(f"{_OP}: collate_fn must return an rfx.TensorDict, got {type(batch).__name__}.")
+    return batch, Flat(_OP, TF, [batch])
+
+
+def _layout(batch: TensorDict) -> dict[str, str]:
+    return {key: header(x) for key, x in batch.items()}
+
+
+class _Element(tf.__internal__.CompositeTensor):
+    """A batch on its way into the Dataset. It comes out as a TensorDict."""
+
+    def __init__(self, spec: _BatchSpec, components: Sequence[Raw]) -> None:
+        self.spec, self.components = spec, components
+
+    @property
+    def _type_spec(self) -> _BatchSpec:
+        return self.spec
+
+
+class _BatchSpec(tf.TypeSpec):
+    """The components of a batch are its arrays and its pickled ``meta``."""
+
+    value_type = TensorDict
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+
+    def _serialize(self) -> tuple[Key]:
+        return (self.key,)
+
+    @property
+    def _component_specs(self) -> tuple[tf.TensorSpec, ...]:
+        return (*array_specs(self.key), tf.TensorSpec([], tf.string))
+
+    def _to_components(self, value: _Element) -> tuple[Raw, ...]:
+        return tuple(value.components)
+
+    def _from_components(self, components: Sequence[Raw]) -> TensorDict:
+        *arrays, meta = components
+        metas = [pickle.loads(meta.numpy())] if tf.executing_eagerly() else [Withheld(None)]
+        return Rebuilt(TF, self.key, arrays, (), (), metas).values[0]
