@@ -142,6 +142,10 @@ class Backend(ABC):
         """An integer scalar as a size. This is the one call, besides ``nonzero``, that may wait for a device."""
         return int(raw)
 
+    def fixed_shapes(self, raw: Raw) -> str | None:
+        """The name of the running mode, if it lets no shape depend on the values of this array."""
+        return None
+
     def decide(self, condition: Any) -> bool | None:
         """The truth of a comparison of sizes, or None if it is known only at run time."""
         return bool(condition)

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._backend import NUMPY, Array, Backend, Size, backend_named, backend_of, host_backend
+from ._backend import NUMPY, Array, Backend, Raw, Size, backend_named, backend_of, host_backend
 from ._dtypes import BITS, INT_RANGE
 
 if TYPE_CHECKING:
@@ -231,7 +231,18 @@ def _check_unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size 
     backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
     if capacity is not None:
         return capacity
+    check_shape_may_vary(op, name, backend, values)
     return backend.size(backend.elementwise("maximum", backend.reduce("max", values, 0, 0), 0))
+
+
+def check_shape_may_vary(op: str, name: str | None, backend: Backend, values: Raw) -> None:
+    """The extent of a new Dim without a capacity is about to be computed from ``values``."""
+    mode = backend.fixed_shapes(values)
+    if mode is not None:
+        raise ValueError(
+            f"{op}: {mode} lets no shape depend on values, so the Dim {name!r} needs a capacity. "
+            "Pass capacity=, here or for the Dims that it is made from."
+        )
 
 
 def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:

@@ -19,6 +19,7 @@ from ._dim import (
     check_closed,
     check_dims,
     check_has,
+    check_shape_may_vary,
     check_volume,
     depends_on,
     describe,
@@ -180,6 +181,8 @@ class Plan:
     def create_dim(self, name: str, capacity: Size | None) -> None:
         backend = self.at.backend
         self._dense = len(self.groups) == 0 and capacity is None
+        if self._dense and self._runs is None:
+            check_shape_may_vary(self.op, name, backend, self._selected)
         if not self._dense:
             totals = self._totals()
             self.dim = sized_dim(self.op, self.home.bring(totals) if self.at is HOST else totals, name, capacity)

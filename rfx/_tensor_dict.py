@@ -8,14 +8,14 @@ from typing import Any
 
 from . import _display, _stored
 from ._backend import Backend, Raw, backend_named
-from ._dim import Dim, full_dim, trusted_dim
+from ._dim import Dim, full_dim, sized_dim, trusted_dim
 from ._tensor import Tensor, check_tensor, make
 
 
 class Withheld(Mapping[str, Any]):
     """The ``meta`` of an argument inside a compiled function. It can be passed on, but not read."""
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int | None) -> None:
         self.number = number
 
     def _refuse(self, *_: Any) -> Any:
@@ -102,8 +102,12 @@ def _rebuild(x: Tensor, backend: Backend | None, move: Callable[[Tensor], Raw], 
             continue
         if dim._size is None:
             dims[dim] = full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
+            continue
+        size = _rebuild(dim._size, backend, move, dims)
+        if dim._capped and dim._size._view() is None and size._view() is not None:  # its check may have been dropped
+            dims[dim] = sized_dim("TensorDict.to", size, dim._name, dim._extent)
         else:
-            dims[dim] = trusted_dim(dim._name, _rebuild(dim._size, backend, move, dims), dim._extent, dim._capped)
+            dims[dim] = trusted_dim(dim._name, size, dim._extent, dim._capped)
     sparse, feature = (dim and dims.get(dim, dim) for dim in (x._sparse, x._feature))
     new_dims = tuple(dims.get(dim, dim) for dim in x._dims)
     return make(move(x), new_dims, backend or x._backend, x._dtype, x._name, sparse, feature)

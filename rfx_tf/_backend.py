@@ -258,6 +258,9 @@ class TensorFlowBackend(Backend):
     def size(self, raw: Raw) -> Size:
         return int(raw) if tf.executing_eagerly() else tf.cast(raw, tf.int64)
 
+    def fixed_shapes(self, raw: Raw) -> str | None:
+        return "XLA" if self.tracing() and tf.__internal__.get_enclosing_xla_context() is not None else None
+
     def decide(self, condition: Any) -> bool | None:
         known = tf.get_static_value(condition) if tf.is_tensor(condition) else condition
         return None if known is None else bool(known)

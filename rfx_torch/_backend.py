@@ -56,6 +56,19 @@ class _Linear(torch.autograd.Function):
 _apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
 
 
+class _Cumsum(torch.autograd.Function):
+    """torch's own gradient branches on the array's size, which torch.compile may not know."""
+
+    @staticmethod
+    def forward(ctx: Any, raw: Raw, axis: int) -> Raw:
+        ctx.axis = axis
+        return raw.cumsum(axis)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Raw) -> Any:
+        return gradient.flip(ctx.axis).cumsum(ctx.axis).flip(ctx.axis), None
+
+
 def _device(like: Raw) -> Any:
     return "cpu" if like is None else like.device
 
@@ -176,6 +189,8 @@ class TorchBackend(Backend):
         return raw.argmax(axis) if op == "argmax" else raw.amax(axis) if op == "max" else raw.amin(axis)
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
+        if raw.requires_grad and torch.compiler.is_dynamo_compiling() and not _transformed():
+            return _Cumsum.apply(raw, axis)
         return raw.cumsum(axis)
 
     def argsort(self, raw: Raw) -> Raw:
@@ -226,6 +241,17 @@ class TorchBackend(Backend):
             torch._check(size >= 0)
         return size
 
+    def fixed_shapes(self, raw: Raw) -> str | None:
+        if torch.compiler.is_compiling():
+            return None
+        while torch._C._functorch.is_functorch_wrapped_tensor(raw):
+            if torch._C._functorch.is_batchedtensor(raw):
+                return "vmap"
+            raw = torch._C._functorch.get_unwrapped(raw)
+        if raw.is_cuda and torch.cuda.is_current_stream_capturing():
+            return "a CUDA graph"
+        return "the meta device" if raw.is_meta else None
+
     def decide(self, condition: Any) -> bool | None:
         if not is_compiling() and type(condition) is bool:
             return condition
@@ -241,8 +267,8 @@ class TorchBackend(Backend):
         return torch.is_grad_enabled()
 
     def records_gradient(self, raw: Raw) -> bool:
-        # Under vmap, a batched array does not show that it requires a gradient.
-        return torch.is_grad_enabled() and (raw.requires_grad or (_transformed() and raw.is_floating_point()))
+        # Under vmap, a batched array does not show that it requires a gradient. An export may be asked for one later.
+        return torch.is_grad_enabled() and (raw.requires_grad or (_gradient_hidden() and raw.is_floating_point()))
 
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw.detach()
@@ -273,6 +299,10 @@ def _triton_kernels() -> Any:
     except (ImportError, RuntimeError, OSError, subprocess.SubprocessError):
         return None
     return _triton
+
+
+def _gradient_hidden() -> bool:
+    return _transformed() or torch.compiler.is_exporting()
 
 
 def _under_vmap() -> bool:
