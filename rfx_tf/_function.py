@@ -131,7 +131,7 @@ class _Function:
 
             return inside(user, given, others, keywords)
 
-        entry.__name__ = entry.__qualname__ = getattr(fn, "__name__", type(fn).__name__)
+        entry.__name__ = entry.__qualname__ = getattr(fn, "__name__", type(fn).__name__).strip("<>_") or "function"
         self._traced = tf.function(entry, **options)
 
     @_unconverted
@@ -147,7 +147,10 @@ class _Function:
             return self
         if id(instance) not in self._methods:
             fn, alive = self.__wrapped__, weakref.ref(instance)
-            method = functools.wraps(fn)(lambda *args, **kwargs: fn(alive(), *args, **kwargs))
+
+            def method(*args: Any, **kwargs: Any) -> Any:
+                return fn(alive(), *args, **kwargs)
+
             self._methods[id(instance)] = _Function(method, self._options)
             weakref.finalize(instance, self._methods.pop, id(instance))
         traces = self._methods[id(instance)]

@@ -1,35 +1,36 @@
 """The table of mode against op: what the tests of the further modes run, and what docs/compiling.md must say."""
 
+import os
+
 from tests import programs
-from tests.modes import BY_BACKEND
 
 YES, CAPACITY, NO = "yes", "capacity", "no"
 
 OPS = {
-    "`pack_padded`, `pad_packed`": ["pack_and_pad", "pack_time_major", "pack_nested"],
-    "`enforce_sorted`": ["pack_sorted"],
-    "`masked_select`, `masked_scatter`": ["select_all", "select_in_each_sequence", "select_sequences"],
+    "pack, pad": ["pack_and_pad", "pack_sorted", "pack_time_major", "pack_nested"],
+    "select, scatter": ["select_all", "select_in_each_sequence", "select_sequences"],
     "`Packing`": ["packing", "packed_reductions"],
-    "`gather`": ["gather", "gather_clipped", "reorder_beams"],
-    "`clip_by_value`": ["clip"],
-    "arithmetic, `merge_dims`, `apply`": ["arithmetic", "merge_and_split", "apply"],
-    "reductions, `softmax`": ["reductions", "attention"],
-    "sequence ops, `scatter`": ["reverse_and_shift", "slice_and_concat", "scatter"],
+    "gather": ["gather", "gather_clipped", "reorder_beams"],
+    "clip": ["clip"],
+    "reductions": ["reductions", "attention"],
+    "other ops": ["arithmetic", "merge_and_split", "apply", "reverse_and_shift", "slice_and_concat", "scatter"],
 }
 
-# Each mode, and whether its shapes may depend on values.
+# What each mode gives for an op whose result's shape depends on values.
 MODES = {
-    "inductor": True,
-    "export": True,
-    "func.grad": True,
-    "autocast": True,
-    "inference": True,
-    "checkpoint": True,
-    "vmap": False,
-    "meta": False,
-    "CUDA graph": False,
-    "XLA": False,
-    "SavedModel": True,
+    "inductor": YES,
+    "torch.export": YES,
+    "ONNX": YES,
+    "torch.func.grad": YES,
+    "torch.func.vmap": CAPACITY,
+    "autocast": YES,
+    "inference_mode": YES,
+    "checkpoint": YES,
+    "meta device": CAPACITY,
+    "CUDA graph": CAPACITY,
+    "torch.jit.trace": NO,
+    "XLA": CAPACITY,
+    "SavedModel": YES,
 }
 
 ALL = [programs.PROGRAMS[name] for names in OPS.values() for name in names]
@@ -39,13 +40,20 @@ BATCHES = [programs.batch(), programs.batch(programs.OTHER_LENGTHS, seed=1)]
 
 def cell(mode, op):
     sized = any(programs.PROGRAMS[name].takes_capacity for name in OPS[op])
-    return CAPACITY if sized and not MODES[mode] else YES
+    return MODES[mode] if sized or MODES[mode] == NO else YES
 
 
 def cases(mode):
     """The programs that a mode runs, each with a capacity or None."""
-    free = [(program, None) for program in ALL if MODES[mode] or not program.takes_capacity]
+    free = [(program, None) for program in ALL if MODES[mode] == YES or not program.takes_capacity]
     return free + [(program, programs.CAPACITY) for program in SIZED]
+
+
+def slow_cases(mode, names):
+    """Groups of cases to compile together: the named programs, or with RFX_COMPILE_ALL=1, which takes long, all."""
+    if os.environ.get("RFX_COMPILE_ALL") == "1":
+        return [[case] for case in cases(mode)]
+    return [[(programs.PROGRAMS[name], None) for name in names]]
 
 
 class Joint:
@@ -85,9 +93,9 @@ class Joint:
         assert not results
 
 
-def check(backend, wrap, cases):
+def check(mode, wrap, cases, batches=BATCHES):
     """Wrap the programs once, with ``wrap(fn, raws)``, and hold that to values and gradients on different batches."""
-    mode, joint = BY_BACKEND[backend], Joint(cases)
+    joint = Joint(cases)
     wrapped = wrap(joint.function(), mode.arrays(joint.inputs(BATCHES[0])))
-    for arrays in BATCHES:
+    for arrays in batches:
         joint.assert_right(arrays, *mode.run_with_gradients(wrapped, joint.inputs(arrays)))

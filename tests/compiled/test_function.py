@@ -61,7 +61,15 @@ def test_autograph_rewrites_the_users_branches_and_loops(compiler):
             factor *= 2
         return x * factor
 
-    assert grow(compiler.batch([2, 1], features=1)).to_list() == [[[0], [4]], [[8]]]
+    class Module:
+        @rfx_tf.function
+        def flip(self, x):
+            return -x if tf.constant(True) else x
+
+    x = compiler.batch([2, 1], features=1)
+    assert grow(x).to_list() == [[[0], [4]], [[8]]]
+    assert rfx_tf.function(lambda x: -x.raw_tensor if tf.constant(True) else x.raw_tensor)(x)[0, 1] == -1
+    assert Module().flip(x.raw_tensor)[0, 1] == -1
 
 
 def test_each_instance_has_its_own_traces_and_variables_and_is_freed(compiler):

@@ -1,0 +1,34 @@
+"""Exports to ONNX, run in onnxruntime on other shapes and lengths."""
+
+import onnxruntime
+import pytest
+import torch
+
+from tests import modes, programs
+from tests.compiled import table
+from tests.compiled.torch_modes import Module, dynamic_shapes
+
+
+def exported(joint):
+    raws = modes.TORCH.arrays(joint.inputs(table.BATCHES[0]))
+    module = Module(joint.function()).eval()
+    model = torch.onnx.export(module, tuple(raws), dynamic_shapes=dynamic_shapes(raws), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, joint.inputs(arrays), strict=True)))
+
+
+@pytest.mark.parametrize("cases", table.slow_cases("ONNX", ["pack_and_pad", "pack_sorted", "select_all"]), ids=str)
+def test_an_export_is_right_on_other_lengths(cases):
+    joint = table.Joint(cases)
+    run = exported(joint)
+    for arrays in [*table.BATCHES, programs.batch([2]), programs.batch([0, 0])]:
+        joint.assert_right(arrays, run(arrays))
+
+
+def test_an_overflow_fails_although_onnx_has_no_asserts():
+    joint = table.Joint([(programs.PROGRAMS["pack_and_pad"], 9)])
+    run, full = exported(joint), programs.batch([5, 4])
+    joint.assert_right(full, run(full))
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(programs.batch([5, 5]))
