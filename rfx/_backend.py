@@ -155,6 +155,10 @@ class Backend(ABC):
         if not self.to_numpy(condition).all():
             raise ValueError(message)
 
+    def at_most(self, counts: Raw, limit: Size) -> Raw:
+        """The same integers. An export to a runtime without asserts is to fail in here if one is above the limit."""
+        return counts
+
     def gradients_enabled(self) -> bool:
         """Whether any gradient may be recorded now, such as that of a weight which rfx does not see."""
         return False

@@ -221,6 +221,7 @@ class Plan:
                     )
                 else:
                     count = backend.cumsum(ones, 2) + backend.reshape(self._starts, [groups, lines, 1])
+                count = backend.at_most(count, extent) if self.dim._capped else count
                 first = backend.reshape(backend.arange(groups, at.like), [groups, 1, 1]) * extent - 1
                 index = backend.where(self._selected & (count <= extent), count + first, -1)
             self._pad_index = backend.reshape(index, [groups * lines * width])

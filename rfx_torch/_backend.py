@@ -194,6 +194,8 @@ class TorchBackend(Backend):
         return raw.cumsum(axis)
 
     def argsort(self, raw: Raw) -> Raw:
+        if torch.compiler.is_exporting():  # ONNX has no stable sort, so make the keys distinct
+            return (raw * raw.shape[0] + self.arange(raw.shape[0], raw)).argsort()
         return raw.argsort(stable=True)
 
     def nonzero(self, raw: Raw) -> Raw:
@@ -262,6 +264,11 @@ class TorchBackend(Backend):
             torch._check(condition)
         elif is_compiling() or not _under_vmap():
             torch._assert_async(condition.all(), message)
+
+    def at_most(self, counts: Raw, limit: Size) -> Raw:
+        if not torch.compiler.is_exporting():
+            return counts
+        return counts + counts.new_zeros(1).index_select(0, (counts > limit).sum()[None])  # ONNX does check an index
 
     def gradients_enabled(self) -> bool:
         return torch.is_grad_enabled()
