@@ -66,7 +66,7 @@ def on_tf(threads: int, traced: bool) -> Framework:
             return tf.TensorSpec([None] * (raw.shape.rank - features) + [raw.shape[-1]] * features, raw.dtype)
 
         specs = [spec(arg) if tf.is_tensor(arg) else arg for arg in args]
-        return tf.function(function, autograph=False).get_concrete_function(*specs)
+        return tf.function(lambda *given: function(*given), autograph=False).get_concrete_function(*specs)
 
     def copies(result):
         return _host_copies(result.numpy(), threads)
