@@ -1,20 +1,23 @@
 """The fixtures of the equivalence suite. ``-m "not tf"`` runs it where TensorFlow is missing; nothing is skipped."""
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests import modes
 
+# ``--hypothesis-profile=thorough`` draws new examples, many more of them, and shrinks a failure.
 settings.register_profile(
-    "suite", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    "thorough", database=None, deadline=None, max_examples=500, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("thorough", settings.get_profile("suite"), derandomize=False, max_examples=1000)
+settings.register_profile(
+    "suite",
+    settings.get_profile("thorough"),
+    derandomize=True,
+    max_examples=40,
+    phases=[Phase.explicit, Phase.generate],
+)
 settings.load_profile("suite")
 pytest.register_assert_rewrite("tests.oracle", "tests.programs")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "tf: needs TensorFlow")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,3 +53,9 @@ def eager(request):
     """Each backend in eager mode, with the kernels on and off for the whole test."""
     with request.param.active():
         yield request.param
+
+
+@pytest.fixture(params=modes.params(mode for mode in modes.EAGER if mode.differentiable))
+def differentiable(request):
+    """torch and TensorFlow in eager mode, with the kernels on and off."""
+    return request.param

@@ -322,7 +322,7 @@ def clip(x, lengths):
 def arithmetic(x, lengths, mask, indices):
     x, _, time, _, mask, indices = _wrap(x, lengths, mask, indices)
     y = rfx.where(mask, x / (x * x + 1) - rfx.range_over_dim(time), rfx.maximum(-x, 0.25) ** 2)
-    return _raws(y, 7 // (indices + 1) + indices % 2, (indices > 0) & (mask != (indices >= 0)) & rfx.sequence_mask(time))
+    return _raws(y, 7 // (indices + 1) + indices % 2, (indices > 0) & rfx.logical_not(mask) & rfx.sequence_mask(time))
 
 
 @_program(lambda x: ([[sum(_flat(row)[: i + 1]) for i in range(2 * len(row))] for row in x], x))

@@ -1,0 +1,76 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import rfx
+from rfx import Dim
+
+BATCH = Dim(2, name="batch")
+
+
+def sizes(raw, *dims):
+    return rfx.convert_to_tensor(raw, dims=dims)
+
+
+def test_a_named_static_dim_is_a_value_and_any_other_equals_only_itself():
+    assert Dim(2, name="batch") == BATCH and len({BATCH, Dim(np.int32(2), name="batch")}) == 1
+    assert pickle.loads(pickle.dumps(BATCH)) == BATCH
+    assert BATCH not in (Dim(3, name="batch"), Dim(2, name="other"), Dim(2), Dim(sizes(2), name="batch"), 2, None)
+    for make in (lambda: Dim(2), lambda: Dim(sizes(2), name="n"), lambda: Dim(sizes([1, 2], BATCH), name="time")):
+        dim = make()
+        assert dim == dim and dim != make() and copy.deepcopy(dim) == dim
+
+
+def test_a_static_dim_has_no_dynamic_size():
+    assert (BATCH.name, BATCH.dimension, BATCH.dyn_size_ext, BATCH.capacity) == ("batch", 2, None, None)
+    assert BATCH.get_dim_value() == BATCH.get_size_tensor().to_list() == 2
+
+
+def test_the_extent_is_the_capacity_or_the_largest_valid_size(array):
+    lengths = sizes(array([2, 1]), BATCH)
+    hyps = Dim(lengths, name="hyps")
+    assert (hyps.dimension, hyps.capacity, hyps.get_dim_value()) == (None, None, 2)
+    assert hyps.dyn_size_ext is lengths and hyps.get_size_tensor() is lengths
+    assert Dim(lengths, capacity=5).get_dim_value() == Dim(lengths, capacity=5).capacity == 5
+    for wild in (-5, 2**62):
+        assert Dim(sizes(array([[2, 1], [3, wild]]), BATCH, hyps)).get_dim_value() == 3
+    assert Dim(sizes(array(np.zeros(0, np.int32)), Dim(0))).get_dim_value() == 0
+
+
+def test_bad_sizes_are_refused(array):
+    for error, message, call in [
+        (TypeError, "integers, got float64", lambda: Dim(sizes(array([1.0, 2.0]), BATCH))),
+        (TypeError, "integers, got bool", lambda: Dim(sizes(array([True, True]), BATCH))),
+        (TypeError, "convert_to_tensor", lambda: Dim(array([1, 2]))),
+        (TypeError, "must be an int", lambda: Dim(2.0)),
+        (TypeError, "must be an int", lambda: Dim(True)),
+        (TypeError, "must be an int", lambda: Dim(None)),
+        (TypeError, "name", lambda: Dim(2, name=3)),
+        (ValueError, "is -1", lambda: Dim(-1)),
+        (ValueError, f"is {10**30}", lambda: Dim(10**30)),
+        (ValueError, "'t' has the negative size -1", lambda: Dim(sizes(array([1, -1]), BATCH), name="t")),
+        (ValueError, "size 4, .* only 3", lambda: Dim(sizes(array([1, 4]), BATCH), capacity=3)),
+        (ValueError, f"is {2**64 - 1}", lambda: Dim(sizes(array(np.array([1, 2**64 - 1], np.uint64)), BATCH))),
+        (ValueError, "capacity 3", lambda: Dim(2, capacity=3)),
+    ]:
+        with pytest.raises(error, match=f"Dim: .*{message}"):
+            call()
+
+
+def test_a_bad_length_fails_in_every_mode(mode):
+    def total(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        return [rfx.reduce_sum(x, axis=x.dims).raw_tensor]
+
+    assert mode.run(total, [np.ones((2, 3)), np.array([3, 1])]) == [4]
+    for lengths in [[4, 1], [3, -1]] if mode.device is None else []:  # a failed assert would end the CUDA context
+        with pytest.raises(mode.errors(ValueError), match="from_padded: .*time"):
+            mode.run(total, [np.ones((2, 3)), np.array(lengths)])
+
+
+def test_a_dim_is_immutable():
+    for name in ("name", "dimension", "dyn_size_ext", "capacity", "anything"):
+        with pytest.raises(AttributeError):
+            setattr(BATCH, name, None)
