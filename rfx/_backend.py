@@ -115,6 +115,14 @@ class Backend(ABC):
         raw = raw if low is None else self.elementwise("maximum", raw, low)
         return raw if high is None else self.elementwise("minimum", raw, high)
 
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        """``take_rows`` with holes, where these are many and the result is the larger array."""
+        return self.take_rows(rows, index, True, fill)
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        """``counts[i]`` rows for each line, filled to ``width``; or None, if ``spread_rows`` is as fast."""
+        return None
+
     def device(self, raw: Raw) -> str:
         return "cpu"
 

@@ -12,7 +12,7 @@ from ._dtypes import INT_RANGE, as_number
 from ._elementwise import as_operand
 from ._mover import Mover, Source, called, entries_of, same_kind
 from ._place import Place, nearest, place
-from ._rows import take_positions
+from ._rows import FEW_HOLES, take_positions
 from ._tensor import Tensor
 
 _OP = "gather"
@@ -139,7 +139,7 @@ def _take(op: str, home: Place, planner: Place, x: Tensor, index: Tensor, axis: 
             if dim != axis:
                 flat = planner.backend.elementwise("add", flat, planner.positions(dim, into) * volume(over[i + 1 :]))
         flat = planner.backend.reshape(planner.backend.where(positions >= 0, flat, -1), [volume(into)])
-        raw = take_positions(at, x, over, into, planner, flat, True, fill)
+        raw = take_positions(at, x, over, into, planner, flat, FEW_HOLES, fill)
     split = x._dims.index(axis)
     dims = x._dims[:split] + into[len(batch) :] + x._dims[split + 1 :]
     return x._like(at.arrange(raw, into + rest, dims), dims)

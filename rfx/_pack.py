@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import _shortcuts
+from . import _moves, _shortcuts
 from ._backend import Number
 from ._dim import Dim, check_dims, check_has, depends_on, describe, fresh_name, union, volume, without
 from ._elementwise import as_operand, where
@@ -150,7 +150,7 @@ def pack_entries(op: str, plan: Plan, entries: dict[Any, Tensor]) -> dict[Any, T
     for x in entries.values():
         check_dims(op, union(x._dims, plan.padded))
         check_dims(op, (*plan.groups, plan.dim, *without(x._dims, plan.padded)))
-    mover = Mover(op, plan.pack, plan.dims, plan.padded)
+    mover = Mover(op, lambda x, fill: _moves.pack(plan, x, fill), plan.dims, plan.padded)
     return {key: mover(x) for key, x in entries.items()}
 
 
@@ -171,7 +171,7 @@ def _padder(op: str, plan: Plan, entries: dict[Any, Tensor], adopt: Any) -> Move
     packed = check_dims(op, [*plan.groups, plan.dim])
     for x in entries.values():
         check_dims(op, plan.padded + without(x._dims, packed))
-    return Mover(op, plan.pad, [plan.dim], packed, adopt)
+    return Mover(op, lambda x, fill: _moves.pad(plan, x, fill), [plan.dim], packed, adopt)
 
 
 def _backup(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from . import _moves
 from ._backend import NUMPY, Number, Raw
 from ._dim import Dim, check_closed, check_dims, check_has, describe, extents, fresh_name, has_padding, volume, without
 from ._mover import Source, entries_of, same_kind
@@ -77,7 +78,7 @@ class Packing:
     def _packed(self, numbers: Raw, sparse: Dim | None) -> Tensor:
         """Pack an int64 array that is aligned to the padded Dims."""
         plan, at = self._plan, self._plan.at
-        return plan.pack(make(at.expand(numbers, plan.padded), plan.padded, at.backend, "int64", None, sparse))
+        return _moves.pack(plan, make(at.expand(numbers, plan.padded), plan.padded, at.backend, "int64", None, sparse))
 
     @property
     def cu_seqlens(self) -> Raw:
@@ -97,7 +98,7 @@ class Packing:
         if has_padding(lines):
             sequences = Plan("Packing", lines, None)
             sequences.create_dim("sequences", volume(lines) if self.dim._capped else None)
-            counts = at.raw(sequences.pack(at.tensor(backend.reshape(counts, extents(lines)), lines, "int64")))
+            counts = at.raw(_moves.pack(sequences, at.tensor(backend.reshape(counts, extents(lines)), lines, "int64")))
         ends = backend.cumsum(backend.concat([backend.full([1], 0, "int64", at.like), counts]), 0)
         problem = f"Packing: cu_seqlens is int32, which holds at most {_INT32_MAX} packed rows"
         total = backend.reduce("sum", counts, 0, 0)

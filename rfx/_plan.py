@@ -1,4 +1,4 @@
-"""The planner: which padded position each packed row is, and the moves between the two.
+"""The planner: which padded position each packed row is.
 
 Packing, selecting and their inverses all look at a Tensor as ``[groups, lines, width, row]``. The Dims that stay
 are the groups, the last packed Dim is the width, and the other packed Dims are the lines. A plan says which
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import _native
-from ._backend import NUMPY, Number, Raw, Size
+from ._backend import NUMPY, Raw, Size
 from ._dim import (
     Dim,
     check_closed,
@@ -32,9 +32,9 @@ from ._dim import (
     volume,
     without,
 )
-from ._place import HOST, Place, nearest, place
-from ._rows import take_positions, take_vector
-from ._tensor import Tensor, check_tensor, make
+from ._place import HOST, nearest, place
+from ._rows import take_vector
+from ._tensor import Tensor, check_tensor
 
 
 def split_dims_of(op: str, dims: Any, mask: Tensor | None) -> tuple[tuple[Dim, ...], tuple[Dim, ...]]:
@@ -82,10 +82,10 @@ def check_counts(op: str, counts: Tensor, dims: Sequence[Dim], dim: Dim, holder:
 
 
 class Plan:
-    """The selected positions of ``dims``. Once it has a packed Dim, from ``create_dim`` or ``use_dim``, it moves."""
+    """The selected positions of ``dims``. Once it has a packed Dim, from ``create_dim`` or ``use_dim``, it can move."""
 
     dim: Dim
-    _dense = False  # every packed row is known to have a position
+    _dense = False  # the Dim was made from the counts, so its extent is the largest of them
 
     def __init__(self, op: str, dims: Any, mask: Tensor | None, longest_first: bool = False) -> None:
         self.op = op
@@ -99,19 +99,20 @@ class Plan:
         if longest_first:
             self.check_sequences("enforce_sorted")
         self._shape = [volume(self.groups), volume(self.dims[:-1]), self.dims[-1]._extent]
-        self._runs: _native.Runs | None = None
+        self.runs: _native.Runs | None = None
         self._starts: Raw = None
         self._pack_index: Raw = None
         self._pad_index: Raw = None
         lengths, chosen = self._lengths_and_mask(mask)
+        self.by_lengths = chosen is None and not longest_first  # each line is a prefix, and they are in order
         if self.at.backend is NUMPY and _native.kernels is not None:
             self._plan_natively(lengths, chosen)
         else:
             self._plan_portably(lengths, chosen)
         if longest_first:
             self._starts = self._starts_longest_first()
-            if self._runs is not None:
-                self._runs.runs[:, 0] = self._starts
+            if self.runs is not None:
+                self.runs.runs[:, 0] = self._starts
 
     def check_sequences(self, what: str) -> None:
         if not self.has_sequences:
@@ -139,7 +140,7 @@ class Plan:
         lengths = None if lengths is None else np.ascontiguousarray(lengths)
         chosen = None if chosen is None else np.array(HOST.expand(chosen, self.padded), order="C")
         try:
-            self._runs = _native.Runs(NUMPY, None, lengths, chosen, groups, groups * lines, width)
+            self.runs = _native.Runs(NUMPY, None, lengths, chosen, groups, groups * lines, width)
         except ValueError:
             raise self._changed_lengths() from None
 
@@ -154,19 +155,22 @@ class Plan:
         if chosen is not None:
             selected = selected & backend.reshape(at.expand(chosen, self.padded), self._shape)
         self._selected = selected
+        self._counts = None if lengths is None or chosen is not None else backend.clamp(lengths, 0, None)
 
     def _changed_lengths(self) -> ValueError:
         return ValueError(f"{self.op}: the lengths of {describe(self.dims)} changed in place. Make a new Dim for them.")
 
     def line_counts(self) -> Raw:
         """How many positions are selected in each line: ``[groups, lines]``."""
-        if self._runs is not None:
-            return self._runs.runs[:, 1].reshape(self._shape[:2])
+        if self.runs is not None:
+            return self.runs.runs[:, 1].reshape(self._shape[:2])
+        if self._counts is not None:
+            return self.at.backend.elementwise("minimum", self._counts, self._shape[2])
         return self.at.backend.reduce("sum", self.at.backend.cast(self._selected, "int64"), 2, 0)
 
     def _totals(self) -> Tensor:
         at = self.at
-        totals = at.backend.reduce("sum", self.line_counts(), 1, 0) if self._runs is None else self._runs.totals.copy()
+        totals = at.backend.reduce("sum", self.line_counts(), 1, 0) if self.runs is None else self.runs.totals.copy()
         return at.tensor(at.backend.reshape(totals, extents(self.groups)), self.groups, "int64")
 
     def _starts_longest_first(self) -> Raw:
@@ -180,14 +184,15 @@ class Plan:
 
     def create_dim(self, name: str, capacity: Size | None) -> None:
         backend = self.at.backend
-        self._dense = len(self.groups) == 0 and capacity is None
-        if self._dense and self._runs is None:
+        self._dense = capacity is None
+        dense = self._dense and len(self.groups) == 0
+        if dense and self.runs is None:
             check_shape_may_vary(self.op, name, backend, self._selected)
-        if not self._dense:
+        if not dense:
             totals = self._totals()
             self.dim = sized_dim(self.op, self.home.bring(totals) if self.at is HOST else totals, name, capacity)
-        elif self._runs is not None:
-            self.dim = full_dim(name, self._runs.extent(), self.home.backend)
+        elif self.runs is not None:
+            self.dim = full_dim(name, self.runs.extent(), self.home.backend)
         elif self._starts is not None:
             self.dim = full_dim(name, backend.size(self._totals()._raw), self.home.backend)
         else:
@@ -210,8 +215,8 @@ class Plan:
         """For each padded position, its packed row."""
         if self._pad_index is None:
             at, backend, (groups, lines, width), extent = self.at, self.at.backend, self._shape, self.dim._extent
-            if self._runs is not None:
-                index = self._runs.index(False, extent)
+            if self.runs is not None:
+                index = self.runs.index(False, extent)
             else:
                 # Count the selected positions up to each one: the cumsum of "cumsum + gather".
                 ones = backend.cast(self._selected, "int64")
@@ -231,8 +236,10 @@ class Plan:
         """For each packed row, its padded position."""
         if self._pack_index is None:
             backend, positions, rows = self.at.backend, volume(self.padded), self._shape[0] * self.dim._extent
-            if self._runs is not None:
-                index = self._runs.index(True, self.dim._extent)
+            if self.runs is not None:
+                index = self.runs.index(True, self.dim._extent)
+            elif self._dense and self._starts is None and self.at.like is None:  # on a device, nonzero would wait again
+                index = self._spread(backend.nonzero(backend.reshape(self._selected, [positions])))
             else:  # invert the other index; positions that are not selected go to one spare row
                 numbers = backend.arange(positions, self.at.like)
                 target = backend.where(
@@ -243,51 +250,13 @@ class Plan:
             self._pack_index = index
         return self._pack_index
 
+    def _spread(self, positions: Raw) -> Raw:
+        """All groups' positions, one after the other, as ``[groups, extent]``."""
+        backend, groups, extent = self.at.backend, self._shape[0], self.dim._extent
+        totals = backend.reshape(self._totals()._raw, [groups, 1])
+        rows = backend.arange(extent, None)
+        index = backend.where(rows < totals, backend.cumsum(totals, 0) - totals + rows, -1)
+        return take_vector(self.at, positions, backend.reshape(index, [groups * extent]), True, -1)
+
     def selected(self) -> Tensor:
         return self.at.tensor(self.at.backend.reshape(self.pad_index() >= 0, extents(self.padded)), self.padded, "bool")
-
-    # Moving. The other Dims of x follow the packed or padded ones, in their own order.
-
-    def pack(self, x: Tensor, fill: Number | None = None) -> Tensor:
-        return self._move(x, self.padded, (*self.groups, self.dim), True, fill)
-
-    def pad(self, x: Tensor, fill: Number | None = None) -> Tensor:
-        return self._move(x, (*self.groups, self.dim), self.padded, False, fill)
-
-    def _move(self, x: Tensor, over: tuple[Dim, ...], into: tuple[Dim, ...], packing: bool, fill: Raw) -> Tensor:
-        at = place(self.op, [x], [self.dim], self.home)
-        x, backend, dtype, have = at.bring(x), at.backend, x._dtype, x._dims
-        dims = into + without(have, over)
-        check_volume(self.op, dims, dtype)
-        if backend.tracing() or not backend.records_gradient(x._raw):
-            return x._like(self._forward(at, x, over, dims, packing, fill), dims)
-        if len(have) - len(over) < len(dims) - len(into):  # x is broadcast, so its gradient is a sum
-            return x._like(self._by_index(at, x, over, into, packing, fill), dims)
-
-        def forward(raw: Raw) -> Raw:
-            return self._forward(at, make(raw, have, backend, dtype), over, dims, packing, fill)
-
-        def adjoint(raw: Raw) -> Raw:  # the move is one-to-one, so its gradient is the opposite move
-            return at.align(self._move(make(raw, dims, backend, dtype), into, over, not packing, None), have)
-
-        return x._like(backend.linear(x._raw, forward, adjoint), dims)
-
-    def _forward(
-        self, at: Place, x: Tensor, over: tuple[Dim, ...], dims: tuple[Dim, ...], packing: bool, fill: Raw
-    ) -> Raw:
-        backend, rest = at.backend, without(x._dims, over)
-        memory = None if self._runs is None else _native.view(backend, x._raw)
-        if self._runs is None or memory is None:
-            return self._by_index(at, x, over, dims[: len(dims) - len(rest)], packing, fill)
-        source = _native.strided(memory, x, over + rest)
-        item = None if fill is None else backend.view(backend.full((), fill, x._dtype, None))
-        result = self._runs.move(backend, source, packing, len(over) - 1, tuple(extents(dims)), self.dim._extent, item)
-        return backend.adopt(result, x._dtype)
-
-    def _by_index(
-        self, at: Place, x: Tensor, over: Sequence[Dim], into: Sequence[Dim], packing: bool, fill: Raw
-    ) -> Raw:
-        holes = not (packing and self._dense)
-        return take_positions(
-            at, x, over, into, self.at, self.pack_index() if packing else self.pad_index(), holes, fill
-        )

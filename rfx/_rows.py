@@ -12,8 +12,10 @@ from ._dim import Dim, extents, volume, without
 from ._place import Place
 from ._tensor import Tensor
 
+NO_HOLES, FEW_HOLES, MANY_HOLES = range(3)
 
-def take_rows(at: Place, rows: Raw, index: Raw, holes: bool, fill: Number | None = None) -> Raw:
+
+def take_rows(at: Place, rows: Raw, index: Raw, holes: int, fill: Number | None = None) -> Raw:
     """``rows[index]`` of a matrix at this place. If there may be ``holes``, an index of -1 gives ``fill``."""
     backend = at.backend
     if isinstance(index, np.ndarray) and not backend.tracing():
@@ -26,17 +28,17 @@ def take_rows(at: Place, rows: Raw, index: Raw, holes: bool, fill: Number | None
             return backend.linear(
                 rows, lambda raw: _take_natively(backend, raw, index), lambda raw: _add_rows(at, raw, index, size)
             )
-        holes = holes and bool((index < 0).any())
+        holes = holes if holes and (index < 0).any() else NO_HOLES
     index = backend.convert(index, at.like)
     if at.like is not None and fill is None and not backend.tracing() and not backend.records_gradient(rows):
         engine = None if _native.kernels is None else backend._device_kernels(rows)
         shape = (backend.shape(index)[0], backend.shape(rows)[1])
-        if (
-            engine is not None
-            and (taken := engine.take(backend, rows, 0, shape, index, None, None, _native.HOLES)) is not None
-        ):
+        taken = None if engine is None else engine.take(backend, rows, 0, shape, index, None, None, _native.HOLES)
+        if taken is not None:
             return taken
-    return backend.take_rows(rows, index, holes, fill)
+    if holes == MANY_HOLES:
+        return backend.spread_rows(rows, index, fill)
+    return backend.take_rows(rows, index, holes != NO_HOLES, fill)
 
 
 def _take_natively(backend: Backend, rows: Raw, index: Raw) -> Raw:
@@ -56,7 +58,7 @@ def _add_rows(at: Place, rows: Raw, index: Raw, size: int) -> Raw:
         return backend.adopt(_native.add(backend, memory, index, size), backend.dtype(raw))
 
     if backend.records_gradient(rows):
-        return backend.linear(rows, add, lambda raw: take_rows(at, raw, index, True))
+        return backend.linear(rows, add, lambda raw: take_rows(at, raw, index, FEW_HOLES))
     return add(rows)
 
 
@@ -67,7 +69,7 @@ def take_vector(at: Place, vector: Raw, index: Raw, holes: bool = False, fill: N
 
 
 def take_positions(
-    at: Place, x: Tensor, over: Sequence[Dim], into: Sequence[Dim], planner: Place, index: Raw, holes: bool, fill: Raw
+    at: Place, x: Tensor, over: Sequence[Dim], into: Sequence[Dim], planner: Place, index: Raw, holes: int, fill: Raw
 ) -> Raw:
     """``[over..., rest...] -> [into..., rest...]``: each position of ``into`` names a flat position of ``over``.
 
@@ -77,7 +79,7 @@ def take_positions(
     if own != tuple(over):
         numbers = planner.backend.reshape(planner.backend.arange(volume(own), planner.like), extents(own))
         numbers = planner.expand(planner.arrange(numbers, own, over), over)
-        index = take_vector(planner, planner.backend.reshape(numbers, [volume(over)]), index, holes, -1)
+        index = take_vector(planner, planner.backend.reshape(numbers, [volume(over)]), index, holes != NO_HOLES, -1)
     rows = at.backend.reshape(at.align(x, (*own, *rest)), [volume(own), volume(rest)])
     return at.backend.reshape(take_rows(at, rows, index, holes, fill), extents((*into, *rest)))
 

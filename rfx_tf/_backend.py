@@ -16,6 +16,7 @@ from rfx._numpy_backend import numpy_dtype
 
 _MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
 _ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
+_RAGGED = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
 _NOT_IN_DLPACK = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
@@ -76,6 +77,11 @@ def _scalar(value: Any, dtype: Any) -> Raw:
         return tf.constant("") if dtype == tf.string else tf.constant(np.zeros((), dtype.as_numpy_dtype))
     with np.errstate(over="ignore"):
         return tf.constant(np.asarray(value, dtype.as_numpy_dtype))
+
+
+def _gather(rows: Raw, index: Raw) -> Raw:
+    """With a batch axis, the gradient is dense."""
+    return tf.squeeze(tf.gather(tf.expand_dims(rows, 0), tf.expand_dims(index, 0), axis=1, batch_dims=1), 0)
 
 
 class TensorFlowBackend(Backend):
@@ -215,12 +221,36 @@ class TensorFlowBackend(Backend):
         if rows.dtype.name.startswith("float8"):
             bits = None if fill is None else int(np.asarray(fill, rows.dtype.as_numpy_dtype).view(np.uint8))
             return tf.bitcast(self.take_rows(tf.bitcast(rows, tf.uint8), index, holes, bits), rows.dtype)
-        count, columns = self.shape(rows)
-        if holes or not rows.shape[0]:  # holes read one more row, which also keeps the source from being empty
-            rows = tf.concat([rows, self.full([1, columns], fill, rows.dtype, None)], 0)
-            index = tf.where(index < 0, tf.convert_to_tensor(count, tf.int64), index)
-        # With a batch axis, the gradient is dense.
-        return tf.squeeze(tf.gather(tf.expand_dims(rows, 0), tf.expand_dims(index, 0), axis=1, batch_dims=1), 0)
+        if not holes:
+            return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
+        taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
+        if self.fixed_shapes(rows):
+            return self.where(tf.expand_dims(index >= 0, 1), taken, fill)
+        gaps = tf.where(index < 0)  # overwriting these in place saves a pass over the result
+        return tf.tensor_scatter_nd_update(
+            taken, gaps, self.full([self.shape(gaps)[0], self.shape(rows)[1]], fill, rows.dtype, None)
+        )
+
+    def _not_empty(self, rows: Raw) -> Raw:
+        """Gathering from no rows fails. Padding by nothing copies nothing."""
+        if rows.shape[0]:
+            return rows
+        missing = tf.maximum(1 - tf.shape(rows)[0], 0)
+        return tf.pad(rows, [[0, missing], [0, 0]], constant_values=_scalar(None, rows.dtype))
+
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        if rows.dtype.name.startswith("float8") or self.fixed_shapes(rows):
+            return self.take_rows(rows, index, True, fill)
+        return _gather(tf.concat([self.full([1, self.shape(rows)[1]], fill, rows.dtype, None), rows], 0), index + 1)
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        # The ragged op runs on the CPU only.
+        if rows.dtype not in _RAGGED or self.fixed_shapes(rows) or tf.config.list_physical_devices("GPU"):
+            return None
+        ragged = tf.RaggedTensor.from_row_lengths(rows, counts, validate=False)
+        return ragged.to_tensor(
+            _scalar(fill, rows.dtype), shape=_ints([self.shape(counts)[0], width, self.shape(rows)[1]])
+        )
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         size = tf.convert_to_tensor(size, tf.int64)

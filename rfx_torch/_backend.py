@@ -32,6 +32,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _FUNCTIONS |= {"exp": torch.exp, "log": torch.log, "minimum": torch.minimum, "maximum": torch.maximum}
 _FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # unlike //, this has a gradient
 _IN_TRITON = {dtype for dtype in _NAMES if dtype not in _STORAGE_ONLY and not dtype.is_complex}
+_LONG_LINE = 4096  # elements; from here on, a slice per line costs less than an index per row
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
 _has_storage = torch._C._has_storage
@@ -210,7 +211,26 @@ class TorchBackend(Backend):
             # An index made in inference mode cannot be saved for a backward pass.
             return rows.index_select(0, index.clone() if rows.requires_grad else index)
         taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
-        return self.where(index[:, None] >= 0, taken, fill)
+        if not self._eager_on_host(rows):
+            return self.where(index[:, None] >= 0, taken, fill)
+        return taken.index_fill_(0, self.nonzero(index < 0), 0 if fill is None else fill)
+
+    def _eager_on_host(self, raw: Raw) -> bool:
+        """Whether reading an index is free, and passes over memory are not fused."""
+        return not self.tracing() and self.lend(raw) is not None and raw.dtype not in _STORAGE_ONLY
+
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        if not self._eager_on_host(rows):
+            return self.take_rows(rows, index, True, fill)
+        return torch.cat([rows.new_full((1, rows.shape[1]), 0 if fill is None else fill), rows]).index_select(
+            0, index + 1
+        )
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        if not self._eager_on_host(rows) or not len(counts) or width * rows.shape[1] < _LONG_LINE:
+            return None
+        blank = rows.new_full((width, rows.shape[1]), 0 if fill is None else fill)
+        return torch.cat([part for line in rows.split(counts.tolist()) for part in (line, blank[line.shape[0] :])])
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         result = rows.new_full((size, rows.shape[1]), identity)
