@@ -1,0 +1,58 @@
+"""Public names are a promise. Adding one changes this file on purpose; none is ever removed."""
+
+import importlib
+
+import pytest
+
+import rfx
+
+MODULES = {
+    "rfx": """
+        Backend Dim Packing Tensor TensorDict data register_backend show_config testing
+        convert_to_tensor from_attention_mask from_list from_padded range_over_dim sequence_mask
+        clip_by_value gather masked_scatter masked_select pack_padded pad_packed
+        cast combine logical_not maximum minimum where
+        reduce_all reduce_any reduce_argmax reduce_logsumexp reduce_max reduce_mean reduce_min reduce_sum
+        concat cumsum last log_softmax reverse_sequence scatter shift_left shift_right slice softmax
+        apply merge_dims replace_dim split_dims
+    """,
+    "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
+    "rfx_torch": "compile data_loader from_nested from_packed_sequence to_nested to_packed_sequence",
+    "rfx_tf": "dataset from_ragged function to_ragged",
+}
+
+CLASSES = {
+    "Dim": "capacity dimension dyn_size_ext get_dim_value get_size_tensor name",
+    "Tensor": """
+        copy_masked copy_transpose device dim dims dims_set dtype feature_dim name raw_tensor sparse_dim to_list to_raw
+    """,
+    "TensorDict": "get items keys meta pin_memory to values",
+    "Packing": "coords cu_seqlens dim max_seqlen pack pad position_ids reduce",
+    "Backend": """
+        adopt arange argsort at_most broadcast_to cast check clamp concat convert cumsum decide device dtype
+        elementwise empty fixed_shapes full gradients_enabled is_variable lend linear narrow nonzero on_device owns
+        pad_lines pin_memory records_gradient reduce reshape scatter_rows shape size spread_rows stop_gradient
+        take_rows threads to_device to_numpy tracing transpose view where
+    """,
+}
+
+
+def public(thing):
+    return sorted(name for name in dir(thing) if not name.startswith("_"))
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_module_exports_these_names_each_with_a_docstring(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(MODULES[name].split())
+    assert [export for export in module.__all__ if not getattr(module, export).__doc__] == []
+
+
+@pytest.mark.parametrize("name", ["rfx", "rfx_torch", "rfx_tf"])
+def test_a_package_shows_nothing_but_its_exports(name):
+    assert public(importlib.import_module(name)) == sorted(MODULES[name].split())
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_class_has_these_attributes(name):
+    assert public(getattr(rfx, name)) == sorted(CLASSES[name].split())
