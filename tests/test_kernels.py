@@ -352,6 +352,11 @@ def test_random_wrong_arguments_write_nothing_outside_the_result(name):
     assert outcomes == {"ran", "refused"}
 
 
+def test_a_buffer_that_gives_no_strides_is_refused():
+    with pytest.raises(ValueError, match="no strides"):
+        kernels.take(np.empty(1, "i4"), (ctypes.c_int32 * 4)(), 0, np.array([1]), None, None, STRICT, 1)
+
+
 def test_offsets_beyond_32_bits_are_exact():
     source = np.zeros((3, 2**31 + 8), np.uint8)  # pages that are never touched take no memory
     source[2, -1], source[2, 0] = 7, 9
