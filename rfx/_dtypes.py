@@ -105,7 +105,8 @@ def fit(op: str, value: Any, dtype: str) -> Number:
 
 def identity(op: str, dtype: str) -> Number:
     """The value that changes no ``sum``, ``max`` or ``min``."""
-    low, high = INT_RANGE.get(dtype, (-math.inf, math.inf))
+    top = FLOAT_MAX[dtype] if dtype == "float8_e4m3fn" else math.inf  # that one has no infinity
+    low, high = INT_RANGE.get(dtype, (-top, top))
     return 0 if op == "sum" else high if op == "min" else low
 
 

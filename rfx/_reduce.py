@@ -60,7 +60,7 @@ def reduce_values(
     total = combine("sum", backend.elementwise("exp", backend.elementwise("sub", raw, spread(peak))), 0)
     empty = backend.elementwise("eq", total, 0.0)
     raw = backend.elementwise("log", backend.where(empty, 1.0, total)) + peak  # the gradient of log(0) is not finite
-    return backend.cast(backend.where(empty, -math.inf, raw), result), result
+    return backend.cast(backend.where(empty, identity("max", result), raw), result), result
 
 
 def _ordered(op: str, backend: Backend, mode: str, raw: Raw, dtype: str) -> tuple[Raw, Number]:

@@ -17,15 +17,17 @@ from rfx._numpy_backend import numpy_dtype
 _MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
 _ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
 _RAGGED = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
-_NOT_IN_DLPACK = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 
 def _floordiv(a: Raw, b: Raw) -> Raw:
     if a.dtype.is_integer:
         return tf.math.floordiv(a, b)
+    if a.dtype.size == 2:  # rint has no 16-bit kernel
+        return tf.cast(_floordiv(tf.cast(a, tf.float32), tf.cast(b, tf.float32)), a.dtype)
     # floor(a / b) is one too many where the quotient rounds up to a whole number, as 1 / 0.1 does.
     exact = tf.math.rint((a - tf.math.floormod(a, b)) / b)
-    return tf.stop_gradient(tf.where(tf.math.is_finite(exact), exact, tf.floor(a / b)))
+    exact = tf.where(tf.math.is_inf(b) & (a * b < 0) & tf.math.is_finite(a), -tf.ones_like(exact), exact)
+    return tf.stop_gradient(tf.where(tf.equal(b, 0), a / b, exact))
 
 
 def _either(logical: Callable[..., Raw], bitwise: Callable[..., Raw]) -> Callable[..., Raw]:
@@ -122,6 +124,8 @@ class TensorFlowBackend(Backend):
         return tf.range(tf.convert_to_tensor(size, tf.int64))
 
     def cast(self, raw: Raw, dtype: str) -> Raw:
+        if raw.dtype.name != dtype and "float8" in raw.dtype.name + dtype:  # these convert only to and from floats
+            raw = tf.cast(raw, tf.float32)
         if dtype.startswith("complex") and not raw.dtype.is_complex:
             raw = tf.cast(raw, tf.as_dtype(dtype).real_dtype)
         return tf.cast(raw, dtype)
@@ -144,8 +148,6 @@ class TensorFlowBackend(Backend):
     def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
         if None not in _static(shape) and raw.shape == _static(shape):
             return raw
-        if raw.dtype.name.startswith("float8"):
-            return tf.bitcast(self.broadcast_to(tf.bitcast(raw, tf.uint8), shape), raw.dtype)
         if len(shape) <= _MAX_RANK:
             return tf.ensure_shape(tf.broadcast_to(raw, _ints(shape)), _static(shape))
         raw = self.reshape(raw, [1] * (len(shape) - raw.shape.rank) + list(self.shape(raw)))
@@ -188,8 +190,8 @@ class TensorFlowBackend(Backend):
     def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
         dtype = (a if tf.is_tensor(a) else b).dtype
         a, b = _scalar(a, dtype), _scalar(b, dtype)
-        if dtype.name.startswith("float8"):
-            return tf.bitcast(self.where(condition, tf.bitcast(a, tf.uint8), tf.bitcast(b, tf.uint8)), dtype)
+        if dtype.name.startswith("float8"):  # TensorFlow can neither choose nor bitcast these
+            return tf.cast(self.where(condition, tf.cast(a, tf.float32), tf.cast(b, tf.float32)), dtype)
         return self._broadcasting(tf.where, [condition, a, b])
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
@@ -218,9 +220,6 @@ class TensorFlowBackend(Backend):
         return tf.squeeze(tf.where(raw), 1)
 
     def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
-        if rows.dtype.name.startswith("float8"):
-            bits = None if fill is None else int(np.asarray(fill, rows.dtype.as_numpy_dtype).view(np.uint8))
-            return tf.bitcast(self.take_rows(tf.bitcast(rows, tf.uint8), index, holes, bits), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
@@ -318,10 +317,10 @@ class TensorFlowBackend(Backend):
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
-        if not array.size:
+        if not array.size or dtype.startswith("float8"):
             return tf.constant(array.view(numpy_dtype(dtype)))
         raw = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-        return tf.bitcast(raw, dtype) if dtype in _NOT_IN_DLPACK else raw
+        return tf.bitcast(raw, dtype) if dtype == "bfloat16" else raw
 
     def threads(self) -> int:
         chosen = tf.config.threading.get_intra_op_parallelism_threads() or int(
