@@ -78,7 +78,7 @@ def pad_packed(
         check_counts(
             op, at.tensor(at.expand(at.count(dims, groups), groups), groups, "int64"), dims, in_dim, "the source", False
         )
-    plan = Plan(op, dims, None, enforce_sorted)
+    plan = Plan(op, dims, None, enforce_sorted, [in_dim])
     plan.use_dim(in_dim, "the source")
     return same_kind(source, pad_entries(op, plan, entries, pad_value))
 
@@ -99,7 +99,7 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     if backup is None and (quick := _shortcuts.scatter(source, dims, _given(op, mask), in_dim)) is not None:
         return quick
     entries = packed_entries(op, source, in_dim)
-    plan = Plan(op, dims, _given(op, mask))
+    plan = Plan(op, dims, _given(op, mask), False, [in_dim])
     plan.use_dim(in_dim, "the source")
     if isinstance(backup, Mapping):
         if not isinstance(source, Mapping) or any(key not in backup for key in entries):
@@ -135,7 +135,7 @@ def _select(
         if (quick := _shortcuts.select(source, dims, mask, name)) is not None:
             return quick
     entries = entries_of(op, source)
-    plan = Plan(op, dims, mask, longest_first)
+    plan = Plan(op, dims, mask, longest_first, [capacity, *check_dims(op, [] if out_dim is None else [out_dim])])
     if out_dim is None:
         plan.create_dim(fresh_name(name, union(plan.padded, *[x._dims for x in entries.values()])), capacity)
     else:

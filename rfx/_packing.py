@@ -35,7 +35,7 @@ class Packing:
     __slots__ = ("_plan",)
 
     def __init__(self, dims: Sequence[Dim], *, mask: Tensor | None = None, capacity: int | None = None) -> None:
-        self._plan = plan = Plan("Packing", dims, mask)
+        self._plan = plan = Plan("Packing", dims, mask, False, [capacity])
         plan.create_dim(fresh_name("packed", plan.padded), capacity)
         self._complete()
 

@@ -16,6 +16,7 @@ from . import _native
 from ._backend import NUMPY, Raw, Size
 from ._dim import (
     Dim,
+    as_size,
     check_closed,
     check_dims,
     check_has,
@@ -87,13 +88,19 @@ class Plan:
     dim: Dim
     _dense = False  # the Dim was made from the counts, so its extent is the largest of them
 
-    def __init__(self, op: str, dims: Any, mask: Tensor | None, longest_first: bool = False) -> None:
+    def __init__(
+        self, op: str, dims: Any, mask: Tensor | None, longest_first: bool = False, given: Sequence[Any] = ()
+    ) -> None:
+        """``given`` holds the packed Dim or the capacity to come: if that is traced, the plan must be too."""
         self.op = op
         self.groups, self.dims = split_dims_of(op, dims, mask)
         self.padded = self.groups + self.dims
         self._masked = mask is not None
         masks = [] if mask is None else [mask]
-        self.home = place(op, masks, self.padded)
+        given = [
+            x if isinstance(x, Dim) else full_dim(None, *as_size(op, "capacity", x)) for x in given if x is not None
+        ]
+        self.home = place(op, masks, [*self.padded, *[dim for dim in given if dim._backend.tracing()]])
         self.at = nearest(self.home, masks, self.padded)
         self.has_sequences = not any(self.dims[-1] in dim._deps for dim in self.padded)
         if longest_first:
