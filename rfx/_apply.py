@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ._backend import Raw
 from ._dim import Dim, check_closed, check_dims, check_has, describe, extents, has_padding, volume, without
-from ._dtypes import INT_RANGE
+from ._dtypes import FLOAT_MAX, INT_RANGE
 from ._place import Place, place
 from ._tensor import Tensor, check_tensor, make, take_in
 
@@ -63,5 +63,6 @@ def _repeat_a_valid_row(at: Place, raw: Raw, folded: tuple[Dim, ...], inner: tup
     first = backend.reduce(
         "min", backend.where(valid, backend.reshape(backend.arange(count, at.like), [count, 1]), 2**62), 0, 2**62
     )
-    spare = backend.take_rows(backend.stop_gradient(rows), backend.where(first < 2**62, first, -1), True, None)
+    fill = 1 if backend.dtype(rows) in FLOAT_MAX else None  # with no valid row at all, the likeliest to be safe
+    spare = backend.take_rows(backend.stop_gradient(rows), backend.where(first < 2**62, first, -1), True, fill)
     return backend.where(valid, rows, spare)
