@@ -19,7 +19,7 @@ class Backend(ABC):
     """What rfx needs of a framework. Implement it, and pass an instance to :func:`register_backend`.
 
     Dtypes are NumPy's names. A ``like`` argument is an array whose device to use, or None for the host. rfx has
-    checked, promoted and aligned all operands before it calls. It also uses ``+ - * < >= &`` on index arrays.
+    checked, promoted and aligned all operands before it calls. It also uses ``+ - * < <= >= &`` on index arrays.
     """
 
     name: str

@@ -42,17 +42,16 @@ def has_values(x: Tensor) -> bool:
 
 
 def to_list(x: Tensor) -> Any:
-    values = Values(x)
+    return _nested(Values(x), ())
 
-    def nested(index: tuple[int, ...]) -> Any:
-        below = values.dims[len(index) :]
-        if not below:
-            return values.array.tolist()
-        if not any(dim._padded for dim in below[1:]):
-            return values.array[index][: values.size(index)].tolist()
-        return [nested((*index, i)) for i in range(values.size(index))]
 
-    return nested(())
+def _nested(values: Values, index: tuple[int, ...]) -> Any:
+    below = values.dims[len(index) :]
+    if not below:
+        return values.array.tolist()
+    if not any(dim._padded for dim in below[1:]):
+        return values.array[index][: values.size(index)].tolist()
+    return [_nested(values, (*index, i)) for i in range(values.size(index))]
 
 
 def _text(values: Values, index: tuple[int, ...], budget: int, multiline: bool) -> str:

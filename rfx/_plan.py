@@ -153,6 +153,7 @@ class Plan:
 
     def _plan_portably(self, lengths: Raw, chosen: Raw) -> None:
         at, backend, width = self.at, self.at.backend, self._shape[2]
+        check_volume(self.op, self.padded, "int64")  # this plan has an index for each position
         if lengths is None:
             selected = backend.full(self._shape, True, "bool", at.like)
         else:

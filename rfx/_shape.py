@@ -83,6 +83,7 @@ def _redescribe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
         have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
         split = min([have.index(dim) for dim in old])
         before, after = have[:split], without(have[split:], old)
+        check_volume(op, before + new + after, x._dtype)
         at = place(op, [x], [*old, *new])
         raw = at.expand(at.align(x, before + old + after), before + old + after)
         raw = at.backend.reshape(raw, extents((*before, flat, *after)))
