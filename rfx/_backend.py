@@ -148,7 +148,7 @@ class Backend(ABC):
 
     def size(self, raw: Raw) -> Size:
         """An integer scalar as a size. This is the one call, besides ``nonzero``, that may wait for a device."""
-        return int(raw)
+        return int(self.to_numpy(raw))
 
     def fixed_shapes(self, raw: Raw) -> str | None:
         """The name of the running mode, if it lets no shape depend on the values of this array."""
