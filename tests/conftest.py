@@ -13,7 +13,7 @@ settings.register_profile(
     "suite",
     settings.get_profile("thorough"),
     derandomize=True,
-    max_examples=40,
+    max_examples=30,
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("suite")

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import assume
 
 import rfx
-from tests import oracle
+from tests import modes, oracle
 from tests.oracle import check, closure
 from tests.strategies import INTEGERS, in_every_mode
 
@@ -120,3 +120,16 @@ def test_gather_refuses_bad_indices(eager):
     ]:
         with pytest.raises(error, match=f"gather: .*{message}"):
             rfx.gather(x, indices=indices, axis=axis)
+
+
+@pytest.mark.parametrize("mode", modes.params(mode for mode in modes.MODES if mode.name != "torch-compile"))
+@pytest.mark.parametrize("rows, columns, picks", [(2, 0, 0), (2, 0, 2), (0, 0, 2), (0, 2, 2), (2, 2, 0)])
+def test_any_extent_may_be_zero(mode, rows, columns, picks):
+    axis, feature, pick = [oracle.Axis(name, (), {(): size}) for name, size in zip("afp", (rows, columns, picks))]
+    check(
+        mode,
+        lambda d, x, indices: rfx.gather(x, indices=indices, axis=d(axis), clip_to_valid=True),
+        lambda x, indices: oracle.gather(x, axis, lambda at: _clipped(indices(at), rows), [pick]),
+        oracle.ref([axis, feature], "float64", lambda at: 1.5),
+        oracle.ref([pick], "int64", lambda at: 1),
+    )
