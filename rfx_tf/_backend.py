@@ -82,8 +82,8 @@ def _scalar(value: Any, dtype: Any) -> Raw:
 
 
 def _gather(rows: Raw, index: Raw) -> Raw:
-    """With a batch axis, the gradient is dense."""
-    return tf.squeeze(tf.gather(tf.expand_dims(rows, 0), tf.expand_dims(index, 0), axis=1, batch_dims=1), 0)
+    """The gradient of ``squeeze`` turns that of ``gather``, which is sparse, into a dense one."""
+    return tf.gather(tf.squeeze(tf.expand_dims(rows, 0), 0), index)
 
 
 class TensorFlowBackend(Backend):
@@ -220,14 +220,18 @@ class TensorFlowBackend(Backend):
         return tf.squeeze(tf.where(raw), 1)
 
     def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        if holes and rows.dtype.name.startswith("float8"):  # TensorFlow can neither pad nor scatter these
+            return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
         if self.fixed_shapes(rows):
             return self.where(tf.expand_dims(index >= 0, 1), taken, fill)
-        gaps = tf.where(index < 0)  # overwriting these in place saves a pass over the result
+        # Overwriting the gaps in place saves a pass over the result. TensorFlow refuses to if that has no columns.
+        columns = self.shape(rows)[1]
+        gaps = tf.where(index < 0 if rows.shape[1] else (index < 0) & (columns > 0))
         return tf.tensor_scatter_nd_update(
-            taken, gaps, self.full([self.shape(gaps)[0], self.shape(rows)[1]], fill, rows.dtype, None)
+            taken, gaps, self.full([self.shape(gaps)[0], columns], fill, rows.dtype, None)
         )
 
     def _not_empty(self, rows: Raw) -> Raw:
