@@ -200,11 +200,12 @@ class TensorFlowBackend(Backend):
             return self.reshape(self.reduce(op, raw, 1, identity), [*before, *after])
         if op == "sum":
             return tf.reduce_sum(raw, axis)
+        if op != "argmax":
+            result = (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
+            return result if raw.shape[axis] else self.where(tf.shape(raw, tf.int64)[axis] > 0, result, identity)
         if not raw.shape[axis]:  # it is empty, or may be
             shape = self.shape(raw)
             raw = tf.concat([raw, self.full([*shape[:axis], 1, *shape[axis + 1 :]], identity, raw.dtype, None)], axis)
-        if op != "argmax":
-            return (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
         if not raw.dtype.is_floating:
             return tf.argmax(raw, axis)
         nan = tf.math.is_nan(raw)
@@ -224,6 +225,8 @@ class TensorFlowBackend(Backend):
             return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
+        if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not self.fixed_shapes(rows):
+            return self._take_or_zero(rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
         if self.fixed_shapes(rows):
             return self.where(tf.expand_dims(index >= 0, 1), taken, fill)
@@ -233,6 +236,18 @@ class TensorFlowBackend(Backend):
         return tf.tensor_scatter_nd_update(
             taken, gaps, self.full([self.shape(gaps)[0], columns], fill, rows.dtype, None)
         )
+
+    def _take_or_zero(self, rows: Raw, index: Raw) -> Raw:
+        """In one pass over the result, and with no shape that depends on the index."""
+        count = self.shape(rows)[0]
+
+        def forward(rows: Raw) -> Raw:
+            return tf.squeeze(tf.gather_nd(self._not_empty(rows), index[None, :, None], bad_indices_policy="IGNORE"), 0)
+
+        if not self.records_gradient(rows):
+            return forward(rows)
+        # The op's own gradient fails at the holes when it is differentiated again.
+        return self.linear(rows, forward, lambda gradient: tf.math.unsorted_segment_sum(gradient, index, count))
 
     def _not_empty(self, rows: Raw) -> Raw:
         """Gathering from no rows fails. Padding by nothing copies nothing."""
