@@ -108,6 +108,8 @@ def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, D
     engine, memory = _engine(x)
     if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
+    if engine is not _native and x._backend.fixed_shapes(memory) is not None:
+        return None
     runs, padded, kept = plan
     backend, count, gradient = x._backend, len(padded), x._backend.records_gradient(x._raw)
     if x._dims[:count] != padded:
