@@ -60,19 +60,19 @@ class Inductor:
         def rows(x, n):
             return valid(x, n).flatten().nonzero()[:, 0]
 
-        def by_index_copy(x, n, _):
+        def by_index_copy(x, n, i):
             index, flat = rows(x, n), x.flatten(0, 1)
             return torch.zeros_like(flat).index_copy(0, index, flat[index] * 2 + 1).view_as(x)
 
-        def by_cumsum(x, n, _):
+        def by_cumsum(x, n, i):
             packed, mask = x.flatten(0, 1)[rows(x, n)] * 2 + 1, valid(x, n).flatten()
             return torch.where(mask[:, None], packed[(mask.cumsum(0) - 1).clamp(min=0)], 0).view_as(x)
 
         self.by_hand = {
-            pack: [lambda x, n, _: x.flatten(0, 1)[rows(x, n)]],
+            pack: [lambda x, n, i: x.flatten(0, 1)[rows(x, n)]],
             round_trip: [by_index_copy, by_cumsum],
             gather: [lambda x, n, i: x[torch.arange(len(x))[:, None], i.clamp(min=0).minimum(n[:, None] - 1)]],
-            maximum: [lambda x, n, _: torch.where(valid(x, n)[..., None], x, -torch.inf).amax(1)],
+            maximum: [lambda x, n, i: torch.where(valid(x, n)[..., None], x, -torch.inf).amax(1)],
         }
 
     def compile_raw(self, fn, raws):
@@ -108,20 +108,20 @@ class TensorFlow:
             used = tf.range(self.capacity, dtype=tf.int64) < tf.reduce_sum(n)
             return tf.where(used[:, None], tf.gather(flat(x), index), 0.0)
 
-        def by_scatter(x, n, _):
+        def by_scatter(x, n, i):
             index = tf.where(valid(x, n))
             return tf.scatter_nd(index, tf.gather_nd(x, index) * 2 + 1, tf.shape(x, tf.int64))
 
-        def by_cumsum(x, n, _):
+        def by_cumsum(x, n, i):
             mask = tf.reshape(valid(x, n), [-1])
             index = tf.maximum(tf.cumsum(tf.cast(mask, tf.int32)) - 1, 0)
             return tf.reshape(tf.where(mask[:, None], tf.gather(packed(x, n) * 2 + 1, index), 0.0), tf.shape(x))
 
         self.by_hand = {
-            pack: [lambda x, n, _: packed(x, n)],
+            pack: [lambda x, n, i: packed(x, n)],
             round_trip: [by_cumsum] if xla else [by_scatter, by_cumsum],
             gather: [lambda x, n, i: tf.gather(x, tf.minimum(tf.maximum(i, 0), n[:, None] - 1), batch_dims=1)],
-            maximum: [lambda x, n, _: tf.reduce_max(tf.where(valid(x, n)[..., None], x, -np.inf), 1)],
+            maximum: [lambda x, n, i: tf.reduce_max(tf.where(valid(x, n)[..., None], x, -np.inf), 1)],
         }
 
     def compile_raw(self, fn, raws):

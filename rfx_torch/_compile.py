@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import re
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from ._backend import TORCH
 
 _OP = "rfx_torch.compile"
 _DYNAMIC = "_dynamo_weak_dynamic_indices"  # what maybe_mark_dynamic sets, and nothing in torch takes back
+_CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
 
 
@@ -80,7 +82,7 @@ class _Graph:
         self._dynamic = [{axis for axis, size in enumerate(shape) if size is None} for shape in shapes]
         self._options = options
         # Without fullgraph, torch breaks the graph at every size that depends on data. So that is tried first.
-        self._whole = torch.compile(self._entry, **{**options, "fullgraph": True})
+        self._whole = torch.compile(self._entry, **_with_fewer_guards(options) | {"fullgraph": True})
         self._pieces: Callable[..., Any] | None = None
 
     def __call__(self, flat: Flat) -> Any:
@@ -115,6 +117,24 @@ class _Graph:
             self._pieces = torch.compile(self._entry, **self._options)
         with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
             return self._pieces(arrays, others)
+
+
+def _with_fewer_guards(options: dict[str, Any]) -> dict[str, Any]:
+    """Before each call, torch would check the key and hundreds of rfx's own functions, none of which ever change."""
+    options, settings = dict(options), dict(options.get("options") or {})
+    if options.get("mode") is not None:  # it excludes settings, so spell it out
+        if settings or options.get("backend") not in (None, "inductor"):
+            return options
+        settings = torch._inductor.list_mode_options(options.pop("mode"), options.get("dynamic"))
+    return options | {"options": {"guard_filter_fn": _needed, **settings}}
+
+
+def _needed(entries: Sequence[Any]) -> list[bool]:
+    guards = [entry.orig_guard for entry in entries]
+    for guard in guards:
+        if "___from_numpy" in guard.name:  # torch builds the guards again, and fails on its first copy of the array
+            guard.obj_weakref = None
+    return [not _CONSTANT.match(guard.name) for guard in guards]
 
 
 def _twin(module: torch.nn.Module, compiled: Callable[..., Any], options: dict[str, Any]) -> torch.nn.Module:

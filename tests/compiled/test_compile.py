@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -119,6 +120,24 @@ def test_cumsum_along_a_packed_dim_has_a_gradient(compiler):
     raw = torch.ones(2, 3, requires_grad=True)
     compiler(running, then="aot_eager")(rfx.from_padded(raw, [3, 1])).raw_tensor.sum().backward()
     assert raw.grad.tolist() == [[4, 3, 2], [1, 0, 0]]
+
+
+def test_a_change_in_what_the_function_captures_is_noticed(compiler):
+    table, settings = np.array([1.0, 2.0, 3.0]), {"sign": 1}
+    compiled = compiler(lambda x: x * rfx.convert_to_tensor(table, dims=[x.dims[2]]) * settings["sign"])
+    x = compiler.batch([1, 0], 2)
+    assert compiled(x).to_list() == [[[0, 2, 6]], []]
+    table[2], settings["sign"] = 5, -1
+    assert compiled(x).to_list() == [[[0, -2, -10]], []]
+
+
+def test_an_extent_that_depends_on_data_is_a_number(compiler):
+    def fn(x):
+        packed, frames = rfx.pack_padded(x, dims=x.dims[:2])
+        return packed / frames.get_dim_value(), rfx.range_over_dim(frames) - rfx.Packing(x.dims[:2]).max_seqlen
+
+    x = compiler.batch([3, 1])
+    assert_same(compiler(fn)(x), fn(x))
 
 
 def test_a_call_leaves_no_mark_on_its_arguments_or_on_torchs_settings(compiler):

@@ -168,3 +168,27 @@ def test_checkpointing_takes_and_returns_tensors():
 def test_jit_trace_is_refused(program):
     with pytest.raises(RuntimeError, match="torch.jit.trace would record this batch's lengths.*Use torch.export"):
         torch.jit.trace(program.bind(), tuple(modes.TORCH.arrays(program.inputs())))
+
+
+def _reorder(x):
+    return rfx.gather(x, indices=rfx.range_over_dim(x.dims[0]) * rfx.reduce_argmax(x, axis=x.dims[1]), axis=x.dims[0])
+
+
+WAITING = {
+    "Dim": lambda x: rfx.Dim(x.dims[1].dyn_size_ext, capacity=x.dims[1].capacity),
+    "slice": lambda x: rfx.slice(x, axis=x.dims[1], start=1),
+    "concat": lambda x: rfx.concat((x, x.dims[1]), (1, None)),
+    "gather": _reorder,
+}
+
+
+@pytest.mark.parametrize("op", WAITING)
+def test_a_dim_made_from_one_without_a_capacity_is_what_reads_a_value(op):
+    def on_meta(capacity):
+        batch = rfx.Dim(2, name="batch")
+        time = rfx.Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time", capacity=capacity)
+        return rfx.TensorDict(x=rfx.convert_to_tensor(np.ones((2, 3)), dims=[batch, time])).to("torch", "meta")["x"]
+
+    WAITING[op](on_meta(3))
+    with pytest.raises(ValueError, match=f"{op}: the meta device lets no shape depend on values"):
+        WAITING[op](on_meta(None))

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+from tests import programs
+from tests.compiled import table
+
+
+def test_the_table_covers_the_whole_catalogue():
+    assert sorted(program.name for program in table.ALL) == sorted(programs.PROGRAMS)
+
+
+def test_the_manual_shows_the_table_that_the_tests_run():
+    page = (Path(__file__).parents[2] / "docs" / "compiling.md").read_text(encoding="utf-8")
+    section = page.split("## What runs where\n")[1].split("\n## ")[0]
+    lines = [line for line in section.splitlines() if line.startswith("|")]
+    header, _, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+    assert header[1:-1] == list(table.OPS)
+    assert {row[0]: row[1:-1] for row in rows} == {
+        mode: [table.cell(mode, op) for op in table.OPS] for mode in table.MODES
+    }
