@@ -53,7 +53,7 @@ def _forward(plan: Plan, at: Place, x: Tensor, packing: bool, fill: Number | Non
         return _portably(plan, at, x, packing, fill)
     rest = without(x._dims, over)
     source, shape = _native.strided(memory, x, over + rest), tuple(extents(into + rest))
-    item = None if fill is None else backend.view(backend.full((), fill, x._dtype, None))
+    item = _native.item(backend, fill, x._dtype)
     result = plan.runs.move(backend, source, packing, len(over) - 1, shape, plan.dim._extent, item)
     return backend.adopt(result, x._dtype)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import NUMPY, Array, Backend, Raw
+from ._backend import NUMPY, Array, Backend, Number, Raw
 from ._dim import Dim, extents
 from ._tensor import Tensor
 
@@ -61,6 +61,11 @@ def threads(backend: Backend, result: Raw) -> int:
 def empty(backend: Backend, shape: tuple[int, ...], like: Raw) -> Raw:
     """Memory for a result, of the same kind as the memory ``like`` that a backend has lent."""
     return backend.empty(shape, like.dtype) if type(like) is np.ndarray else kernels.empty(shape, like)
+
+
+def item(backend: Backend, value: Number | None, dtype: str) -> Array | None:
+    """The bytes of one value, for a kernel to fill with."""
+    return None if value is None else backend.view(backend.full((), value, dtype, None))
 
 
 def adopt(backend: Backend, result: Raw, dtype: str) -> Raw:
@@ -136,7 +141,7 @@ class Runs:
         return self
 
     def differentiable(
-        self, backend: Backend, raw: Raw, dtype: str, packing: bool, source: Layout, result: Layout
+        self, backend: Backend, raw: Raw, dtype: str, packing: bool, source: Layout, result: Layout, fill: Raw = None
     ) -> Raw:
         """``move`` on a backend's array, with the opposite move as its gradient."""
         (axis, have), (other, shape) = source, result
@@ -150,7 +155,7 @@ class Runs:
             return backend.reshape(rows, shape)
 
         def forward(raw: Raw) -> Raw:
-            return adopt(backend, self.move(backend, memory, packing, axis, shape, extent, None), dtype)
+            return adopt(backend, self.move(backend, memory, packing, axis, shape, extent, fill), dtype)
 
         if not backend.records_gradient(raw):
             return forward(raw)

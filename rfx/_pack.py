@@ -68,9 +68,8 @@ def pad_packed(
     [[4, 5], [-1, -1], [6, -1]]
     """
     op = "pad_packed"
-    if type(pad_value) is int and pad_value == 0 and not enforce_sorted:
-        if (quick := _shortcuts.scatter(source, dims, None, in_dim)) is not None:
-            return quick
+    if not enforce_sorted and (quick := _shortcuts.scatter(op, source, dims, None, in_dim, pad_value)) is not None:
+        return quick
     entries = packed_entries(op, source, in_dim)
     groups, dims = split_dims_of(op, dims, None)
     at = nearest(place(op, [], groups + dims), [], groups + dims)
@@ -96,7 +95,8 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     [[10, -1, 30], [-1, 50]]
     """
     op = "masked_scatter"
-    if backup is None and (quick := _shortcuts.scatter(source, dims, _given(op, mask), in_dim)) is not None:
+    quick = _shortcuts.scatter(op, source, dims, _given(op, mask), in_dim, 0 if backup is None else backup)
+    if quick is not None:
         return quick
     entries = packed_entries(op, source, in_dim)
     plan = Plan(op, dims, _given(op, mask), False, [in_dim])

@@ -15,7 +15,7 @@ import numpy as np
 from . import _native
 from ._backend import NUMPY, Backend, Raw
 from ._dim import MAX_BYTES, MAX_RANK, Dim, full_dim, trusted_dim
-from ._dtypes import KINDS
+from ._dtypes import KINDS, fit
 from ._native import Runs, adopt
 from ._tensor import Tensor, make
 
@@ -99,9 +99,9 @@ def _carry(rest: tuple[Dim, ...], others: tuple[Dim, ...], shape: list[int]) -> 
     return tuple(shape) if len(shape) <= MAX_RANK and prod(shape) <= MAX_BYTES // 16 else None
 
 
-def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...]) -> Tensor:
+def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...], zeroed: bool = True) -> Tensor:
     feature = x._feature if x._feature is not None and x._feature in rest else None
-    return make(raw, dims + rest, x._backend, x._dtype, x._name, x._sparse, feature, True)
+    return make(raw, dims + rest, x._backend, x._dtype, x._name, x._sparse, feature, zeroed)
 
 
 def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, Dim] | None:
@@ -141,8 +141,11 @@ def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, D
     return _result(x, raw, padded[:kept] + (new,), rest), new
 
 
-def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
+def scatter(op: str, x: Any, dims: Any, mask: Tensor | None, in_dim: Dim, value: Any) -> Any:
     engine, memory = _engine(x)
+    zero = type(value) is int and value == 0
+    if not zero and (engine is not _native or type(value) not in (int, float)):
+        return None
     if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
     runs, padded, kept = plan
@@ -154,13 +157,13 @@ def scatter(x: Any, dims: Any, mask: Tensor | None, in_dim: Dim) -> Any:
     sizes = _operand(in_dim._size, backend, memory, padded[:kept], _INTEGERS) if in_dim._padded else None
     if (sizes is None and (kept or in_dim._padded)) or not runs.fits(backend, sizes, in_dim._extent):
         return None
+    fill = None if zero else _native.item(backend, fit(op, value, x._dtype), x._dtype)
     if backend.records_gradient(x._raw):
-        raw = runs.frozen(backend).differentiable(
-            backend, x._raw, x._dtype, False, (kept, memory.shape), (len(padded) - 1, full)
-        )
+        layouts = (kept, memory.shape), (len(padded) - 1, full)
+        raw = runs.frozen(backend).differentiable(backend, x._raw, x._dtype, False, *layouts, fill)
     else:
-        raw = adopt(backend, runs.move(backend, memory, False, kept, full, in_dim._extent, None), x._dtype)
-    return _result(x, raw, padded, rest)
+        raw = adopt(backend, runs.move(backend, memory, False, kept, full, in_dim._extent, fill), x._dtype)
+    return _result(x, raw, padded, rest, zero)
 
 
 def gather(x: Any, indices: Any, axis: Any, clip: bool) -> Any:
