@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ._backend import Backend, Number, Raw, backend_of
+from ._backend import Backend, Number, Raw, backend_named, backend_of, host_backend
 from ._dim import Dim, check_dims, check_volume, describe, union
 from ._dtypes import (
     BITS,
@@ -44,11 +44,12 @@ _PLAIN_FLOATS = ("float32", "bfloat16", "float16", "float64")
 def as_operand(op: str, value: Any) -> Operand:
     if isinstance(value, Tensor):
         return value
+    if type(value).__name__ == "SymInt" or (type(value) is int and host_backend().decide(value < 2**62) is None):
+        torch = backend_named("torch")  # its symbol for an int, which under torch.compile passes for one
+        return make(torch.full((), value, "int64", None), (), torch, "int64")
     number = as_number(value)
     if number is not None:
         return number
-    if type(value).__name__ == "SymInt":
-        return Dim(value).get_size_tensor()
     backend = backend_of(value)
     if backend is not None and not len(backend.shape(value)):
         return Tensor(None, (), raw_tensor=value)
@@ -142,7 +143,7 @@ def _plain(op: str, a: Any, b: Any) -> Tensor | None:
         feature, b = a._feature or b._feature, b._raw
         if backend.on_device(b) != backend.on_device(a._raw) or backend.records_gradient(b):
             return None
-    elif type(b) is float or type(b) is int:
+    elif type(b) is float or (type(b) is int and backend.decide(b < 2**62)):
         feature, b = a._feature, fit(op, b, a._dtype)
     else:
         return None
