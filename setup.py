@@ -9,7 +9,7 @@ setup(
             sources=["rfx/_kernels.c"],
             depends=["rfx/_arrays.h", "rfx/_threads.h"],
             extra_compile_args=["-O3", "-pthread"],
-            extra_link_args=["-pthread"],
+            extra_link_args=["-pthread", "-ldl"],
             py_limited_api=True,
             optional=True,
         )

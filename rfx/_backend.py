@@ -23,6 +23,7 @@ class Backend(ABC):
     """
 
     name: str
+    _openmp = False  # the framework's own ops run on OpenMP's threads
 
     @abstractmethod
     def owns(self, raw: object) -> bool:

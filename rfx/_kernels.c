@@ -328,7 +328,7 @@ static int64_t parts_for(int threads, int64_t lines, int64_t width) {
     return threads == 1 || lines == 0 ? 1 : MAX(1, MIN(width, 8 * threads / lines));
 }
 
-static void run(Work work, void *job, int64_t tasks, int threads, int64_t bytes) {
+static void run(Work work, void *job, int64_t tasks, int64_t threads, int64_t bytes) {
     PyThreadState *state = bytes >= GIL_BYTES ? PyEval_SaveThread() : NULL;
     share(work, job, tasks, threads, bytes);
     if (state) PyEval_RestoreThread(state);
@@ -354,10 +354,10 @@ static PyObject *move(PyObject *args, int packing) {
     fits = fits && result->len == product(product(packing ? groups : lines, size), m.source.bytes);
     if (!require(fits, "the source, the result and the plan do not fit together") || !result->len)
         return finish(&b, 0);
-    threads = useful_threads(threads, result->len);
     m.result = result->buf, m.runs = runs->buf, m.totals = totals->buf, m.refused = 0;
     m.mask = mask ? mask->buf : NULL, m.fill = fill ? fill->buf : NULL, m.itemsize = source->itemsize;
-    m.per_group = lines / groups, m.parts = parts_for(threads, lines, m.width);
+    m.per_group = lines / groups;
+    m.parts = parts_for(useful_threads(threads, result->len), lines, m.width);
     if (lines) run(packing ? pack_tasks : pad_tasks, &m, lines * m.parts, threads, result->len);
     else fill_bytes(&m, m.result, result->len);
     require(!m.refused, "a run lies outside the packed rows");
@@ -444,8 +444,8 @@ static PyObject *take(PyObject *module, PyObject *args) {
     fits = fits && result->len == product(lines * g.per_line, g.source.bytes);
     if (!require(fits, "the source, the result and the index do not fit together") || !g.per_line)
         return finish(&b, 0);
-    threads = useful_threads(threads, result->len);
-    g.result = result->buf, g.mode = mode, g.parts = parts_for(threads, lines, g.per_line);
+    g.result = result->buf, g.mode = mode;
+    g.parts = parts_for(useful_threads(threads, result->len), lines, g.per_line);
     g.refused = 0;
     run(take_tasks, &g, lines * g.parts, threads, result->len);
     return finish(&b, -g.refused);
@@ -487,7 +487,7 @@ static PyObject *add(PyObject *module, PyObject *args) {
     fits = fits && ((uintptr_t)result->buf | (uintptr_t)source->buf) % result->itemsize == 0;
     if (require(fits, "the source, the result and the index do not fit together")) {
         Add a = {result, source, index, useful_threads(threads, source->len)};
-        run(add_tasks, &a, a.parts, a.parts, source->len);
+        run(add_tasks, &a, a.parts, threads, source->len);
     }
     return finish(&b, 0);
 }
@@ -501,6 +501,7 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
+    pthread_atfork(NULL, NULL, note_fork);
     table_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     return table_name ? PyModule_Create(&definition) : NULL;
 }

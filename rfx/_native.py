@@ -55,7 +55,8 @@ def strided(array: Array, x: Tensor, dims: Sequence[Dim]) -> Array:
 
 
 def threads(backend: Backend, result: Raw) -> int:
-    return 1 if result.nbytes < _THREADED_BYTES else backend.threads()
+    """The count as the kernels take it: negative, to borrow the framework's OpenMP threads."""
+    return 1 if result.nbytes < _THREADED_BYTES else -backend.threads() if backend._openmp else backend.threads()
 
 
 def empty(backend: Backend, shape: tuple[int, ...], like: Raw) -> Raw:

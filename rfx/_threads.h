@@ -1,8 +1,10 @@
-/* Shares a loop among threads that live for one call.
+/* Shares a loop among threads. A positive count starts threads for one call; a negative one borrows OpenMP's.
  *
- * With no pool there is no state for a fork to break, and none that two Python threads could share. The caller
- * works too, and never waits for a thread that has not started, so a busy machine costs no more than one thread.
+ * Threads that live for one call leave no state for a fork to break, and none that two Python threads could share. The
+ * caller works too, and never waits for one that has not started. But after each of its own ops, a framework on OpenMP
+ * keeps its threads spinning on the cores that new ones need. So its team does the work, if its runtime is loaded.
  */
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -23,7 +25,8 @@ typedef struct {
     _Atomic int users;
 } Team;
 
-static void drain(Team *team) {
+static void drain(void *shared) {
+    Team *team = shared;
     for (int64_t first; (first = atomic_fetch_add(&team->next, team->claim)) < team->tasks;) {
         int64_t end = first + team->claim < team->tasks ? first + team->claim : team->tasks;
         team->work(team->job, first, end);
@@ -41,26 +44,38 @@ static void *assist(void *team) {
     return NULL;
 }
 
+static _Atomic int forked; /* OpenMP's threads do not survive a fork, and it would wait for them for ever */
+
+static void note_fork(void) { forked = 1; }
+
 static int useful_threads(int64_t threads, int64_t bytes) {
-    if (threads > bytes / BYTES_PER_THREAD) threads = bytes / BYTES_PER_THREAD;
-    return threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : (int)threads;
+    int64_t most = bytes / BYTES_PER_THREAD < MAX_THREADS ? bytes / BYTES_PER_THREAD : MAX_THREADS;
+    return most < 1 || threads == 0 ? 1 : (int)(threads > most || threads < -most ? most : llabs(threads));
+}
+
+static int share_with_openmp(Team *team, int64_t threads) {
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned) = NULL;
+    if (threads < 0 && threads >= -4096 && !forked) *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    if (parallel) parallel(drain, team, -threads, 0); /* all of them, since a smaller team would end the others */
+    return parallel != NULL;
 }
 
 /* Runs work over [0, tasks), which writes `bytes` in all. */
-static void share(Work work, void *job, int64_t tasks, int threads, int64_t bytes) {
-    Team *team = threads > 1 && tasks > 1 ? malloc(sizeof(Team)) : NULL;
+static void share(Work work, void *job, int64_t tasks, int64_t threads, int64_t bytes) {
+    int count = useful_threads(threads, bytes);
+    Team *team = count > 1 && tasks > 1 ? malloc(sizeof(Team)) : NULL;
     if (!team) {
         work(job, 0, tasks);
         return;
     }
-    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, threads};
-    for (int i = 1; i < threads; i++) {
-        pthread_t thread;
-        if (pthread_create(&thread, NULL, assist, team) == 0)
-            pthread_detach(thread);
-        else
-            atomic_fetch_sub(&team->users, 1);
-    }
+    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1};
+    if (!share_with_openmp(team, threads))
+        for (int i = 1; i < count; i++) {
+            pthread_t thread;
+            atomic_fetch_add(&team->users, 1);
+            if (pthread_create(&thread, NULL, assist, team) == 0) pthread_detach(thread);
+            else atomic_fetch_sub(&team->users, 1);
+        }
     drain(team);
     while (atomic_load(&team->done) < tasks) sched_yield();
     leave(team);

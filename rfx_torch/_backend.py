@@ -87,6 +87,7 @@ def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
 
 class TorchBackend(Backend):
     name = "torch"
+    _openmp = torch.backends.openmp.is_available()
 
     def owns(self, raw: object) -> bool:
         return isinstance(raw, torch.Tensor)

@@ -1,5 +1,8 @@
 """The shortcuts, with the C kernels and the Triton ones, against plain loops and against the general path."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -106,3 +109,26 @@ def test_strided_lengths_and_masks_take_the_general_path(array, monkeypatch):
     x = rfx.from_padded(array([[1, 2], [3, 9]]), np.array([2, 7, 1, 7])[::2])
     assert rfx.pack_padded(x, dims=x.dims)[0].to_list() == [1, 2, 3]
     assert len(plans) == 1
+
+
+THREADED = """
+import os, signal, threading, torch, rfx
+torch.set_num_threads(2)
+raw, lengths = torch.arange(8 * 512 * 512).reshape(8, 512, 512), torch.arange(8) * 64
+expected = torch.cat([row[:n] for row, n in zip(raw, lengths)]).numpy()  # this starts torch's threads
+def right():
+    x = rfx.from_padded(raw, lengths)
+    return (rfx.pack_padded(x, dims=x.dims[:2])[0].raw_tensor.numpy() == expected).all()
+results = [right()]
+threads = [threading.Thread(target=lambda: results.append(right())) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(not right())
+print(sum(results), os.waitpid(child, 0)[1])
+"""
+
+
+def test_torch_s_threads_serve_several_python_threads_and_a_forked_child_does_not_wait_for_them():
+    done = subprocess.run([sys.executable, "-c", THREADED], capture_output=True, text=True, timeout=200)
+    assert done.stdout.split() == ["5", "0"], done.stderr
