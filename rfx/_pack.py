@@ -36,6 +36,11 @@ def pack_padded(
     >>> packed.to_list(), frames
     ([4, 5, 6], Dim(packed=3))
     """
+    if out_dim is None and capacity is None and not enforce_sorted:
+        if quick := _shortcuts.flatten_batch(source, dims, None, "packed") or _shortcuts.select(
+            source, dims, None, "packed"
+        ):
+            return quick
     return _select("pack_padded", source, dims, None, enforce_sorted, out_dim, capacity)
 
 
@@ -52,6 +57,11 @@ def masked_select(
     >>> masked_select(x, mask=x != 0, dims=[x.dim("time")])[0].to_list()
     [[1, 3], [5]]
     """
+    if out_dim is None and capacity is None and mask is not None:
+        if quick := _shortcuts.flatten_batch(tensor, dims, mask, "selected") or _shortcuts.select(
+            tensor, dims, mask, "selected"
+        ):
+            return quick
     return _select("masked_select", tensor, dims, _given("masked_select", mask), False, out_dim, capacity)
 
 
@@ -131,9 +141,6 @@ def _select(
     op: str, source: Any, dims: Any, mask: Tensor | None, longest_first: bool, out_dim: Dim | None, capacity: Any
 ) -> tuple[Any, Dim]:
     name = "packed" if mask is None else "selected"
-    if out_dim is None and capacity is None and not longest_first:
-        if (quick := _shortcuts.select(source, dims, mask, name)) is not None:
-            return quick
     entries = entries_of(op, source)
     plan = Plan(op, dims, mask, longest_first, [capacity, *check_dims(op, [] if out_dim is None else [out_dim])])
     if out_dim is None:

@@ -104,7 +104,50 @@ def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...], z
     return make(raw, dims + rest, x._backend, x._dtype, x._name, x._sparse, feature, zeroed)
 
 
-def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> tuple[Tensor, Dim] | None:
+def flatten_batch(x: Any, dims: Any, mask: Any, name: str) -> Any:
+    """``select`` for ``[B, T] -> [N]`` with at most one feature Dim, on the CPU and without a gradient.
+
+    By hand this is the single call ``x[mask]``, so here even the helpers above would cost too much.
+    """
+    if type(x) is not Tensor or type(dims) is not list or len(dims) != 2 or not 2 <= len(x._dims) <= 3:
+        return None
+    (batch, time), backend, raw, kernels, rest = dims, x._backend, x._raw, _native.kernels, x._dims[2:]
+    if (
+        backend.tracing()
+        or kernels is None
+        or x._dims[0] is not batch
+        or x._dims[1] is not time
+        or x._dtype not in KINDS
+    ):
+        return None
+    sizes = time._size
+    if batch._padded or sizes is None or sizes._dims != (batch,) or sizes._dtype not in _INTEGERS:
+        return None
+    if batch._name == name or time._name == name or (rest and (rest[0]._padded or rest[0]._name == name)):
+        return None
+    if sizes._backend is not backend or backend.lend(raw) is not raw or backend.records_gradient(raw):
+        return None
+    if mask is not None:
+        if type(mask) is not Tensor or mask._dims != (batch, time) or mask._dtype != "bool":
+            return None
+        if mask._backend is not backend:
+            return None
+        mask = mask._raw
+    runs, total = bytearray(16 * batch._extent), bytearray(8)
+    try:
+        extent = kernels.plan(runs, total, sizes._raw, mask, time._extent)
+    except _REFUSALS:
+        return None
+    if extent < 0:
+        return None
+    shape = (extent, rest[0]._extent) if rest else (extent,)
+    result = np.empty(shape, raw.dtype) if backend is NUMPY else kernels.empty(shape, raw)
+    kernels.pack(result, raw, 1, extent, runs, total, mask, None, _native.threads(backend, result))
+    new, feature = full_dim(name, extent, backend), rest[0] if rest and x._feature == rest[0] else None
+    return make(result, (new, *rest), backend, x._dtype, x._name, x._sparse, feature, True), new
+
+
+def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> Any:
     engine, memory = _engine(x)
     if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
