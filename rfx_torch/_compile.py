@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import math
 import re
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.fx.experimental._config as shape_config
+import torch._functorch.config
 
 from rfx._backend import Raw
 from rfx._dim import scope
@@ -20,7 +21,8 @@ from rfx._flatten import Flat, Key, Rebuilt, call, static_shapes
 from ._backend import TORCH
 
 _OP = "rfx_torch.compile"
-_DYNAMIC = "_dynamo_weak_dynamic_indices"  # what maybe_mark_dynamic sets, and nothing in torch takes back
+# What maybe_mark_dynamic and mark_unbacked set on a tensor. torch has no call that takes them back.
+_DYNAMIC, _UNSEEN = "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"
 _CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
 
@@ -52,7 +54,8 @@ def compile(fn: Any = None, /, **options: Any) -> Any:
         flat = Flat(_OP, TORCH, (*args, *kwargs.values()))
         key = flat.key, tuple(kwargs)
         graph = graphs.get(key) or graphs.setdefault(key, _Graph(fn, *key, options))
-        return Rebuilt(TORCH, *graph(flat), flat.dims, flat.metas).values[0]
+        layout, arrays, others = graph(flat)
+        return Rebuilt(TORCH, layout, arrays, others, flat.dims, flat.metas).values[0]
 
     return _twin(fn, compiled, options) if isinstance(fn, torch.nn.Module) else _named_after(fn, compiled)
 
@@ -81,27 +84,35 @@ class _Graph:
         self._entry = types.FunctionType(code, entry.__globals__, self._name, None, entry.__closure__)
         self._dynamic = [{axis for axis, size in enumerate(shape) if size is None} for shape in shapes]
         self._options = options
+        self._general = True
         # Without fullgraph, torch breaks the graph at every size that depends on data. So that is tried first.
-        self._whole = torch.compile(self._entry, **_with_fewer_guards(options) | {"fullgraph": True})
+        self._whole = torch.compile(self._entry, **_with_fewer_guards({**options, "fullgraph": True}))
         self._pieces: Callable[..., Any] | None = None
 
     def __call__(self, flat: Flat) -> Any:
+        if self._general and any([dim._extent < 2 and not dim._static for dim in flat.dims]):
+            # torch compiles once for each pattern of zeros and ones, unless it is kept from looking at the extents.
+            flat.arrays = [raw if raw.numel() else _with_plain_strides(raw) for raw in flat.arrays]
+            try:
+                with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+                    return self._marked(self._whole, flat, _UNSEEN)
+            except torch._dynamo.exc.TorchDynamoException:  # the function has to look
+                self._general = False
+        return self._marked(self._run, flat, _DYNAMIC)
+
+    def _marked(self, run: Callable[..., Any], flat: Flat, mark: str) -> Any:
         marked = []
         for raw, axes in zip(flat.arrays, self._dynamic):
-            if axes and _DYNAMIC not in raw.__dict__:
-                raw.__dict__[_DYNAMIC] = axes
+            if axes and mark not in raw.__dict__:
+                raw.__dict__[mark] = axes
                 marked.append(raw)
         outer, scope.current = scope.current, self._name
         try:
-            for dim in flat.dims:
-                if dim._extent == 1 and not dim._static:  # torch would compile once for each pattern of ones
-                    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-                        return self._run(flat.arrays, flat.others)
-            return self._run(flat.arrays, flat.others)
+            return run(flat.arrays, flat.others)
         finally:
             scope.current = outer
             for raw in marked:
-                raw.__dict__.pop(_DYNAMIC, None)
+                raw.__dict__.pop(mark, None)
 
     def _run(self, arrays: list[Raw], others: list[Any]) -> Any:
         errors = torch._dynamo.exc
@@ -114,9 +125,14 @@ class _Graph:
                 self._entry(arrays, others)
             if self._options.get("fullgraph"):
                 raise failure
-            self._pieces = torch.compile(self._entry, **self._options)
+            self._pieces, self._general = torch.compile(self._entry, **self._options), False
         with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
             return self._pieces(arrays, others)
+
+
+def _with_plain_strides(empty: Raw) -> Raw:
+    """An empty array may have any strides, but a graph's guards expect those of its shape."""
+    return empty.as_strided(empty.shape, [math.prod(empty.shape[axis + 1 :]) for axis in range(empty.ndim)])
 
 
 def _with_fewer_guards(options: dict[str, Any]) -> dict[str, Any]:
@@ -140,11 +156,13 @@ def _needed(entries: Sequence[Any]) -> list[bool]:
 def _twin(module: torch.nn.Module, compiled: Callable[..., Any], options: dict[str, Any]) -> torch.nn.Module:
     """An instance of the module's class that has the very same attributes, but calls ``compiled``."""
     members = {
+        "__module__": __name__,
         "__slots__": ("_compiled",),
         "__call__": lambda self, *args, **kwargs: self._compiled(*args, **kwargs),
         "__reduce_ex__": lambda self, _: (functools.partial(compile, **options), (self._compiled.__wrapped__,)),
     }
-    twin: Any = object.__new__(type(module).__class__(type(module).__name__, (type(module),), members))
+    cls = types.new_class(type(module).__name__, (type(module),), exec_body=lambda body: body.update(members))
+    twin: Any = object.__new__(cls)
     object.__setattr__(twin, "__dict__", module.__dict__)
     object.__setattr__(twin, "_compiled", _named_after(module, compiled))
     return twin

@@ -34,20 +34,31 @@ class Model(torch.nn.Module):
         return rfx.reduce_sum(self(x), axis=x.dim("time"))
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_batches_and_widths_of_one_share_a_second_graph(compiler, order):
-    compiled = compiler(encoder, then="aot_eager")
-    for lengths, width in [([3, 2], 3), ([3], 4), ([1, 1, 0], 1), ([2, 2, 2], 5), ([1], 1)][::order]:
+@pytest.mark.parametrize("first", [0, 1])
+def test_all_batches_with_an_extent_of_zero_or_one_share_a_second_graph(compiler, first):
+    compiled = compiler(encoder)
+    batches = [([3, 2], 3), ([3], 4), ([1, 1, 0], 1), ([2, 2, 2], 5), ([1], 1), ([0, 0], 0), ([], 3), ([], 0)]
+    for lengths, width in batches[first:]:
         x = compiler.batch(lengths, width)
         assert_same(compiled(x), encoder(x))
     assert compiler.graphs <= 2
 
 
-def test_empty_batches_are_ordinary_input(compiler):
-    compiled = compiler(encoder)
-    for lengths, width in [([], 0), ([0], 0), ([3], 3), ([0, 0], 0)]:
+def test_inductors_graph_for_a_batch_of_one_has_the_right_gradient_on_other_shapes(compiler):
+    def loss(x):
+        return rfx.reduce_sum(x * x, axis=x.dims)
+
+    compiled = compiler(loss, then="inductor")
+    for lengths, width in [([3], 3), ([1, 0], 1)]:
         x = compiler.batch(lengths, width)
-        assert_same(compiled(x), encoder(x))
+        compiled(rfx.from_padded(x.raw_tensor.requires_grad_(), lengths)).raw_tensor.backward()
+        assert torch.equal(x.raw_tensor.grad, 2 * x.raw_tensor.nan_to_num())
+    assert compiler.graphs == 1
+
+
+def test_a_function_may_branch_on_an_extent(compiler):
+    compiled = compiler(lambda x: -x if x.dims[0].get_dim_value() == 1 else x)
+    assert [compiled(compiler.batch(lengths)).to_list()[0][0][1] for lengths in ([2], [2, 2], [1])] == [-1, 1, -1]
 
 
 def test_a_compiled_module_shares_all_state_with_the_original(compiler):
