@@ -216,7 +216,7 @@ class TorchBackend(Backend):
                 index = index.clamp(min=-1).as_strided(index.shape, [1])
             if fill is None and rows.is_floating_point() and not (rows.requires_grad or self.decide(rows.numel() == 0)):
                 # A masked load needs no spare row, so it fuses with what makes the rows. Its gradient does not compile.
-                return torch.ops.aten._unsafe_masked_index(rows, index[:, None] >= 0, [index], 0)
+                return torch.ops.aten._unsafe_masked_index(rows, index[:, None] >= 0, [index, None], 0)
         taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
         if not self._eager_on_host(rows):
             return self.where(index[:, None] >= 0, taken, fill)
