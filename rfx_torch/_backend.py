@@ -50,6 +50,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Raw) -> Any:
+        if gradient._is_zerotensor() or gradient.is_sparse:  # as sgn and a sparse embedding give: no rows in memory
+            gradient = gradient.to_dense().clone()
         return ctx.adjoint(gradient), None, None
 
 
