@@ -86,6 +86,11 @@ def _gather(rows: Raw, index: Raw) -> Raw:
     return tf.gather(tf.squeeze(tf.expand_dims(rows, 0), 0), index)
 
 
+def _vectorizing() -> bool:
+    """Whether ``tape.jacobian`` or ``vectorized_map`` will rewrite this trace, which breaks the ops that skip holes."""
+    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope()
+
+
 class TensorFlowBackend(Backend):
     name = "tf"
 
@@ -225,10 +230,11 @@ class TensorFlowBackend(Backend):
             return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
-        if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not self.fixed_shapes(rows):
+        simply = self.fixed_shapes(rows) or _vectorizing()
+        if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not simply:
             return self._take_or_zero(rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
-        if self.fixed_shapes(rows):
+        if simply or self.records_gradient(rows):  # the gradient of what follows cannot be vectorized
             return self.where(tf.expand_dims(index >= 0, 1), taken, fill)
         # Overwriting the gaps in place saves a pass over the result. TensorFlow refuses to if that has no columns.
         columns = self.shape(rows)[1]
@@ -263,7 +269,12 @@ class TensorFlowBackend(Backend):
 
     def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
         # The ragged op runs on the CPU only.
-        if rows.dtype not in _RAGGED or self.fixed_shapes(rows) or tf.config.list_physical_devices("GPU"):
+        if (
+            rows.dtype not in _RAGGED
+            or self.fixed_shapes(rows)
+            or _vectorizing()
+            or tf.config.list_physical_devices("GPU")
+        ):
             return None
         ragged = tf.RaggedTensor.from_row_lengths(rows, counts, validate=False)
         return ragged.to_tensor(
