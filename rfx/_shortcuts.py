@@ -100,7 +100,7 @@ def _carry(rest: tuple[Dim, ...], others: tuple[Dim, ...], shape: list[int]) -> 
 
 
 def _result(x: Tensor, raw: Raw, dims: tuple[Dim, ...], rest: tuple[Dim, ...], zeroed: bool = True) -> Tensor:
-    feature = x._feature if x._feature is not None and x._feature in rest else None
+    feature = x._feature if x._feature is not None and (x._feature in rest or x._feature in dims) else None
     return make(raw, dims + rest, x._backend, x._dtype, x._name, x._sparse, feature, zeroed)
 
 
