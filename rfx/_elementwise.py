@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ._backend import Backend, Number, Raw, backend_named, backend_of, host_backend
+from ._backend import NUMPY, Backend, Number, Raw, backend_named, backend_of, host_backend
 from ._dim import Dim, check_dims, check_volume, describe, union
 from ._dtypes import (
     BITS,
@@ -108,6 +108,12 @@ def records_gradient(tensors: Sequence[Tensor]) -> bool:
     return any(x._backend.records_gradient(x._raw) for x in tensors)
 
 
+def _snapshot(backend: Backend, x: Any) -> Any:
+    """An operand to keep for a gradient. A framework cannot tell if a NumPy array is overwritten meanwhile."""
+    on_numpy = isinstance(x, Tensor) and x._backend is NUMPY and not backend.tracing()
+    return x._like(x._raw.copy(), x._dims) if on_numpy else x
+
+
 def _compute_dtype(op: str, dtype: str) -> str:
     category = kind(op, dtype)
     if (
@@ -171,6 +177,8 @@ def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -
     gradient = op not in _COMPARISONS and records_gradient(tensors)
     if gradient and op == "mul" and len(tensors) == 2:  # each factor meets the other's gradient, and 0 * NaN is NaN
         operands = [x if x._zeroed else masked(op, x, None) for x in tensors]
+    if gradient and op not in ("add", "sub"):
+        operands = [_snapshot(backend, x) for x in operands]
     raws = [prepare(op, at, x, dims, dtype) for x in operands]
     divides = op == "truediv" and isinstance(operands[1], Tensor)
     partial = op in _PARTIAL and KINDS[dtype] == INT
@@ -282,6 +290,8 @@ def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_so
     first, second = [prepare("where", at, x, dims, dtype) for x in choices]
     if not tensors_of(choices):
         first = at.full((), first, dtype)
+    if records_gradient(tensors):
+        condition = _snapshot(at.backend, condition)
     test = at.align(condition, dims) if isinstance(condition, Tensor) else at.full((), condition, "bool")
     return _result(at, at.backend.where(test, first, second), dims, dtype, tensors)
 
