@@ -11,7 +11,7 @@ from ._backend import NUMPY, Backend, Raw, backend_of, host_backend
 from ._dim import MAX_RANK, Dim, check_dims, describe, full_dim, sized_dim
 from ._dtypes import KINDS, as_number, dtype_name, fit, number_kind, promote
 from ._elementwise import cast
-from ._numpy_backend import numpy_dtype
+from ._numpy_backend import exact_array, numpy_dtype
 from ._pack import pad_packed
 from ._place import place
 from ._tensor import Tensor, make, take_in
@@ -28,8 +28,16 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
         return host_backend().full((), fit(op, number, dtype) if exact else number, dtype, None)
     if not isinstance(value, (list, tuple, range)):
         raise TypeError(f"{op}: expected a dense array, a list or a number, got {type(value).__name__}.")
+    first = value
+    while isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    if (backend := backend_of(first)) is not None and backend.records_gradient(first):
+        raise TypeError(f"{op}: a list of {backend.name} arrays would become NumPy, and lose its gradient. Stack them.")
     try:
-        array = np.asarray(value, dtype and numpy_dtype(dtype))
+        plain = dtype is None and host_backend() is NUMPY
+        array = exact_array(value) if plain else np.asarray(value, dtype and numpy_dtype(dtype))
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{op}: the lists hold something other than numbers on the host. Pass numbers.") from error
     except OverflowError as error:
         raise ValueError(f"{op}: a value does not fit dtype {dtype} ({error}). Use a wider dtype.") from None
     except ValueError as error:
@@ -121,6 +129,12 @@ def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str
     # An empty Python list says nothing about the dtype or the features.
     items = [None if isinstance(item, (list, tuple)) and not item else _sequence(op, item) for item in arrays]
     present = [x for x in items if x is not None] or [_sequence(op, np.zeros(0, np.float32))]
+    # Nor does an array that was made from one, and so has its framework's default float dtype.
+    blank = [x is None or (len(x._dims) == 1 and x._backend.decide(x._dims[0]._extent == 0)) for x in items]
+    at = place(op, present)
+    if not all(blank):
+        items = [None if skip else x for x, skip in zip(items, blank)]
+        present = [x for x in items if x is not None]
     dtype, features = present[0]._dtype, present[0]._dims[1:]
     for i, x in enumerate(items):
         if x is not None:
@@ -130,7 +144,6 @@ def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str
                     f"{op}: sequence {i} has the features {describe(x._dims[1:])}, but an earlier one has "
                     f"{describe(features)}. Only the first axis may differ."
                 )
-    at = place(op, present)
     raw = at.backend.concat([at.raw(x if x._dtype == dtype else cast(x, dtype)) for x in present])
     lengths = _lengths(at.backend, [0 if x is None else x._dims[0]._extent for x in items])
     batch = batch or full_dim("batch", len(items), at.backend, True)

@@ -27,6 +27,15 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def exact_array(value: Any) -> Array:
+    """``np.asarray``, which by itself rounds Python ints to floats if some need 64 unsigned bits, as hashes do."""
+    array = np.asarray(value)
+    if isinstance(value, (list, tuple)) and array.dtype == np.float64 and (array >= 2.0**63).any():
+        if all(isinstance(number, int) for number in np.asarray(value, object).flat):
+            return np.asarray(value, np.uint64 if array.min() >= 0 else object)
+    return array
+
+
 def _scalar(value: Number | None, dtype: np.dtype[Any]) -> Array:
     return np.zeros((), dtype) if value is None else np.asarray(value, dtype)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rfx._numpy_backend import exact_array
+
 from ._samples import Sample, describe, is_number, is_sequence
 
 #: What Python numbers become where no array under the same key says otherwise, by NumPy's kind.
@@ -66,7 +68,7 @@ def _unify(key: str, values: list[Any], samples: Sequence[Sample]) -> list[np.nd
         try:
             if np.ma.is_masked(value):
                 raise ValueError("it would lose its mask")
-            array = np.asarray(value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value)
+            array = exact_array(value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value)
             if array.dtype.kind in "OSUT":
                 raise ValueError("its entries are not all numbers of up to 64 bits")
         except (TypeError, ValueError, RuntimeError) as error:
