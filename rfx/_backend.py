@@ -248,6 +248,12 @@ def backend_of(raw: object) -> Backend | None:
     return None
 
 
+def unwrap(raw: Any) -> Any:
+    """The framework's own variable inside a Keras variable; anything else as it is."""
+    variable: Any = getattr(sys.modules.get("keras"), "Variable", ())
+    return raw.value if isinstance(raw, variable) else raw
+
+
 def host_backend() -> Backend:
     """Where arrays without a framework belong: NumPy, except under torch.compile, which cannot read their values."""
     torch = sys.modules.get("torch")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import NUMPY, Backend, Raw, backend_of, host_backend
+from ._backend import NUMPY, Backend, Raw, backend_of, host_backend, unwrap
 from ._dim import MAX_RANK, Dim, check_dims, describe, full_dim, sized_dim
 from ._dtypes import KINDS, as_number, dtype_name, fit, number_kind, promote
 from ._elementwise import cast
@@ -27,6 +27,8 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
         exact = KINDS[dtype] >= number_kind(number)
         return host_backend().full((), fit(op, number, dtype) if exact else number, dtype, None)
     if not isinstance(value, (list, tuple, range)):
+        if backend_of(value := unwrap(value)) is not None:
+            return value
         raise TypeError(f"{op}: expected a dense array, a list or a number, got {type(value).__name__}.")
     first = value
     while isinstance(first, (list, tuple)) and first:

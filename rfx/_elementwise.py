@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ._backend import NUMPY, Backend, Number, Raw, backend_named, backend_of, host_backend
+from ._backend import NUMPY, Backend, Number, Raw, backend_named, backend_of, host_backend, unwrap
 from ._dim import Dim, check_dims, check_volume, describe, union
 from ._dtypes import (
     BITS,
@@ -50,7 +50,7 @@ def as_operand(op: str, value: Any) -> Operand:
     number = as_number(value)
     if number is not None:
         return number
-    backend = backend_of(value)
+    backend = backend_of(value) or backend_of(value := unwrap(value))
     if backend is not None and not len(backend.shape(value)):
         return Tensor(None, (), raw_tensor=value)
     return check_tensor(op, "an operand that is not a number", value)

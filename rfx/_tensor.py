@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _dim
-from ._backend import NUMPY, Array, Backend, Number, Raw, backend_of, host_backend
+from ._backend import NUMPY, Array, Backend, Number, Raw, backend_of, host_backend, unwrap
 from ._dtypes import dtype_name
 
 
@@ -241,7 +241,7 @@ def check_tensor(op: str, what: str, x: object) -> Tensor:
 
 def take_in(op: str, raw: Raw) -> tuple[Raw, Backend]:
     """A user's array in the form that the ops expect, and its backend."""
-    backend = backend_of(raw)
+    backend = backend_of(raw) or backend_of(raw := unwrap(raw))
     if backend is None:
         raise TypeError(f"{op}: expected a dense NumPy, torch or TensorFlow array, got {type(raw).__name__}.")
     if backend is not NUMPY:
