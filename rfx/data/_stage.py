@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from . import _state
@@ -102,6 +102,13 @@ class Stage(Generic[T]):
         return self._pass if self._pass and not self._pass.started and self._pass.epoch == self.epoch else None
 
 
+def _length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except TypeError:  # tqdm, a DataLoader and a tf.data.Dataset have a __len__ even if they have no length
+        return None
+
+
 class Reader(Stage[T]):
     """The first stage of every pipeline. It numbers the items of a sequence or an iterable, and changes none."""
 
@@ -110,7 +117,7 @@ class Reader(Stage[T]):
     def __init__(self, dataset: Any, owner: str, **settings: Any) -> None:
         # torch's and Hugging Face's streams have a __getitem__ that takes no index.
         stream = any(cls.__name__ == "IterableDataset" for cls in type(dataset).__mro__)
-        self._indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not stream
+        self._indexed = hasattr(dataset, "__getitem__") and not stream and _length(dataset) is not None
         if isinstance(dataset, (Mapping, str, bytes)) or not (self._indexed or isinstance(dataset, Iterable)):
             raise TypeError(
                 f"{owner}: expected a sequence or an iterable, got a {type(dataset).__name__}. "
@@ -132,7 +139,7 @@ class Reader(Stage[T]):
         return "iterable"
 
     def _length(self) -> int | None:
-        return len(self._dataset) if isinstance(self._dataset, Sized) else None
+        return _length(self._dataset)
 
     def _shares(self, num_workers: int) -> list[int] | None:
         """How many samples each worker reads, if each reports progress through its own share."""
