@@ -14,7 +14,8 @@ class Chunker(Stage[Sample]):
     """Cut each sample into chunks of at most `size` frames, one every `step` (by default `size`), up to its end.
 
     An int `size` cuts every sequence. A dict cuts the keys that it names, and each chunk has the others whole.
-    All cut keys must give the same number of chunks. Each chunk has the sample's metadata, and `chunk_idx` from 0.
+    All cut keys must give the same number of chunks, or end within a frame of the coarsest one. Each chunk has the
+    sample's metadata, and `chunk_idx` from 0.
 
     >>> [chunk["x"] for chunk in Chunker([{"x": [1, 2, 3, 4, 5, 6]}], size=3, step=2)]
     [[1, 2, 3], [3, 4, 5], [5, 6]]
@@ -53,14 +54,18 @@ class Chunker(Stage[Sample]):
         lengths = {key: length_of("Chunker", sample, key, position) for key in {**sizes, **steps}}
         windows = {key: (size, steps.get(key, size)) for key, size in sizes.items()}
         counts = {key: _num_chunks(lengths[key], *window) for key, window in windows.items() if lengths[key]}
-        if len(set(counts.values())) > 1:
+        spans = [lengths[key] / windows[key][1] for key in counts]
+        # Subsampling rounds, so one key may need a last chunk for less than a frame of the coarsest key.
+        if len(set(counts.values())) > 1 and max(spans) - min(spans) > 1 / min(windows[key][1] for key in counts):
             found = ", ".join(f"{count} of {key!r} (length {lengths[key]})" for key, count in counts.items())
             raise ValueError(
                 f"Chunker: the keys of {describe(sample, position)} give different numbers of chunks: {found}. "
                 "Give size and step per key, in proportion to the lengths, and leave out keys that stay whole."
             )
-        to_cut = {key: window for key, window in windows.items() if lengths[key] > window[0]}
-        return max(counts.values(), default=1), to_cut
+        count = max(counts.values(), default=1)
+        return count, {
+            key: window for key, window in windows.items() if lengths[key] > (window[0] if count == 1 else 0)
+        }
 
 
 def _num_chunks(length: int, size: int, step: int) -> int:

@@ -53,3 +53,8 @@ def test_metadata_is_never_cut():
 def test_bad_input_is_named(options, message):
     with pytest.raises(ValueError, match=f"Chunker: .*{message}"):
         list(Chunker(Source([{"x": [0] * 6, "y": [0], "seq_tag": "a"}]), **options))
+
+
+def test_a_subsampled_key_may_run_out_a_frame_early():
+    chunks = list(Chunker([{"a": list(range(9)), "b": [0, 1, 2, 3]}], size={"a": 8, "b": 4}))
+    assert [(chunk["a"][-1], chunk["b"]) for chunk in chunks] == [(7, [0, 1, 2, 3]), (8, [])]
