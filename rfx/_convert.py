@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import NUMPY, Backend, Raw, backend_of, host_backend, unwrap
+from ._backend import NUMPY, Array, Backend, Raw, backend_of, host_backend, unwrap
 from ._dim import MAX_RANK, Dim, check_dims, describe, full_dim, sized_dim
-from ._dtypes import KINDS, as_number, dtype_name, fit, number_kind, promote
+from ._dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from ._elementwise import cast
 from ._numpy_backend import exact_array, numpy_dtype
 from ._pack import pad_packed
@@ -24,8 +24,9 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
     number = as_number(value)
     if number is not None:
         dtype = dtype or ("bool", "int64", "float64", "complex128")[number_kind(number)]
-        exact = KINDS[dtype] >= number_kind(number)
-        return host_backend().full((), fit(op, number, dtype) if exact else number, dtype, None)
+        if KINDS[dtype] >= number_kind(number):
+            return host_backend().full((), fit(op, number, dtype), dtype, None)
+        return _narrowed(op, np.asarray(number), dtype)
     if not isinstance(value, (list, tuple, range)):
         if backend_of(value := unwrap(value)) is not None:
             return value
@@ -36,17 +37,27 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
     if (backend := backend_of(first)) is not None and backend.records_gradient(first):
         raise TypeError(f"{op}: a list of {backend.name} arrays would become NumPy, and lose its gradient. Stack them.")
     try:
-        plain = dtype is None and host_backend() is NUMPY
-        array = exact_array(value) if plain else np.asarray(value, dtype and numpy_dtype(dtype))
+        array = exact_array(value) if host_backend() is NUMPY else np.asarray(value, dtype and numpy_dtype(dtype))
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{op}: the lists hold something other than numbers on the host. Pass numbers.") from error
-    except OverflowError as error:
-        raise ValueError(f"{op}: a value does not fit dtype {dtype} ({error}). Use a wider dtype.") from None
     except ValueError as error:
         raise ValueError(f"{op}: the lists are not one block of numbers. For sequences, use from_list.") from error
-    if host_backend() is NUMPY and array.dtype.hasobject:
-        raise TypeError(f"{op}: the lists hold something other than numbers of 64 bits. Pass numbers.")
-    return array
+    if host_backend() is not NUMPY:
+        return array
+    if array.dtype.hasobject or isinstance(first, np.ma.MaskedArray) or (dtype and array.dtype.kind in "SU"):
+        raise TypeError(f"{op}: the lists hold something other than plain numbers of 64 bits. Pass numbers.")
+    return array if dtype is None else _narrowed(op, array, dtype)
+
+
+def _narrowed(op: str, array: Array, dtype: str) -> Array:
+    """Python numbers in a dtype that the user asks for, if they are in its range."""
+    if array.dtype.kind == "c" and KINDS[dtype] < COMPLEX:
+        raise TypeError(f"{op}: dtype {dtype} would drop the imaginary part. Use a complex dtype.")
+    if dtype in INT_RANGE and array.size:
+        for value in (array.min().item(), array.max().item()):
+            if not INT_RANGE[dtype][0] - 1 < value < INT_RANGE[dtype][1] + 1:
+                raise ValueError(f"{op}: the number {value} does not fit dtype {dtype}. Use a wider dtype.")
+    return NUMPY.cast(array, dtype)
 
 
 def convert_to_tensor(

@@ -31,3 +31,20 @@ def test_a_list_of_frames_does_not_lose_its_gradient_silently(differentiable):
 def test_lists_of_other_things_get_an_error_that_names_the_op():
     with pytest.raises(TypeError, match="convert_to_tensor: the lists hold"):
         rfx.convert_to_tensor([None], dims=[rfx.Dim(1)], dtype="int32")
+
+
+@pytest.mark.parametrize(
+    "value, dtype, error",
+    [
+        ([None, 1], "float32", TypeError),
+        (["1"], "int32", TypeError),
+        ([np.int64(300)], "uint8", ValueError),
+        ([float("nan")], "int32", ValueError),
+        (float("nan"), "int32", ValueError),
+        (1j, "float32", TypeError),
+        ([np.ma.masked_array(1, True)], None, TypeError),
+    ],
+)
+def test_a_dtype_does_not_make_numbers_of_what_it_cannot_hold(value, dtype, error):
+    with pytest.raises(error, match="convert_to_tensor: "):
+        rfx.convert_to_tensor(value, dims=[rfx.Dim(len(value))] if isinstance(value, list) else [], dtype=dtype)
