@@ -108,7 +108,8 @@ static PyObject *empty(PyObject *module, PyObject *args) {
     PyObject *like, *sizes;
     Block head = {.owned = {.major = 1, .release = release_block}};
     DLTensor *t = &head.owned.tensor;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &sizes, &like)) return NULL;
+    int zeroed = 0;
+    if (!PyArg_ParseTuple(args, "O!O|p", &PyTuple_Type, &sizes, &like, &zeroed)) return NULL;
     const DLTable *table = borrow(like, t);
     if (!table || !require(PyTuple_Size(sizes) <= MAX_AXES, "too many axes")) return NULL;
     int64_t count = 1, stride = 1;
@@ -119,7 +120,8 @@ static PyObject *empty(PyObject *module, PyObject *args) {
     }
     int64_t bytes = product(count, t->bits / 8);
     if (!require(bytes >= 0 && stride >= 0, "a size is negative or too large")) return NULL;
-    Block *block = malloc(sizeof(Block) + 64 + (size_t)bytes);
+    size_t size = sizeof(Block) + 64 + (size_t)bytes;
+    Block *block = zeroed ? calloc(1, size) : malloc(size);
     if (!block) return PyErr_NoMemory();
     *block = head;
     t = &block->owned.tensor;

@@ -186,9 +186,9 @@ class Backend(ABC):
         """``view``, called only when not tracing; or the array itself, if it has DLPack's C exchange table."""
         return self.view(raw)
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
         """Memory for a kernel to write its result to."""
-        return np.empty(shape, dtype)
+        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
         """The memory from ``empty`` as an array of this backend: the inverse of ``view``."""

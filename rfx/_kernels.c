@@ -192,6 +192,7 @@ typedef struct {
     const int64_t *totals;
     const uint8_t *mask;
     const char *fill; /* one item, or NULL for zeros */
+    int zeroed;       /* the result holds zeros already */
     int64_t per_group, width, extent, parts, itemsize;
     _Atomic int refused;
 } Move;
@@ -222,7 +223,7 @@ INLINE int find_span(Move *m, int64_t task, Span *p) {
 }
 
 static void fill_bytes(const Move *m, char *to, int64_t bytes) {
-    if (bytes <= 0) return;
+    if (bytes <= 0 || m->zeroed) return;
     if (!m->fill) {
         memset(to, 0, bytes);
         return;
@@ -350,7 +351,9 @@ static PyObject *move(PyObject *args, int packing) {
     m.width = packing ? m.source.width : size, m.extent = packing ? size : m.source.width;
     if (!holds_plan(runs, totals, mask, m.width)) return finish(&b, 0);
     int64_t lines = runs->len / sizeof(Run), groups = totals->len / 8;
-    int fits = result && m.source.lines == (packing ? lines : groups) && (!fill || fill->len == source->itemsize);
+    m.zeroed = fill && fill->len == 0;
+    int fits = result && m.source.lines == (packing ? lines : groups);
+    fits = fits && (m.zeroed || !fill || fill->len == source->itemsize);
     fits = fits && result->len == product(product(packing ? groups : lines, size), m.source.bytes);
     if (!require(fits, "the source, the result and the plan do not fit together") || !result->len)
         return finish(&b, 0);

@@ -2,7 +2,7 @@ from typing import Any
 
 _Array = Any  # it has the buffer protocol, or DLPack's C exchange table
 
-def empty(shape: tuple[int, ...], like: _Array, /) -> _Array:
+def empty(shape: tuple[int, ...], like: _Array, zeroed: bool = False, /) -> _Array:
     """A new array of the same framework and dtype as ``like``, which has the exchange table."""
 
 def plan(runs: _Array, totals: _Array, lengths: _Array | None, mask: _Array | None, width: int, /) -> int:
@@ -34,7 +34,10 @@ def pad(
     threads: int,
     /,
 ) -> int:
-    """``[groups..., extent, row...] -> [lines, width, row]``, with the extent at ``axis``."""
+    """``[groups..., extent, row...] -> [lines, width, row]``, with the extent at ``axis``.
+
+    ``fill`` is one item, None for zeros, or empty if the result holds zeros already.
+    """
 
 def take(
     result: _Array,

@@ -16,6 +16,7 @@ from ._tensor import Tensor
 
 Layout = tuple[int, tuple[int, ...]]  # the axis along which rows move, and the shape
 STRICT, CLIP, HOLES = range(3)  # what the take kernel does with an index that is out of range
+_MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system, whose pages are zero already
 _THREADED_BYTES = 1 << 21  # below this, asking the framework for its thread count is not worth the time
 
 
@@ -59,9 +60,9 @@ def threads(backend: Backend, result: Raw) -> int:
     return 1 if result.nbytes < _THREADED_BYTES else -backend.threads() if backend._openmp else backend.threads()
 
 
-def empty(backend: Backend, shape: tuple[int, ...], like: Raw) -> Raw:
+def empty(backend: Backend, shape: tuple[int, ...], like: Raw, zeroed: bool = False) -> Raw:
     """Memory for a result, of the same kind as the memory ``like`` that a backend has lent."""
-    return backend.empty(shape, like.dtype) if type(like) is np.ndarray else kernels.empty(shape, like)
+    return backend.empty(shape, like.dtype, zeroed) if type(like) is np.ndarray else kernels.empty(shape, like, zeroed)
 
 
 def item(backend: Backend, value: Number | None, dtype: str) -> Array | None:
@@ -120,7 +121,8 @@ class Runs:
         self, backend: Backend, source: Raw, packing: bool, axis: int, shape: tuple[int, ...], extent: int, fill: Raw
     ) -> Raw:
         """Pack the lines along ``axis`` into ``extent`` rows per group, or pad the rows along it into lines."""
-        result = empty(backend, shape, source)
+        zeroed = fill is None and not packing and math.prod(shape) * source.itemsize > _MAPPED_BYTES
+        result, fill = empty(backend, shape, source, zeroed), b"" if zeroed else fill
         kernel, size = (kernels.pack, extent) if packing else (kernels.pad, self._width)
         kernel(result, source, axis, size, self._runs, self._totals, self._mask, fill, threads(backend, result))
         return result

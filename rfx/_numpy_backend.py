@@ -56,7 +56,6 @@ class NumpyBackend(Backend):
         return raw
 
     lend = view
-    empty = staticmethod(np.empty)
 
     def to_numpy(self, raw: Raw) -> Array:
         return np.asarray(raw)

@@ -141,7 +141,7 @@ def flatten_batch(x: Any, dims: Any, mask: Any, name: str) -> Any:
     if extent < 0:
         return None
     shape = (extent, rest[0]._extent) if rest else (extent,)
-    result = np.empty(shape, raw.dtype) if backend is NUMPY else kernels.empty(shape, raw)
+    result = np.empty(shape, x._raw.dtype) if backend is NUMPY else kernels.empty(shape, raw)
     kernels.pack(result, raw, 1, extent, runs, total, mask, None, _native.threads(backend, result))
     new, feature = full_dim(name, extent, backend), rest[0] if rest and x._feature == rest[0] else None
     return make(result, (new, *rest), backend, x._dtype, x._name, x._sparse, feature, True), new
@@ -159,7 +159,8 @@ def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> Any:
         if gradient or count != 2 or x._dims[:2] != padded[::-1]:
             return None
         memory = memory.swapaxes(0, 1)
-    rest, shape, home = x._dims[count:], [], NUMPY if mask is None else mask._backend
+    rest, home = x._dims[count:], NUMPY if mask is None else mask._backend
+    shape: list[int] = []
     for dim in padded:
         if dim._name == name:
             return None

@@ -37,7 +37,7 @@ class TensorDict(Mapping[str, Tensor]):
     """
 
     __slots__ = ("_entries", "_meta")
-    _meta: dict[str, Any]
+    _meta: Any  # a dict, or Withheld inside a compiled function
 
     def __init__(
         self,

@@ -342,8 +342,8 @@ class TensorFlowBackend(Backend):
 
         return tf.custom_gradient(with_gradient)(tf.convert_to_tensor(raw))
 
-    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
+        memory = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
     def adopt(self, array: Array, dtype: str) -> Raw:

@@ -56,7 +56,7 @@ class _Linear(torch.autograd.Function):
 
 
 # Function.apply first prepares for torch.func, which never gets here, and that takes longer than a small move.
-_apply_linear = super(torch.autograd.Function, _Linear).apply  # type: ignore[attr-defined]
+_apply_linear = super(torch.autograd.Function, _Linear).apply
 
 
 class _Cumsum(torch.autograd.Function):

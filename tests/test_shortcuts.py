@@ -111,6 +111,16 @@ def test_strided_lengths_and_masks_take_the_general_path(array, monkeypatch):
     assert len(plans) == 1
 
 
+@pytest.mark.parametrize("mode", WITH_KERNELS[:3])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_results_that_start_as_zeros_are_the_same(mode, shape, monkeypatch):
+    inputs = batch(shape, "float32")
+    expected = mode.run(every_move, inputs)
+    monkeypatch.setattr(rfx._native, "_MAPPED_BYTES", 0)
+    for result, wanted in zip(mode.run(every_move, inputs), expected, strict=True):
+        np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 THREADED = """
 import os, signal, threading, torch, rfx
 torch.set_num_threads(2)
