@@ -18,7 +18,9 @@ from .suites import SUITES, cells_of
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for 'suite/workload/job'")
-    parser.add_argument("--device", default="cpu", help="a torch device, such as cuda; only the torch1 and portable suites run there")
+    parser.add_argument(
+        "--device", default="cpu", help="a torch device, such as cuda; only the torch1 and portable suites run there"
+    )
     parser.add_argument("--rounds", type=int, default=11, help="how often each rival is timed; the median counts")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
     parser.add_argument("--chart", type=Path, default=Path("benchmarks/results.svg"))

@@ -34,7 +34,9 @@ SUITES = {
     "bfloat16": Suite("torch in bfloat16, one thread", _torch(1, "bfloat16"), FORWARD),
     "layouts": Suite("other layouts, torch, one thread", _torch(1), LAYOUTS),
     "elementwise": Suite("elementwise, torch, one thread", _torch(1), ELEMENTWISE, ("tiny", *LARGE)),
-    "portable": Suite("RFX_NATIVE=0, torch, one thread", _torch(1), (*FORWARD, BACKWARD), LARGE, native=False, any_device=True),
+    "portable": Suite(
+        "RFX_NATIVE=0, torch, one thread", _torch(1), (*FORWARD, BACKWARD), LARGE, native=False, any_device=True
+    ),
     "tf.function": Suite("inside tf.function, two threads", lambda _: frameworks.on_tf(2, True), FORWARD, LARGE),
 }
 

@@ -10,10 +10,12 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <time.h>
 
 #define MAX_THREADS 64
 #define BYTES_PER_THREAD (1 << 20) /* less than this is copied before a new thread has started */
 #define BYTES_PER_CLAIM (1 << 18)
+#define STALL 1000000 /* nanoseconds */
 
 typedef void (*Work)(void *job, int64_t first, int64_t end);
 
@@ -23,6 +25,8 @@ typedef struct {
     int64_t tasks, claim;
     _Atomic int64_t next, done;
     _Atomic int users;
+    pthread_t caller;
+    int64_t busy; /* for how long the caller itself worked */
 } Team;
 
 static void drain(void *shared) {
@@ -53,11 +57,32 @@ static int useful_threads(int64_t threads, int64_t bytes) {
     return most < 1 || threads == 0 ? 1 : (int)(threads > most || threads < -most ? most : llabs(threads));
 }
 
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void drain_and_note(void *shared) {
+    Team *team = shared;
+    int64_t start = nanoseconds();
+    drain(team);
+    if (pthread_equal(pthread_self(), team->caller)) team->busy = nanoseconds() - start;
+}
+
+/* OpenMP waits for each of its threads, and so for a whole time slice if another process has that thread's core.
+ * After such a stall it is left alone for long enough that stalls take a small share of the time. */
 static int share_with_openmp(Team *team, int64_t threads) {
+    static _Atomic int64_t shunned_until;
     void (*parallel)(void (*)(void *), void *, unsigned, unsigned) = NULL;
-    if (threads < 0 && threads >= -4096 && !forked) *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
-    if (parallel) parallel(drain, team, -threads, 0); /* all of them, since a smaller team would end the others */
-    return parallel != NULL;
+    int64_t start = nanoseconds();
+    if (threads >= 0 || threads < -4096 || forked || start < shunned_until) return 0;
+    *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    if (!parallel) return 0;
+    parallel(drain_and_note, team, -threads, 0); /* all of them, since a smaller team would end the others */
+    int64_t end = nanoseconds(), stall = end - start - team->busy;
+    if (stall > STALL) shunned_until = end + 32 * stall;
+    return 1;
 }
 
 /* Runs work over [0, tasks), which writes `bytes` in all. */
@@ -68,7 +93,7 @@ static void share(Work work, void *job, int64_t tasks, int64_t threads, int64_t 
         work(job, 0, tasks);
         return;
     }
-    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1};
+    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1, pthread_self(), 0};
     if (!share_with_openmp(team, threads))
         for (int i = 1; i < count; i++) {
             pthread_t thread;
