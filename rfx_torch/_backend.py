@@ -184,6 +184,8 @@ class TorchBackend(Backend):
         if like.dtype in _STORAGE_ONLY:
             a, b = [_scalar(x, like).view(_INTEGERS[like.element_size()]) for x in (a, b)]
             return torch.where(condition, a, b).view(like.dtype)
+        if like.dtype == torch.bool and torch.compiler.is_exporting():  # onnxruntime cannot choose between bools
+            return (condition & _scalar(a, like)) | (~condition & _scalar(b, like))
         return torch.where(condition, _scalar(a, like), _scalar(b, like))
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
