@@ -65,12 +65,10 @@ def growth():
             rival.side, rival.result = name, lambda _: 0  # the results differ in size, so there is nothing to compare
             rivals.append(rival)
         times = race(rivals, np.asarray, 7)
-        parts = [
-            f"10x {name}: {times[name]['seconds'] / times['base']['seconds']:4.1f}x time, {held[name] / held['base']:4.1f}x memory"
-            f" (the result is {size[name] / size['base']:4.1f}x)"
-            for name in ("batch", "length")
-        ]
-        print(f"  {job:8}", "   ".join(parts), flush=True)
+        for name in ("batch", "length"):
+            time, memory = times[name]["seconds"] / times["base"]["seconds"], held[name] / held["base"]
+            result = size[name] / size["base"]
+            print(f"  {job:8} 10x {name:7} {time:4.1f}x time, {memory:4.1f}x memory, {result:4.1f}x result")
 
 
 def beyond_32_bits():

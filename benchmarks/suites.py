@@ -1,4 +1,4 @@
-"""Which cells run in which setting. Each suite has a process of its own, since threads and RFX_NATIVE are per process."""
+"""Which cells run in which setting. Each suite has its own process, since threads and RFX_NATIVE are per process."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

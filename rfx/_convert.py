@@ -34,6 +34,8 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
     first = value
     while isinstance(first, (list, tuple)) and first:
         first = first[0]
+    if isinstance(first, np.ma.MaskedArray):
+        take_in(op, first)  # this refuses it
     if (backend := backend_of(first)) is not None and backend.records_gradient(first):
         raise TypeError(f"{op}: a list of {backend.name} arrays would become NumPy, and lose its gradient. Stack them.")
     try:
@@ -44,7 +46,7 @@ def _array(op: str, value: Any, dtype: str | None = None) -> Raw:
         raise ValueError(f"{op}: the lists are not one block of numbers. For sequences, use from_list.") from error
     if host_backend() is not NUMPY:
         return array
-    if array.dtype.hasobject or isinstance(first, np.ma.MaskedArray) or (dtype and array.dtype.kind in "SU"):
+    if array.dtype.hasobject or (dtype and array.dtype.kind in "SU"):
         raise TypeError(f"{op}: the lists hold something other than plain numbers of 64 bits. Pass numbers.")
     return array if dtype is None else _narrowed(op, array, dtype)
 

@@ -345,15 +345,16 @@ static PyObject *move(PyObject *args, int packing) {
     b.count = 0;
     Py_buffer *result = hold(&b, result_, PyBUF_CONTIG), *source = hold(&b, source_, PyBUF_STRIDES);
     Py_buffer *runs = hold(&b, runs_, PyBUF_CONTIG_RO), *totals = hold(&b, totals_, PyBUF_CONTIG_RO);
-    Py_buffer *mask = hold(&b, mask_, PyBUF_CONTIG_RO), *fill = hold(&b, fill_, PyBUF_CONTIG_RO);
+    Py_buffer *mask = hold(&b, mask_, PyBUF_CONTIG_RO);
+    Py_buffer *fill = fill_ == Py_False ? NULL : hold(&b, fill_, PyBUF_CONTIG_RO);
     Move m;
     if (!describe(&m.source, source, axis)) return finish(&b, 0);
     m.width = packing ? m.source.width : size, m.extent = packing ? size : m.source.width;
     if (!holds_plan(runs, totals, mask, m.width)) return finish(&b, 0);
     int64_t lines = runs->len / sizeof(Run), groups = totals->len / 8;
-    m.zeroed = fill && fill->len == 0;
+    m.zeroed = fill_ == Py_False;
     int fits = result && m.source.lines == (packing ? lines : groups);
-    fits = fits && (m.zeroed || !fill || fill->len == source->itemsize);
+    fits = fits && (!fill || fill->len == source->itemsize);
     fits = fits && result->len == product(product(packing ? groups : lines, size), m.source.bytes);
     if (!require(fits, "the source, the result and the plan do not fit together") || !result->len)
         return finish(&b, 0);

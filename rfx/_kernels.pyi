@@ -36,7 +36,7 @@ def pad(
 ) -> int:
     """``[groups..., extent, row...] -> [lines, width, row]``, with the extent at ``axis``.
 
-    ``fill`` is one item, None for zeros, or empty if the result holds zeros already.
+    ``fill`` is one item, None for zeros, or False if the result holds zeros already.
     """
 
 def take(

@@ -122,7 +122,7 @@ class Runs:
     ) -> Raw:
         """Pack the lines along ``axis`` into ``extent`` rows per group, or pad the rows along it into lines."""
         zeroed = fill is None and not packing and math.prod(shape) * source.itemsize > _MAPPED_BYTES
-        result, fill = empty(backend, shape, source, zeroed), b"" if zeroed else fill
+        result, fill = empty(backend, shape, source, zeroed), False if zeroed else fill
         kernel, size = (kernels.pack, extent) if packing else (kernels.pad, self._width)
         kernel(result, source, axis, size, self._runs, self._totals, self._mask, fill, threads(backend, result))
         return result
