@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ._backend import Raw
-from ._dim import Dim, check_closed, check_dims, check_has, describe, extents, has_padding, volume, without
+from ._dim import Dim
+from ._dims import check_closed, check_dims, check_has, describe, extents, has_padding, volume, without
 from ._dtypes import FLOAT_MAX, INT_RANGE
 from ._place import Place, place
 from ._tensor import Tensor, check_tensor, make, take_in

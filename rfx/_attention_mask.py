@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ._convert import _array, _features
-from ._dim import Dim, check_dims, describe, full_dim, sized_dim
+from ._dim import Dim, full_dim, sized_dim
+from ._dims import check_dims, describe
 from ._pack import masked_select
 from ._place import place
 from ._reduce import reduce_sum

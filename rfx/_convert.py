@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ._backend import NUMPY, Array, Backend, Raw, backend_of, host_backend, unwrap
-from ._dim import MAX_RANK, Dim, check_dims, describe, full_dim, sized_dim
+from ._dim import Dim, full_dim, sized_dim
+from ._dims import MAX_RANK, check_dims, describe
 from ._dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from ._elementwise import cast
 from ._numpy_backend import exact_array, numpy_dtype

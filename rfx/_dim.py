@@ -9,18 +9,15 @@ caller passes an axis number or a padding mask, and none can pass the wrong one.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._backend import NUMPY, Array, Backend, Raw, Size, backend_named, backend_of, host_backend
-from ._dtypes import BITS, INT_RANGE
+from ._dtypes import INT_RANGE
 
 if TYPE_CHECKING:
     from ._tensor import Tensor
 
-MAX_RANK = 16
 MAX_EXTENT = 2**36
-MAX_BYTES = 2**38
 
 
 class _Scope(threading.local):
@@ -91,7 +88,7 @@ class Dim:
 
     def get_size_tensor(self) -> Tensor:
         """The size or sizes as a Tensor, for a static Dim too."""
-        check_not_captured("get_size_tensor", (self,))
+        _dims.check_not_captured("get_size_tensor", (self,))
         if self._size is not None:
             return self._size
         backend = host_backend() if self._backend is NUMPY else self._backend
@@ -99,7 +96,7 @@ class Dim:
 
     def get_dim_value(self) -> int:
         """The extent: the length of the raw axis. While a framework traces, this may be its symbol for an int."""
-        check_not_captured("get_dim_value", (self,))
+        _dims.check_not_captured("get_dim_value", (self,))
         return self._extent
 
     def __eq__(self, other: object) -> bool:
@@ -108,7 +105,7 @@ class Dim:
         if not isinstance(other, Dim):
             return False
         if self._scope != other._scope and scope.current is not None:
-            _check_comparable(self, other)
+            _dims.check_comparable(self, other)
         return (
             self._static
             and other._static
@@ -195,7 +192,7 @@ def _set_sizes(dim: Dim, op: str, size: Tensor, name: str | None, capacity: Size
         capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
         if size._backend is NUMPY and symbolic is not NUMPY:
             size = _place.Place(symbolic, None).bring(size)
-    values = (size.copy_masked(0) if has_padding(size._dims) else size)._view()
+    values = (size.copy_masked(0) if _dims.has_padding(size._dims) else size)._view()
     if values is None:
         extent = _check_unread_sizes(op, size, name, capacity)
     else:
@@ -226,7 +223,7 @@ def _check_unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size 
     """Check sizes that are traced or on a device, and return the extent. Only a missing capacity reads a value."""
     at = _place.place(op, [size])
     backend = at.backend
-    values = backend.reshape(at.masked(at.int64(size), size._dims, 0), [volume(size._dims)])
+    values = backend.reshape(at.masked(at.int64(size), size._dims, 0), [_dims.volume(size._dims)])
     limit = MAX_EXTENT if capacity is None else capacity
     backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
     if capacity is not None:
@@ -264,141 +261,4 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
     return value, NUMPY
 
 
-def check_dims(op: str, dims: Dim | Iterable[Dim]) -> tuple[Dim, ...]:
-    """An ordered list of Dims as a tuple, if no Dim and no name occurs twice."""
-    if not isinstance(dims, (list, tuple)):
-        if isinstance(dims, Dim):
-            return (dims,)
-        if isinstance(dims, (set, frozenset, str)) or not isinstance(dims, Iterable):
-            raise TypeError(f"{op}: expected a Dim or an ordered list of Dims, got {dims!r}.")
-    dims = tuple(dims)
-    if len(dims) > MAX_RANK:
-        raise ValueError(f"{op}: {len(dims)} Dims are more than the limit of {MAX_RANK}. Merge some with merge_dims.")
-    for i, dim in enumerate(dims):
-        if not isinstance(dim, Dim):
-            raise TypeError(f"{op}: expected a Dim, got {dim!r}. Axes are named by Dims, as in x.dim('time').")
-        for other in dims[:i]:
-            if other is dim or (other._name == dim._name and dim._name is not None):
-                raise _twice(op, other, dim)
-    return dims
-
-
-def _twice(op: str, a: Dim, b: Dim) -> ValueError:
-    if a == b:
-        return ValueError(f"{op}: the Dim {describe([a])} occurs twice. Give each axis its own Dim.")
-    return ValueError(
-        f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. "
-        "If they are the same axis, or one needs another name, use rfx.replace_dim."
-    )
-
-
-def check_not_captured(op: str, dims: Iterable[Dim]) -> None:
-    """A graph would keep the sizes of a dynamic Dim from outside as constants."""
-    if scope.current is not None:
-        for dim in dims:
-            if not dim._static and dim._scope != scope.current:
-                raise ValueError(
-                    f"{op}: the dynamic Dim {dim._name!r} is captured from outside the compiled function. Pass it as "
-                    "an argument (alone, or in a Tensor, tuple, list, dict or dataclass), or take it from one: x.dim()."
-                )
-
-
-def _check_comparable(a: Dim, b: Dim) -> None:
-    """Inside a compiled function the arguments' Dims are stand-ins, which equal no Dim from outside by identity."""
-    check_not_captured("Dim", (a, b))
-    if a._static and b._static and a._name is None and b._name is None and a._extent == b._extent:
-        raise ValueError(
-            f"Dim: the unnamed Dim {describe([a])} is captured from outside the compiled function, where it cannot be "
-            "told from an argument's. Give it a name, or pass it as an argument."
-        )
-
-
-def check_closed(op: str, dims: Sequence[Dim]) -> None:
-    """A Tensor that has a Dim also has the Dims on which its sizes depend."""
-    for dim in dims:
-        for dep in dim._deps:
-            if dep not in dims:
-                raise ValueError(
-                    f"{op}: the sizes of {describe([dim])} depend on {describe([dep])}, which is not among the "
-                    f"resulting Dims {describe(dims)}. Keep both or neither."
-                )
-
-
-def check_has(op: str, what: str, dims: Sequence[Dim], wanted: Sequence[Dim]) -> None:
-    for dim in wanted:
-        if dim not in dims:
-            namesake = dim._name is not None and dim._name in [other._name for other in dims]
-            remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else "Pass one of its Dims."
-            raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
-
-
-def check_volume(op: str, dims: Sequence[Dim], dtype: str) -> None:
-    """Refuse a result that no machine holds, before it is allocated."""
-    size = volume(dims)
-    if isinstance(size, int) and host_backend().decide(size * (BITS.get(dtype, 8) // 8) > MAX_BYTES):
-        raise ValueError(
-            f"{op}: a result over {describe(dims)} would take more than {MAX_BYTES >> 30} GiB. "
-            "Check the lengths and capacities."
-        )
-
-
-def describe(dims: Iterable[Dim]) -> str:
-    """Dims as errors show them, without reading a value: ``(batch=2, time<=3)``."""
-    parts = []
-    for dim in dims:
-        extent = dim._extent if isinstance(dim._extent, int) else "?"
-        parts.append(f"{dim._name or '_'}{'<=' if dim._padded else '='}{extent}")
-    return f"({', '.join(parts)})"
-
-
-def fresh_name(name: str, dims: Iterable[Dim]) -> str:
-    taken = [dim._name for dim in dims]
-    candidate, count = name, 1
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}{count}"
-    return candidate
-
-
-def has_padding(dims: Iterable[Dim]) -> bool:
-    for dim in dims:
-        if dim._padded:
-            return True
-    return False
-
-
-def depends_on(dim: Dim, dims: Sequence[Dim]) -> bool:
-    return any(dep in dims for dep in dim._deps)
-
-
-def extents(dims: Iterable[Dim]) -> list[Size]:
-    return [dim._extent for dim in dims]
-
-
-def volume(dims: Iterable[Dim]) -> Size:
-    size = 1
-    for dim in dims:
-        size = size * dim._extent
-    return size
-
-
-def union(*groups: Iterable[Dim]) -> tuple[Dim, ...]:
-    """The Dims of all groups, in the order of their first appearance."""
-    result: list[Dim] = []
-    for group in groups:
-        for dim in group:
-            if dim not in result:
-                result.append(dim)
-    return tuple(result)
-
-
-def without(dims: Iterable[Dim], removed: Sequence[Dim]) -> tuple[Dim, ...]:
-    return tuple([dim for dim in dims if dim not in removed])
-
-
-def outer_first(dims: Sequence[Dim]) -> tuple[Dim, ...]:
-    """The Dims and all that their sizes depend on, each after those that it depends on."""
-    return union(*[(*outer_first(dim._deps), dim) for dim in dims])
-
-
-from . import _display, _place, _stored, _tensor  # noqa: E402  (a Dim's sizes are a Tensor, which has Dims)
+from . import _dims, _display, _place, _stored, _tensor  # noqa: E402  (a Dim's sizes are a Tensor, which has Dims)

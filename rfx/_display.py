@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ._backend import Array
-from ._dim import Dim, describe, outer_first
+from ._dim import Dim
+from ._dims import describe, outer_first
 from ._dtypes import BITS, FLOAT, KINDS
 from ._tensor import Tensor
 

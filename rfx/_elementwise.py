@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._backend import NUMPY, Backend, Number, Raw, backend_named, backend_of, host_backend, unwrap
-from ._dim import Dim, check_dims, check_volume, describe, union
+from ._dim import Dim
+from ._dims import check_dims, check_volume, describe, union
 from ._dtypes import (
     BITS,
     BOOL,

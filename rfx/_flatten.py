@@ -17,7 +17,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._backend import NUMPY, Backend, Raw
-from ._dim import Dim, check_not_captured, full_dim, scope, sized_dim, static_dim, trusted_dim
+from ._dim import Dim, full_dim, scope, sized_dim, static_dim, trusted_dim
+from ._dims import check_not_captured
 from ._packing import Packing
 from ._place import mixed
 from ._plan import Plan
@@ -67,7 +68,7 @@ class Flat:
             plan = value._plan
             mask = self._node(plan.selected()) if plan._masked else None
             parts = [self._node(dim) for dim in (plan.dim, *plan.dims)]
-            return "packing", plan._dense, (mask or self._other(None), *parts)
+            return "packing", plan.tight, (mask or self._other(None), *parts)
         if isinstance(value, (tuple, list)):
             return self._nest("fields" if hasattr(value, "_fields") else "items", type(value), value)
         if hasattr(type(value), "__dataclass_fields__"):
@@ -211,7 +212,7 @@ class Rebuilt:
             return defaultdict(what[2], entries) if what[0] is defaultdict else what[0](entries)
         packing = object.__new__(Packing)
         packing._plan = plan = Plan("Packing", values[2:], values[0])
-        plan.dim, plan._dense = values[1], what
+        plan.dim, plan.tight = values[1], what
         packing._complete()
         return packing
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from . import _native, _shortcuts
 from ._backend import NUMPY, Number, Raw
-from ._dim import Dim, check_dims, check_has, check_volume, describe, extents, union, volume, without
+from ._dim import Dim
+from ._dims import check_dims, check_has, check_volume, describe, extents, union, volume, without
 from ._dtypes import INT_RANGE, as_number
 from ._elementwise import as_operand
 from ._mover import Mover, Source, called, entries_of, same_kind

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ._dim import Dim, outer_first, without
+from ._dim import Dim
+from ._dims import outer_first, without
 from ._display import Values, has_values, header
 from ._tensor import Tensor
 

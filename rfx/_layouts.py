@@ -13,19 +13,8 @@ import numpy as np
 
 from ._backend import Array, Backend, Raw, Size
 from ._convert import _features
-from ._dim import (
-    Dim,
-    check_closed,
-    check_dims,
-    describe,
-    extents,
-    full_dim,
-    outer_first,
-    sized_dim,
-    trusted_dim,
-    volume,
-    without,
-)
+from ._dim import Dim, full_dim, sized_dim, trusted_dim
+from ._dims import check_closed, check_dims, describe, extents, outer_first, volume, without
 from ._gather import gather
 from ._pack import pack_padded, pad_packed
 from ._place import HOST, Place, nearest, place

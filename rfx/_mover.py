@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._backend import Number
-from ._dim import Dim, depends_on, has_padding, sized_dim, without
+from ._dim import Dim, sized_dim
+from ._dims import depends_on, has_padding, without
 from ._place import place
 from ._rows import resize
 from ._tensor import Tensor, check_tensor, make

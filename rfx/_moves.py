@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from . import _native
 from ._backend import Number, Raw
-from ._dim import Dim, check_volume, extents, volume, without
+from ._dim import Dim
+from ._dims import check_volume, extents, volume, without
 from ._place import Place, place
 from ._plan import Plan
 from ._rows import FEW_HOLES, MANY_HOLES, NO_HOLES, take_positions
@@ -61,7 +62,7 @@ def _forward(plan: Plan, at: Place, x: Tensor, packing: bool, fill: Number | Non
 def _portably(plan: Plan, at: Place, x: Tensor, packing: bool, fill: Number | None) -> Raw:
     backend, (over, into) = at.backend, _sides(plan, packing)
     if packing:
-        holes = NO_HOLES if plan._dense and len(plan.groups) == 0 else FEW_HOLES
+        holes = NO_HOLES if plan.tight and len(plan.groups) == 0 else FEW_HOLES
         return take_positions(at, x, over, into, plan.at, plan.pack_index(), holes, fill)
     if plan.by_lengths and len(plan.groups) == 0 and not plan.dim._padded and at.like is None:
         rest = without(x._dims, over)

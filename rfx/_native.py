@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ._backend import NUMPY, Array, Backend, Number, Raw
-from ._dim import Dim, extents
+from ._dim import Dim
+from ._dims import extents
 from ._tensor import Tensor
 
 Layout = tuple[int, tuple[int, ...]]  # the axis along which rows move, and the shape

@@ -7,7 +7,8 @@ from typing import Any
 
 from . import _moves, _shortcuts
 from ._backend import Number
-from ._dim import Dim, check_dims, check_has, depends_on, describe, fresh_name, union, volume, without
+from ._dim import Dim
+from ._dims import check_dims, check_has, depends_on, describe, fresh_name, union, volume, without
 from ._elementwise import as_operand, where
 from ._mover import Mover, Source, called, entries_of, same_kind
 from ._place import HOST, fill_value, masked, nearest, place

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from . import _moves
 from ._backend import NUMPY, Number, Raw
-from ._dim import Dim, check_closed, check_dims, check_has, describe, extents, fresh_name, has_padding, volume, without
+from ._dim import Dim
+from ._dims import check_closed, check_dims, check_has, describe, extents, fresh_name, has_padding, volume, without
 from ._mover import Source, entries_of, same_kind
 from ._pack import pack_entries, packed_entries, pad_entries
 from ._place import place

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ._backend import NUMPY, Backend, Number, Raw, host_backend
-from ._dim import Dim, check_not_captured, extents, has_padding, outer_first, union, without
+from ._dim import Dim
+from ._dims import check_not_captured, extents, has_padding, outer_first, union, without
 from ._dtypes import as_number, fit, to_int64
 from ._tensor import Tensor, make
 

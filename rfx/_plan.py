@@ -14,21 +14,17 @@ import numpy as np
 
 from . import _native
 from ._backend import NUMPY, Raw, Size
-from ._dim import (
-    Dim,
-    as_size,
+from ._dim import Dim, as_size, check_shape_may_vary, full_dim, sized_dim
+from ._dims import (
     check_closed,
     check_dims,
     check_has,
-    check_shape_may_vary,
     check_volume,
     depends_on,
     describe,
     extents,
-    full_dim,
     has_padding,
     outer_first,
-    sized_dim,
     union,
     volume,
     without,
@@ -86,7 +82,7 @@ class Plan:
     """The selected positions of ``dims``. Once it has a packed Dim, from ``create_dim`` or ``use_dim``, it can move."""
 
     dim: Dim
-    _dense = False  # the Dim was made from the counts, so its extent is the largest of them
+    tight = False  # the Dim was made from the counts, so its extent is the largest of them
 
     def __init__(
         self, op: str, dims: Any, mask: Tensor | None, longest_first: bool = False, given: Sequence[Any] = ()
@@ -192,8 +188,8 @@ class Plan:
 
     def create_dim(self, name: str, capacity: Size | None) -> None:
         backend = self.at.backend
-        self._dense = capacity is None
-        dense = self._dense and len(self.groups) == 0
+        self.tight = capacity is None
+        dense = self.tight and len(self.groups) == 0
         if dense and self.runs is None:
             check_shape_may_vary(self.op, name, backend, self._selected)
         if not dense:
@@ -246,7 +242,7 @@ class Plan:
             backend, positions, rows = self.at.backend, volume(self.padded), self._shape[0] * self.dim._extent
             if self.runs is not None:
                 index = self.runs.index(True, self.dim._extent)
-            elif self._dense and self._starts is None and self.at.like is None:  # on a device, nonzero would wait again
+            elif self.tight and self._starts is None and self.at.like is None:  # on a device, nonzero would wait again
                 index = self._spread(backend.nonzero(backend.reshape(self._selected, [positions])))
             else:  # invert the other index; positions that are not selected go to one spare row
                 numbers = backend.arange(positions, self.at.like)

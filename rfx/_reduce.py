@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._backend import Backend, Number, Raw
-from ._dim import Dim, check_closed, check_dims, check_has, volume, without
+from ._dim import Dim
+from ._dims import check_closed, check_dims, check_has, volume, without
 from ._dtypes import (
     BOOL,
     COMPLEX,

@@ -8,7 +8,8 @@ import numpy as np
 
 from . import _native
 from ._backend import Backend, Number, Raw, Size
-from ._dim import Dim, extents, volume, without
+from ._dim import Dim
+from ._dims import extents, volume, without
 from ._place import Place
 from ._tensor import Tensor
 

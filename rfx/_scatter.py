@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ._backend import Number, Raw
-from ._dim import Dim, check_closed, check_dims, check_has, check_volume, extents, union, volume, without
+from ._dim import Dim
+from ._dims import check_closed, check_dims, check_has, check_volume, extents, union, volume, without
 from ._gather import as_integers, check_range, integers
 from ._place import Place, place
 from ._reduce import reduce_values

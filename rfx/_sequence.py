@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._backend import Raw, Size
-from ._dim import Dim, check_closed, check_dims, check_has, describe, fresh_name, full_dim, sized_dim, union, without
+from ._dim import Dim, full_dim, sized_dim
+from ._dims import check_closed, check_dims, check_has, describe, fresh_name, union, without
 from ._elementwise import Operand, as_operand, joint_dtype, prepare, tensors_of, where
 from ._gather import as_integers, integers, take_along
 from ._place import Place, fill_value, nearest, place

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ._backend import Number
-from ._dim import (
-    Dim,
+from ._dim import Dim, full_dim, trusted_dim
+from ._dims import (
     check_closed,
     check_dims,
     check_has,
@@ -15,10 +15,8 @@ from ._dim import (
     describe,
     extents,
     fresh_name,
-    full_dim,
     has_padding,
     outer_first,
-    trusted_dim,
     union,
     volume,
     without,

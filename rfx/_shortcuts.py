@@ -14,7 +14,8 @@ import numpy as np
 
 from . import _native
 from ._backend import NUMPY, Backend, Raw
-from ._dim import MAX_BYTES, MAX_RANK, Dim, full_dim, trusted_dim
+from ._dim import Dim, full_dim, trusted_dim
+from ._dims import MAX_BYTES, MAX_RANK
 from ._dtypes import KINDS, fit
 from ._native import Runs, adopt
 from ._tensor import Tensor, make

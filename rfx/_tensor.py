@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _dim
+from . import _dim, _dims
 from ._backend import NUMPY, Array, Backend, Number, Raw, backend_of, host_backend, unwrap
 from ._dtypes import dtype_name
 
@@ -54,11 +54,11 @@ class Tensor:
         sparse_dim: _dim.Dim | None = None,
         feature_dim: _dim.Dim | None = None,
     ) -> None:
-        dims = _dim.check_dims("Tensor", dims)
+        dims = _dims.check_dims("Tensor", dims)
         raw, backend = take_in("Tensor", raw_tensor)
         for dim in dims:
             if dim._deps:
-                _dim.check_closed("Tensor", dims)
+                _dims.check_closed("Tensor", dims)
             if dim._backend is not backend and dim._backend is not NUMPY:
                 raw, backend = _join(raw, backend, dim)
         if backend.tracing() or backend.shape(raw) != tuple([dim._extent for dim in dims]):
@@ -74,9 +74,9 @@ class Tensor:
         if dtype is not None and dtype != self._dtype and dtype_name("Tensor", dtype) != self._dtype:
             raise TypeError(f"Tensor: the array has dtype {self._dtype}, not {dtype}. convert_to_tensor casts it.")
         if sparse_dim is not None:
-            _dim.check_dims("Tensor", [sparse_dim])
+            _dims.check_dims("Tensor", [sparse_dim])
         if feature_dim is not None:
-            _dim.check_has("Tensor", "the Tensor", dims, _dim.check_dims("Tensor", [feature_dim]))
+            _dims.check_has("Tensor", "the Tensor", dims, _dims.check_dims("Tensor", [feature_dim]))
 
     @property
     def name(self) -> str | None:
@@ -116,7 +116,7 @@ class Tensor:
         for dim in self._dims:
             if dim._name == name:
                 return dim
-        raise ValueError(f"dim: the Tensor has the Dims {_dim.describe(self._dims)}, and none is named {name!r}.")
+        raise ValueError(f"dim: the Tensor has the Dims {_dims.describe(self._dims)}, and none is named {name!r}.")
 
     def to_raw(self, *dims: _dim.Dim) -> Raw:
         """The array with its axes in this order, or as it is if no Dims are given."""
@@ -135,11 +135,11 @@ class Tensor:
         return _display.to_list(self)
 
     def _transposed(self, op: str, dims: Iterable[_dim.Dim]) -> Tensor:
-        dims = _dim.check_dims(op, dims)
+        dims = _dims.check_dims(op, dims)
         if dims == self._dims:
             return self
-        _dim.check_has(op, "the Tensor", self._dims, dims)
-        _dim.check_has(op, "the new order", dims, self._dims)
+        _dims.check_has(op, "the Tensor", self._dims, dims)
+        _dims.check_has(op, "the new order", dims, self._dims)
         result = self._like(self._backend.transpose(self._raw, [self._dims.index(dim) for dim in dims]), dims)
         result._zeroed = self._zeroed
         return result
@@ -154,7 +154,7 @@ class Tensor:
 
     def _item(self, op: str) -> Any:
         if self._dims:
-            raise TypeError(f"{op}: the Tensor has the Dims {_dim.describe(self._dims)}. Reduce it to a scalar first.")
+            raise TypeError(f"{op}: the Tensor has the Dims {_dims.describe(self._dims)}. Reduce it to a scalar first.")
         return self.to_list()
 
     def __bool__(self) -> bool:
@@ -268,7 +268,7 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[_dim.Dim, ...]) -> Raw:
     shape = backend.shape(raw)
     if len(shape) != len(dims):
         raise ValueError(
-            f"Tensor: the array has {len(shape)} axes, but there are {len(dims)} Dims {_dim.describe(dims)}. "
+            f"Tensor: the array has {len(shape)} axes, but there are {len(dims)} Dims {_dims.describe(dims)}. "
             "Give one Dim per axis."
         )
     for axis, (size, dim) in enumerate(zip(shape, dims)):
@@ -284,7 +284,7 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[_dim.Dim, ...]) -> Raw:
             remedy = f"A Variable cannot be cut: give the Dim capacity={size}." if variable else "Check the lengths."
             raise ValueError(
                 f"Tensor: the Dim {dim._name!r} needs {dim._extent} positions, but axis {axis} of the array has "
-                f"{size} (its Dims are {_dim.describe(dims)}). {remedy}"
+                f"{size} (its Dims are {_dims.describe(dims)}). {remedy}"
             )
         if cut:
             raw = backend.narrow(raw, axis, dim._extent)

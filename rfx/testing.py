@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from ._backend import NUMPY, Backend, Raw, backend_named, backend_of
-from ._dim import Dim, describe, full_dim, has_padding, outer_first, trusted_dim, union, without
+from ._dim import Dim, full_dim, trusted_dim
+from ._dims import describe, has_padding, outer_first, union, without
 from ._dtypes import INT_RANGE, KINDS
 from ._place import Place
 from ._rows import resize
