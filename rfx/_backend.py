@@ -112,7 +112,7 @@ class Backend(ABC):
     # The defaults below suit a framework that is always eager, on the host, and without gradients.
 
     def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
-        """Clip to numbers with ``low <= high``, where no gradient is recorded."""
+        """Clip to numbers with ``low <= high``, without regard to the gradient."""
         raw = raw if low is None else self.elementwise("maximum", raw, low)
         return raw if high is None else self.elementwise("minimum", raw, high)
 

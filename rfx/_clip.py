@@ -40,9 +40,17 @@ def clip_by_value(
     low, high = _bound(clip_value_min, dtype), _bound(clip_value_max, dtype)
     if low is None and high is None:
         return x
-    if not (type(low) is Tensor or type(high) is Tensor or dtype in WORKING or backend.records_gradient(x._raw)):
-        raw = backend.clamp(x._raw, high if low is not None and high is not None and low > high else low, high)
-        return make(raw, x._dims, backend, dtype, x._name, x._sparse, x._feature)
+    if type(low) is not Tensor and type(high) is not Tensor and dtype not in WORKING:
+        start = high if low is not None and high is not None and low > high else low
+        if not backend.records_gradient(x._raw):
+            return make(backend.clamp(x._raw, start, high), x._dims, backend, dtype, x._name, x._sparse, x._feature)
+        if not backend.tracing():  # a framework's clamp is several times faster than where, but has another gradient
+            tests = [backend.elementwise(op, x._raw, v) for op, v in (("lt", low), ("gt", high)) if v is not None]
+            outside = tests[0] if len(tests) == 1 else backend.elementwise("or_", *tests)
+            raw = backend.linear(
+                x._raw, lambda raw: backend.clamp(raw, start, high), lambda grad: backend.where(outside, None, grad)
+            )
+            return x._like(raw, x._dims)
     tensors = tensors_of([x, low, high])
     dims = joint_dims(_OP, tensors, allow_broadcast_all_sources)
     at = place(_OP, tensors)

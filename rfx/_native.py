@@ -17,7 +17,7 @@ from ._tensor import Tensor
 
 Layout = tuple[int, tuple[int, ...]]  # the axis along which rows move, and the shape
 STRICT, CLIP, HOLES = range(3)  # what the take kernel does with an index that is out of range
-_MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system, whose pages are zero already
+MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system, whose pages are zero already
 _THREADED_BYTES = 1 << 21  # below this, asking the framework for its thread count is not worth the time
 
 
@@ -122,7 +122,7 @@ class Runs:
         self, backend: Backend, source: Raw, packing: bool, axis: int, shape: tuple[int, ...], extent: int, fill: Raw
     ) -> Raw:
         """Pack the lines along ``axis`` into ``extent`` rows per group, or pad the rows along it into lines."""
-        zeroed = fill is None and not packing and math.prod(shape) * source.itemsize > _MAPPED_BYTES
+        zeroed = fill is None and not packing and math.prod(shape) * source.itemsize > MAPPED_BYTES
         result, fill = empty(backend, shape, source, zeroed), False if zeroed else fill
         kernel, size = (kernels.pack, extent) if packing else (kernels.pad, self._width)
         kernel(result, source, axis, size, self._runs, self._totals, self._mask, fill, threads(backend, result))

@@ -159,7 +159,7 @@ class Plan:
         if chosen is not None:
             selected = selected & backend.reshape(at.expand(chosen, self.padded), self._shape)
         self._selected = selected
-        self._counts = None if lengths is None or chosen is not None else backend.clamp(lengths, 0, None)
+        self._counts = None if lengths is None or chosen is not None else backend.elementwise("maximum", lengths, 0)
 
     def _changed_lengths(self) -> ValueError:
         return ValueError(f"{self.op}: the lengths of {describe(self.dims)} changed in place. Make a new Dim for them.")

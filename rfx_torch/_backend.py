@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from rfx._backend import Array, Backend, Number, Raw, Size
 from rfx._dtypes import KINDS
+from rfx._native import MAPPED_BYTES
 from rfx._numpy_backend import numpy_dtype
 
 _DTYPES = {name: getattr(torch, name) for name in KINDS}
@@ -233,15 +234,21 @@ class TorchBackend(Backend):
     def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
         if not self._eager_on_host(rows):
             return self.take_rows(rows, index, True, fill)
-        return torch.cat([rows.new_full((1, rows.shape[1]), 0 if fill is None else fill), rows]).index_select(
-            0, index + 1
-        )
+        rows = torch.cat([rows.new_full((1, rows.shape[1]), 0 if fill is None else fill), rows])
+        return torch.index_select(rows, 0, index + 1, out=self._memory_for(len(index), rows))
+
+    def _memory_for(self, count: int, rows: Raw) -> Raw | None:
+        """NumPy asks for huge pages and torch does not, so a very large result of torch's is bound by page faults."""
+        if count * rows.shape[1] * rows.itemsize <= MAPPED_BYTES or self.records_gradient(rows):
+            return None
+        return torch.from_numpy(np.empty((count, rows.shape[1] * rows.itemsize), np.uint8)).view(rows.dtype)
 
     def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
         if not self._eager_on_host(rows) or not len(counts) or width * rows.shape[1] < _LONG_LINE:
             return None
         blank = rows.new_full((width, rows.shape[1]), 0 if fill is None else fill)
-        return torch.cat([part for line in rows.split(counts.tolist()) for part in (line, blank[line.shape[0] :])])
+        parts = [part for line in rows.split(counts.tolist()) for part in (line, blank[line.shape[0] :])]
+        return torch.cat(parts, out=self._memory_for(len(counts) * width, rows))
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         result = rows.new_full((size, rows.shape[1]), identity)

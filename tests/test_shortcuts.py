@@ -111,12 +111,13 @@ def test_strided_lengths_and_masks_take_the_general_path(array, monkeypatch):
     assert len(plans) == 1
 
 
-@pytest.mark.parametrize("mode", WITH_KERNELS[:3])
+@pytest.mark.parametrize("mode", [*WITH_KERNELS[:3], modes.Torch("torch-portable", kernels=False)])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_results_that_start_as_zeros_are_the_same(mode, shape, monkeypatch):
+def test_results_are_the_same_in_the_memory_that_very_large_ones_get(mode, shape, monkeypatch):
     inputs = batch(shape, "float32")
     expected = mode.run(every_move, inputs)
-    monkeypatch.setattr(rfx._native, "_MAPPED_BYTES", 0)
+    monkeypatch.setattr("rfx._native.MAPPED_BYTES", 0)
+    monkeypatch.setattr("rfx_torch._backend.MAPPED_BYTES", 0)
     for result, wanted in zip(mode.run(every_move, inputs), expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
 
