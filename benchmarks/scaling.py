@@ -47,10 +47,8 @@ def memory():
     print(f"  {'':28} [B,T,U,D] would be {frames.values.nbytes * 50 / 2**20:.2f} MiB")
 
 
-def growth():
-    """Every size is beyond the processor's cache, or the step out of it would be measured instead."""
-    print("Growth from text, 32 x 512 x 768: time, and peak memory")
-    batch, width, features = workloads.SHAPES["text"]
+def growth(batch, width, features):
+    print(f"Growth from {batch} x {width} x {features}")
     shapes = {"base": (batch, width), "batch": (10 * batch, width), "length": (batch, 10 * width)}
     cells = {
         name: Cell(workloads.make((*shape, features)), frameworks.on_numpy(), [Library()])
@@ -91,5 +89,6 @@ def beyond_32_bits():
 if __name__ == "__main__":
     rfx.show_config()
     memory()
-    growth()
+    growth(*workloads.SHAPES["text"])  # most results start below 32 MiB, where malloc reuses memory, and grow out of it
+    growth(96, 512, 768)  # all start above
     beyond_32_bits()

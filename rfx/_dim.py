@@ -21,7 +21,8 @@ MAX_EXTENT = 2**36
 
 
 class _Scope(threading.local):
-    current: str | None = None  # names the function that rfx_torch.compile or rfx_tf.function is running
+    def __init__(self) -> None:  # not a class attribute, which torch.compile 2.11 would read in place of this one
+        self.current: str | None = None  # names the function that rfx_torch.compile or rfx_tf.function is running
 
 
 scope = _Scope()

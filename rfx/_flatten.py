@@ -16,7 +16,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._backend import NUMPY, Backend, Raw
+from ._backend import NUMPY, Backend, Raw, backend_of
 from ._dim import Dim, full_dim, scope, sized_dim, static_dim, trusted_dim
 from ._dims import check_not_captured
 from ._packing import Packing
@@ -71,12 +71,12 @@ class Flat:
             return "packing", plan.tight, (mask or self._other(None), *parts)
         if isinstance(value, (tuple, list)):
             return self._nest("fields" if hasattr(value, "_fields") else "items", type(value), value)
-        if hasattr(type(value), "__dataclass_fields__"):
-            names = tuple([field.name for field in dataclasses.fields(value) if field.init])
-            return self._nest("keywords", (type(value), names), [getattr(value, name) for name in names])
         if type(value) in (dict, OrderedDict, defaultdict):
             factory = value.default_factory if type(value) is defaultdict else None
             return self._nest("dict", (type(value), tuple(value), factory), list(value.values()))
+        if backend_of(value) is None and hasattr(type(value), "__dataclass_fields__"):
+            names = tuple([field.name for field in dataclasses.fields(value) if field.init])
+            return self._nest("keywords", (type(value), names), [getattr(value, name) for name in names])
         return None
 
     def _nest(self, kind: str, what: Any, values: Sequence[Any]) -> Node | None:

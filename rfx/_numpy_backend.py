@@ -90,6 +90,9 @@ class NumpyBackend(Backend):
 
     @_quietly
     def elementwise(self, op: str, *operands: Raw) -> Raw:
+        dtype = (operands[0] if self.owns(operands[0]) else operands[1]).dtype
+        if dtype.isbuiltin != 1:  # some versions of ml_dtypes widen their floats when they meet a Python number
+            operands = tuple([np.asarray(operand, dtype) for operand in operands])
         return np.asarray((_FUNCTIONS.get(op) or getattr(operator, op))(*operands))
 
     def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
