@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ._backend import Raw
 from ._dim import Dim
-from ._dims import check_closed, check_dims, check_has, describe, extents, has_padding, volume, without
+from ._dims import check_closed, check_dims, check_has, depends_on, describe, extents, has_padding, volume, without
 from ._dtypes import FLOAT_MAX, INT_RANGE
 from ._place import Place, place
 from ._tensor import Tensor, check_tensor, make, take_in
@@ -56,10 +56,10 @@ def apply(
 
 def _repeat_a_valid_row(at: Place, raw: Raw, folded: tuple[Dim, ...], inner: tuple[Dim, ...]) -> Raw:
     """No constant is safe for every function: 0 breaks a logarithm, and its infinity makes a weight's gradient NaN."""
+    if any(depends_on(dim, inner) for dim in folded):
+        return at.masked(raw, folded + inner, None)
     backend, count = at.backend, volume(folded)
     rows = backend.reshape(raw, [count, volume(inner)])
-    if any(dep in inner for dim in folded for dep in dim._deps):
-        return at.masked(raw, folded + inner, None)
     valid = backend.reshape(at.expand(at.valid(folded), folded), [count, 1])
     first = backend.reduce(
         "min", backend.where(valid, backend.reshape(backend.arange(count, at.like), [count, 1]), 2**62), 0, 2**62

@@ -184,8 +184,7 @@ def take_or_zero(backend: Backend, source: Array, axis: int, index: Array, shape
 
 def add(backend: Backend, source: Array, index: Array, size: int) -> Array:
     """The gradient of ``take`` on a matrix of float32 or float64."""
-    result = backend.empty((size, source.shape[1]), source.dtype)
-    result.fill(0)
+    result = backend.empty((size, source.shape[1]), source.dtype, zeroed=True)
     kernels.add(
         result, np.require(source, requirements=["C", "A"]), np.ascontiguousarray(index), threads(backend, result)
     )

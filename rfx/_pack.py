@@ -110,7 +110,7 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     if quick is not None:
         return quick
     entries = packed_entries(op, source, in_dim)
-    plan = Plan(op, dims, _given(op, mask), False, [in_dim])
+    plan = Plan(op, dims, mask, False, [in_dim])
     plan.use_dim(in_dim, "the source")
     if isinstance(backup, Mapping):
         if not isinstance(source, Mapping) or any(key not in backup for key in entries):

@@ -48,7 +48,7 @@ def reduce_values(
         raw, start = _ordered(op, backend, mode, raw, dtype)
         return from_ordered(backend, combine(mode, mask(raw, start), start), dtype), dtype
     if mode == "sum":
-        result = dtype if kind(op, dtype) > INT or dtype == "uint64" else "int64"
+        result = _sum_dtype(op, dtype)
         raw = combine("sum", mask(backend.cast(raw, accumulator(op, dtype)), 0), 0)
         return backend.cast(raw, result), result
     result = _float_dtype(op, dtype, mode == "mean")
@@ -70,6 +70,10 @@ def _ordered(op: str, backend: Backend, mode: str, raw: Raw, dtype: str) -> tupl
         raise TypeError(f"{op}: {dtype} values have no order. Reduce their abs.")
     raw, working = to_ordered(backend, raw, dtype)
     return raw, int(mode == "min") if dtype == "bool" else identity(mode, working if dtype == "uint64" else dtype)
+
+
+def _sum_dtype(op: str, dtype: str) -> str:
+    return dtype if kind(op, dtype) > INT or dtype == "uint64" else "int64"
 
 
 def _float_dtype(op: str, dtype: str, complex_too: bool) -> str:
@@ -236,7 +240,7 @@ def cumsum(x: Tensor, *, spatial_dim: Dim) -> Tensor:
     op = "cumsum"
     _axes(op, x, [spatial_dim])
     at = place(op, [x])
-    dtype = x._dtype if kind(op, x._dtype) > INT or x._dtype == "uint64" else "int64"
+    dtype = _sum_dtype(op, x._dtype)
     raw = at.masked(at.backend.cast(at.raw(x), accumulator(op, x._dtype)), x._dims, None)
     raw = at.backend.cast(at.backend.cumsum(raw, x._dims.index(spatial_dim)), dtype)
     return make(raw, x._dims, at.backend, dtype, None, None, x._feature)

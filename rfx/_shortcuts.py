@@ -150,9 +150,9 @@ def flatten_batch(x: Any, dims: Any, mask: Any, name: str) -> Any:
 
 def select(x: Any, dims: Any, mask: Tensor | None, name: str) -> Any:
     engine, memory = _engine(x)
-    if engine is None or (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
+    if engine is None or (engine is not _native and x._backend.fixed_shapes(memory) is not None):
         return None
-    if engine is not _native and x._backend.fixed_shapes(memory) is not None:
+    if (plan := _plan(engine, x._backend, memory, dims, mask)) is None:
         return None
     runs, padded, kept = plan
     backend, count, gradient = x._backend, len(padded), x._backend.records_gradient(x._raw)
