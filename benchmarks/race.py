@@ -1,6 +1,7 @@
-"""Times rivals side by side: in one process, in shuffled order, after checking that their results are equal."""
+"""Times rivals side by side: in one process, in shuffled order, after checking that their results agree."""
 
 import gc
+import math
 import random
 import statistics
 import time
@@ -12,6 +13,7 @@ import numpy as np
 
 SLOT = 0.01  # seconds for which one rival runs before the next takes over
 HOPELESS = 2.5  # an idiom this much slower than the best in two rounds is not timed again
+FEWEST = 3  # rounds that run however long they take
 
 
 @dataclass
@@ -20,7 +22,8 @@ class Rival:
     name: str
     call: Callable[..., Any]
     fresh: Callable[[], tuple] = tuple  # makes new arguments for each call, outside the timing
-    result: Callable[[Any], Any] = lambda value: value  # the raw array in what the call returns
+    result: Callable[[Any], Any] = lambda value: value  # the raw array in what the call returns, or a list of NumPy's
+    tolerance: float = 0  # how far a result may be off, as a share of its largest value
 
 
 def _slot(rival: Rival, calls: int, wait: Callable[[], None]) -> float:
@@ -34,16 +37,33 @@ def _slot(rival: Rival, calls: int, wait: Callable[[], None]) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def race(rivals: list[Rival], to_numpy: Callable[[Any], np.ndarray], rounds: int, wait=lambda: None) -> dict:
-    """Each side's fastest rival and its median time, as ``{side: {"name": ..., "seconds": ...}}``."""
+def _agree(result: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    if result.shape != expected.shape or not tolerance:
+        return np.array_equal(result, expected)
+    return np.abs(result - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def check(rivals: list[Rival], to_numpy: Callable[[Any], np.ndarray]) -> None:
+    """Raises unless each rival's result agrees with the first one's."""
     expected = None
     for rival in rivals:
         if rival.side != "copy":
-            result = to_numpy(rival.result(rival.call(*rival.fresh())))
+            result = rival.result(rival.call(*rival.fresh()))
+            result = result if isinstance(result, list) else [to_numpy(result)]
             expected = result if expected is None else expected
-            if result.shape != expected.shape or not np.array_equal(result, expected):
+            if not all(_agree(*pair, rival.tolerance) for pair in zip(result, expected, strict=True)):
                 raise AssertionError(f"{rival.side} ({rival.name}) differs from {rivals[0].side} ({rivals[0].name})")
-    expected = result = None
+
+
+def race(
+    rivals: list[Rival], to_numpy: Callable[[Any], np.ndarray], rounds: int, wait=lambda: None, patience=math.inf
+) -> dict:
+    """Each side's fastest rival and its median time, as ``{side: {"name": ..., "seconds": ...}}``.
+
+    After ``patience`` seconds, no round starts but the first few.
+    """
+    check(rivals, to_numpy)
+    deadline = time.perf_counter() + patience
     rng, times, running = random.Random(0), {id(rival): [] for rival in rivals}, list(rivals)
     gc.collect()
     gc.disable()
@@ -57,6 +77,8 @@ def race(rivals: list[Rival], to_numpy: Callable[[Any], np.ndarray], rounds: int
             if done == 2:
                 best = {r.side: min(min(times[id(o)]) for o in rivals if o.side == r.side) for r in rivals}
                 running = [r for r in running if min(times[id(r)]) < HOPELESS * best[r.side]]
+            if done >= FEWEST and time.perf_counter() > deadline:
+                break
     finally:
         gc.enable()
     medians = sorted(((statistics.median(times[id(r)]), r.side, r.name) for r in running), reverse=True)
