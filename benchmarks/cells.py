@@ -15,7 +15,7 @@ from .workloads import Workload
 
 FORWARD = ("pack", "pad", "select", "scatter", "gather")
 LAYOUTS = ("select all", "scatter all", "time-major", "nested")
-ELEMENTWISE = ("clip", "add", "multiply", "clip + grad", "add + grad", "multiply + grad", "wrap")
+ELEMENTWISE = ("clip", "add", "multiply", "add + grad")
 
 
 @dataclass
@@ -26,7 +26,10 @@ class Framework:
     to_numpy: Callable[[Any], np.ndarray]
     copies: Callable[[Any], dict[str, Callable[[], Any]]]  # ways to copy an array's bytes into a warm buffer
     wait: Callable[[], None] = lambda: None
-    trace: Callable[[Callable, tuple], Callable] | None = None
+    trace: Callable[..., Callable] | None = None  # takes a function, its arguments and perhaps their shapes
+    everyday: ModuleType | None = None  # the idioms of the everyday calls
+    leaf: Callable[[Any], Any] = lambda raw: raw  # makes an array one whose gradient can be taken
+    backward: Callable[[Callable, list, Any], tuple] | None = None  # a function's result, and the leaves' gradients
 
 
 class Library:
@@ -211,7 +214,7 @@ class Cell:
         args = (self.x.unflatten(0, (-1, 4)), counts, self.lengths.view(-1, 4))
         return self._race(self.framework.idioms.PACK_NESTED, args, wrap, args, op)
 
-    def _elementwise(self, raw_op, op, gradient):
+    def _elementwise(self, raw_op, op, gradient=False):
         x, other = self.x.clone().requires_grad_(gradient), self.x.clone().requires_grad_(gradient)
 
         def fresh():
@@ -220,26 +223,13 @@ class Cell:
 
         return [Rival("rfx", "rfx", op, fresh, rfx.Tensor.to_raw), Rival("hand", "raw op", raw_op, lambda: (x, other))]
 
-    def _clip(self, gradient=False):
-        return self._elementwise(lambda a, b: a.clamp(-1, 1), lambda a, b: rfx.clip_by_value(a, -1, 1), gradient)
+    def _clip(self):
+        return self._elementwise(lambda a, b: a.clamp(-1, 1), lambda a, b: rfx.clip_by_value(a, -1, 1))
 
     def _add(self, gradient=False):
         return self._elementwise(lambda a, b: a + b, lambda a, b: a + b, gradient)
 
-    def _multiply(self, gradient=False):
-        return self._elementwise(lambda a, b: a * b, lambda a, b: a * b, gradient)
+    def _multiply(self):
+        return self._elementwise(lambda a, b: a * b, lambda a, b: a * b)
 
-    _clip_grad = functools.partialmethod(_clip, True)
     _add_grad = functools.partialmethod(_add, True)
-    _multiply_grad = functools.partialmethod(_multiply, True)
-
-    def _wrap(self):
-        """Two Dims and a Tensor, against a hand-written pack. Only the latter has a result to compare."""
-        rest, hand = self._dims(self.libraries[0], self.lengths)[2], [r for r in self._pack() if r.side == "hand"]
-
-        def wrap():
-            batch = rfx.Dim(self.shape[0], name="batch")
-            time = rfx.Dim(rfx.convert_to_tensor(self.lengths, dims=[batch]), name="time")
-            return rfx.convert_to_tensor(self.x, dims=[batch, time, *rest])
-
-        return [Rival("rfx", "rfx", wrap, result=lambda x: rfx.pack_padded(x, dims=x.dims[:2])[0].raw_tensor), *hand]

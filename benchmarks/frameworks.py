@@ -34,6 +34,7 @@ def on_torch(threads: int, device: str, dtype: str = "float32") -> Framework:
     import torch
 
     from . import idioms_torch
+    from .everyday import hand_torch
 
     torch.set_num_threads(threads)
 
@@ -46,32 +47,65 @@ def on_torch(threads: int, device: str, dtype: str = "float32") -> Framework:
         others = _host_copies(source.view(torch.uint8).numpy(), threads) if source.is_cpu else {}
         return {"copy_": lambda: warm.copy_(source), **others}
 
+    def backward(function, leaves, upstream):
+        result = function()
+        return result, *torch.autograd.grad(result, leaves, upstream)
+
     wait = (lambda: None) if device == "cpu" else torch.accelerator.synchronize
-    return Framework(idioms_torch, array, torch.tensor, lambda raw: raw.float().numpy(force=True), copies, wait)
+    return Framework(
+        idioms_torch,
+        array,
+        torch.tensor,
+        lambda raw: raw.float().numpy(force=True),
+        copies,
+        wait,
+        everyday=hand_torch,
+        leaf=torch.Tensor.requires_grad_,
+        backward=backward,
+    )
 
 
 def on_tf(threads: int, traced: bool) -> Framework:
     import tensorflow as tf
 
     from . import idioms_tf
+    from .everyday import hand_tf
 
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.get_logger().setLevel("ERROR")
 
-    def trace(function, args):
-        """A graph for any batch: only the features of the values, which come first, have a known size."""
+    def trace(function, args, shapes=None):
+        """A graph for any batch. Without ``shapes``, only the features of the first argument have a known size."""
 
         def spec(raw):
             features = raw is args[0] and raw.shape.rank > 1
             return tf.TensorSpec([None] * (raw.shape.rank - features) + [raw.shape[-1]] * features, raw.dtype)
 
-        specs = [spec(arg) if tf.is_tensor(arg) else arg for arg in args]
+        if shapes:
+            specs = [tf.TensorSpec(shape, arg.dtype) for shape, arg in zip(shapes, args)]
+        else:
+            specs = [spec(arg) if tf.is_tensor(arg) else arg for arg in args]
         return tf.function(lambda *given: function(*given), autograph=False).get_concrete_function(*specs)
 
     def copies(result):
         return _host_copies(result.numpy(), threads)
 
-    return Framework(idioms_tf, tf.constant, tf.constant, np.asarray, copies, trace=trace if traced else None)
+    def backward(function, leaves, upstream):
+        with tf.GradientTape() as tape:
+            tape.watch(leaves)
+            result = function()
+        return result, *map(tf.convert_to_tensor, tape.gradient(result, leaves, upstream))  # a gather's is sparse
+
+    return Framework(
+        idioms_tf,
+        tf.constant,
+        tf.constant,
+        np.asarray,
+        copies,
+        trace=trace if traced else None,
+        everyday=hand_tf,
+        backward=backward,
+    )
 
 
 class Returnn(Library):
