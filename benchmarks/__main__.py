@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .chart import draw
-from .runner import run_suite, summary
+from .report import FOOTNOTE, summary
+from .runner import run_suite
 from .suites import SUITES, cells_of
 
 
@@ -19,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for 'suite/workload/job'")
     parser.add_argument(
-        "--device", default="cpu", help="a torch device, such as cuda; only the torch1 and portable suites run there"
+        "--device", default="cpu", help="a torch device, such as cuda; only everyday, torch1 and portable run there"
     )
     parser.add_argument("--rounds", type=int, default=11, help="how often each rival is timed; the median counts")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
@@ -37,7 +38,9 @@ def main() -> None:
             results += process.submit(run_suite, name, cells, args.device, args.rounds, len(results), total).result()
     print("\nGeometric means")
     for name in chosen:
-        print(" ", summary(name, [cell for cell in results if cell["suite"] == name]))
+        for line in summary(name, [cell for cell in results if cell["suite"] == name]):
+            print(" ", line)
+    print(FOOTNOTE)
     wanted = ("numpy", "torch", "tensorflow", "tensorflow_cpu", "returnn")
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     setting = {"machine": platform.machine(), "cpus": os.cpu_count(), "device": args.device, **versions}

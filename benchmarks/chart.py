@@ -1,42 +1,62 @@
-"""Draws the main suites: rfx's speed against the best hand-written code, cell by cell."""
+"""Draws rfx's speed against the best hand-written code: the everyday calls, and the six ops beside them."""
 
-import statistics
 from pathlib import Path
 
-from .runner import ratio
+from .report import GROUPS, mean, ratio
 from .suites import SUITES
 from .workloads import SHAPES
 
-COLOURS = ("#9aa5b1", "#e69f00", "#009e73", "#0072b2")
+COLOURS = dict(zip(SHAPES, ("#9aa5b1", "#e69f00", "#009e73", "#0072b2")))
+SIX_OPS = ("torch1", "torch2", "tf")
+TICKS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100)
+
+
+def _title(name: str, cells: list[dict]) -> str:
+    if name in SIX_OPS:
+        return f"six ops, {SUITES[name].title}: {mean(cells):.1f}x"
+    groups = {title: [cell for cell in cells if cell["workload"] in group] for title, group in GROUPS.items()}
+    return f"{SUITES[name].title}\n" + ", ".join(f"{title}: {mean(own):.2f}x" for title, own in groups.items() if own)
+
+
+def _panel(axes, name: str, cells: list[dict], limits: tuple[float, float]) -> None:
+    jobs, workloads = SUITES[name].jobs, SUITES[name].workloads
+    height = 0.8 / len(workloads)
+    for i, workload in enumerate(workloads):
+        own = [cell for cell in cells if cell["workload"] == workload]
+        rows = [jobs.index(cell["job"]) + height * (i + 0.5) - 0.4 for cell in own]
+        axes.barh(rows, [ratio(cell, "hand") - 1 for cell in own], height, left=1, color=COLOURS[workload])
+    axes.set_title(_title(name, cells), fontsize=10)
+    axes.set_xscale("log")
+    axes.set_xticks(TICKS, [f"{tick:g}" for tick in TICKS])
+    axes.set_xlim(limits)
+    axes.minorticks_off()
+    axes.set_yticks(range(len(jobs)), jobs)
+    axes.set_ylim(len(jobs) - 0.5, -0.5)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(results: list[dict], path: Path) -> bool:
     """Returns whether there was anything to draw."""
-    names = [name for name in ("torch1", "torch2", "tf") if any(cell["suite"] == name for cell in results)]
-    if not names:
+    suites = {name: [cell for cell in results if cell["suite"] == name] for name in ("everyday", *SIX_OPS)}
+    suites = {name: cells for name, cells in suites.items() if cells}
+    if not suites:
         return False
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
 
-    jobs = SUITES["torch1"].jobs
-    figure = Figure(figsize=(1.6 + 3 * len(names), 3.4), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), sharex=True, sharey=True, squeeze=False)[0], names):
-        cells = [cell for cell in results if cell["suite"] == name]
-        for i, (workload, colour) in enumerate(zip(SHAPES, COLOURS)):
-            own = [cell for cell in cells if cell["workload"] == workload]
-            rows, widths = [jobs.index(c["job"]) + 0.2 * i - 0.3 for c in own], [ratio(c, "hand") - 1 for c in own]
-            axes.barh(rows, widths, 0.2, left=1, color=colour, label=workload if name == names[0] else None)
-        mean = statistics.geometric_mean([ratio(cell, "hand") for cell in cells])
-        axes.set_title(f"{SUITES[name].title}: {mean:.1f}x", fontsize=10)
-        axes.set_xscale("log")
-        axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"], minor=False)
-        axes.minorticks_off()
-        axes.set_yticks(range(len(jobs)), jobs)
-        axes.set_ylim(len(jobs) - 0.5, -0.5)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.spines[["top", "right"]].set_visible(False)
+    beside = [name for name in SIX_OPS if name in suites]
+    first = ["everyday"] if "everyday" in suites else []
+    mosaic = [[*first, name] for name in beside] or [first]
+    figure = Figure(figsize=(5.5 * len(mosaic[0]), 8.5 if first else 0.8 + 2.6 * len(beside)), layout="constrained")
+    ratios = [ratio(cell, "hand") for cells in suites.values() for cell in cells]
+    limits = (min(0.5, min(ratios) / 1.2), max(2, max(ratios) * 1.2))
+    for name, axes in figure.subplot_mosaic(mosaic).items():
+        _panel(axes, name, suites[name], limits)
     figure.supxlabel("times as fast as the best hand-written code (titles: geometric mean)", fontsize=10)
-    figure.legend(loc="outside upper center", ncols=len(SHAPES), frameon=False)
+    keys = [Patch(color=colour, label=workload) for workload, colour in COLOURS.items()]
+    figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "rfx"}):
         figure.savefig(path, metadata={"Date": None})
     return True

@@ -1,14 +1,36 @@
 """Which cells run in which setting. Each suite has its own process, since threads and RFX_NATIVE are per process."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import frameworks
-from .cells import ELEMENTWISE, FORWARD, LAYOUTS, Framework
+from . import frameworks, spellings, workloads
+from .cells import ELEMENTWISE, FORWARD, LAYOUTS, Cell, Framework, Library
+from .everyday import cells as everyday
+from .everyday import inputs
+from .race import Rival
 from .workloads import SHAPES
 
 BACKWARD = "pack + pad + backward"
 LARGE = ("speech", "text")
+
+
+def _op_rivals(workload, job, framework, peers):
+    return Cell(workloads.make(SHAPES[workload]), framework, [Library(), *peers]).rivals(job)
+
+
+@functools.lru_cache(1)
+def _inputs(workload):
+    return inputs.make(workloads.make(SHAPES[workload]))
+
+
+def _everyday_rivals(workload, job, framework, peers):
+    return everyday.rivals(job, _inputs(workload), framework)
+
+
+def _spelling_rivals(workload, job, framework, peers):
+    return spellings.rivals(job, workloads.make(SHAPES[workload]), framework)
 
 
 @dataclass
@@ -20,13 +42,32 @@ class Suite:
     native: bool = True
     peers: bool = False
     any_device: bool = False
+    rivals: Callable[[str, str, Framework, list[Library]], list[Rival]] = _op_rivals  # of a workload and a job
+    patience: float = math.inf  # seconds after which a slow cell makes do with fewer rounds
 
 
 def _torch(threads, dtype="float32"):
     return lambda device: frameworks.on_torch(threads, device, dtype)
 
 
+_everyday = functools.partial(Suite, rivals=_everyday_rivals, patience=1.5)
+
 SUITES = {
+    "everyday": _everyday(
+        "everyday calls, torch, one thread", _torch(1), everyday.EVERYDAY, ("tiny", *LARGE), any_device=True
+    ),
+    "everyday-tf": _everyday(
+        "everyday calls, TF eager, one thread", lambda _: frameworks.on_tf(1, False), everyday.EVERYDAY, ("speech",)
+    ),
+    "everyday-tf.function": _everyday(
+        "everyday calls inside tf.function, one thread",
+        lambda _: frameworks.on_tf(1, True),
+        everyday.EVERYDAY_IN_A_GRAPH,
+        ("speech",),
+    ),
+    "spellings": Suite(
+        "spellings, torch, one thread", _torch(1), spellings.SPELLINGS, ("tiny",), rivals=_spelling_rivals
+    ),
     "torch1": Suite("torch, one thread", _torch(1), (*FORWARD, BACKWARD), peers=True, any_device=True),
     "torch2": Suite("torch, two threads", _torch(2), (*FORWARD, BACKWARD), peers=True),
     "tf": Suite("TF eager, two threads", lambda _: frameworks.on_tf(2, False), FORWARD),
@@ -43,4 +84,4 @@ SUITES = {
 
 def cells_of(name: str) -> list[tuple[str, str]]:
     suite = SUITES[name]
-    return [(w, job) for w in suite.workloads for job in suite.jobs if job != "wrap" or w == "tiny"]
+    return [(w, job) for w in suite.workloads for job in suite.jobs]
