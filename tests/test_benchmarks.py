@@ -1,0 +1,52 @@
+"""The benchmarks' rivals compute the same thing. Nothing is timed."""
+
+import numpy as np
+import pytest
+
+from benchmarks import frameworks, spellings, workloads
+from benchmarks.everyday import cells, inputs
+from benchmarks.race import Rival, check
+
+TINY = workloads.make(workloads.SHAPES["tiny"])
+
+
+def on_torch():
+    import torch
+
+    return frameworks.on_torch(torch.get_num_threads(), "cpu")
+
+
+def on_tf(traced):
+    import tensorflow as tf
+
+    return frameworks.on_tf(tf.config.threading.get_intra_op_parallelism_threads(), traced)
+
+
+@pytest.mark.parametrize("padding", [8.0, -1e30])
+@pytest.mark.parametrize("job", cells.EVERYDAY)
+@pytest.mark.parametrize(
+    "make", [pytest.param(on_torch, id="torch"), pytest.param(lambda: on_tf(False), id="tf", marks=pytest.mark.tf)]
+)
+def test_everyday_idioms_agree_with_rfx_whatever_the_padding_holds(make, job, padding):
+    framework = make()
+    check(cells.rivals(job, inputs.make(TINY, padding), framework), framework.to_numpy)
+
+
+@pytest.mark.tf
+@pytest.mark.parametrize("job", cells.EVERYDAY_IN_A_GRAPH)
+def test_everyday_idioms_agree_with_rfx_in_a_graph(job):
+    framework = on_tf(True)
+    check(cells.rivals(job, inputs.make(TINY), framework), framework.to_numpy)
+
+
+@pytest.mark.parametrize("job", spellings.SPELLINGS)
+def test_spellings_agree(job):
+    framework = on_torch()
+    check(spellings.rivals(job, TINY, framework), framework.to_numpy)
+
+
+@pytest.mark.parametrize("wrong", [[1.0, 2.01], [1.0, np.nan], [[1.0, 2.0]]])
+def test_a_rival_with_another_result_is_refused(wrong):
+    rivals = [Rival("rfx", "rfx", lambda: (1.0, 2.0)), Rival("hand", "wrong", lambda: tuple(wrong), tolerance=1e-4)]
+    with pytest.raises(AssertionError, match="differs"):
+        check(rivals, np.asarray)
