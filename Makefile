@@ -10,7 +10,7 @@ PYTHON ?= python3
 VENV := .venv
 PY := $(VENV)/bin/python
 INSTALL := $(PY) -m pip install --disable-pip-version-check
-KERNELS := rfx/_kernels.abi3.so
+KERNELS := rfx/_engines/_kernels.abi3.so
 
 # The shell reads the path from the environment, so it may hold spaces, quotes and dollar signs.
 export DEMO_FILE := $(value FILE)
@@ -55,7 +55,7 @@ $(VENV)/.bench: setup.cfg $(VENV)/.frameworks
 	@touch $@
 
 # The install succeeds even if the kernels do not compile, so an old build must not be left to stand in for them.
-$(KERNELS): $(wildcard rfx/*.c rfx/*.h) setup.py setup.cfg $(VENV)/.frameworks
-	rm -f $@
+$(KERNELS): $(wildcard rfx/_engines/csrc/* rfx/_core/*.c) setup.py setup.cfg $(VENV)/.frameworks
+	rm -f rfx/*/*.so
 	$(INSTALL) --no-deps -e .
 	@test -f $@ || echo "The C kernels did not build, so rfx runs the portable way. To see why: $(INSTALL) -v -e ." >&2

@@ -1,24 +1,25 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
-from . import (
-    _dim,  # noqa: F401  (first, since Dim, Tensor and the modules behind their methods import each other)
-    data,
-    testing,
-)
-from ._apply import apply
-from ._attention_mask import from_attention_mask
-from ._backend import Backend, register_backend
-from ._clip import clip_by_value
-from ._convert import convert_to_tensor, from_list, from_padded
-from ._dim import Dim
-from ._elementwise import cast, combine, logical_not, maximum, minimum, where
-from ._gather import gather
-from ._native import show_config
-from ._pack import masked_scatter, masked_select, pack_padded, pad_packed
-from ._packing import Packing
-from ._reduce import (
+from . import _display, _html, _stored, data, testing
+from ._backends import Backend, register_backend
+from ._core import upward as _upward
+from ._core.dim import Dim
+from ._core.tensor import Tensor
+from ._core.tensor_dict import TensorDict
+from ._engines import native as _native
+from ._ops import elementwise as _elementwise
+from ._ops.apply import apply
+from ._ops.attention_mask import from_attention_mask
+from ._ops.clip import clip_by_value
+from ._ops.create import convert_to_tensor, from_list, from_padded
+from ._ops.elementwise import cast, combine, logical_not, maximum, minimum, where
+from ._ops.gather import gather
+from ._ops.pack import masked_scatter, masked_select, pack_padded, pad_packed
+from ._ops.packing import Packing
+from ._ops.reduce import (
     cumsum,
     log_softmax,
+    moments,
     reduce_all,
     reduce_any,
     reduce_argmax,
@@ -29,11 +30,9 @@ from ._reduce import (
     reduce_sum,
     softmax,
 )
-from ._scatter import scatter
-from ._sequence import concat, last, reverse_sequence, shift_left, shift_right, slice
-from ._shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
-from ._tensor import Tensor
-from ._tensor_dict import TensorDict
+from ._ops.scatter import scatter
+from ._ops.sequence import concat, last, reverse_sequence, shift_left, shift_right, slice
+from ._ops.shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
 
 __version__ = "0.1.0"
 
@@ -63,6 +62,7 @@ __all__ = [
     "maximum",
     "merge_dims",
     "minimum",
+    "moments",
     "pack_padded",
     "pad_packed",
     "range_over_dim",
@@ -88,6 +88,18 @@ __all__ = [
     "testing",
     "where",
 ]
+
+_upward.binary, _upward.unary = _elementwise.binary, _elementwise.unary
+_upward.to_list, _upward.header, _upward.to_html = _display.to_list, _display.header, _html.to_html
+_upward.tensor_repr, _upward.dim_with_sizes = _display.tensor_repr, _display.dim_with_sizes
+_upward.store_dim, _upward.store_tensor = _stored.store_dim, _stored.store_tensor
+_upward.store_tensor_dict = _stored.store_tensor_dict
+
+
+def show_config() -> None:
+    """Print rfx's version, and whether the native kernels work on eager CPU arrays."""
+    print(f"rfx {__version__}\nnative kernels: {_native.status}")
+
 
 # TensorFlow's AutoGraph rewrites every function that traced code calls, unless it has this mark. Rewriting rfx
 # would take seconds and gain nothing: it never branches on a value.

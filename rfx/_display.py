@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import Array
-from ._dim import Dim
-from ._dims import describe, outer_first
-from ._dtypes import BITS, FLOAT, KINDS
-from ._tensor import Tensor
+from ._backends import Array
+from ._backends.dtypes import BITS, FLOAT, KINDS
+from ._core.dim import Dim
+from ._core.structure import describe, outer_first
+from ._core.tensor import Tensor
 
 _SHOWN = 8  # a longer axis shows only its two ends
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ._dim import Dim
-from ._dims import outer_first, without
+from ._core.dim import Dim
+from ._core.structure import outer_first, without
+from ._core.tensor import Tensor
 from ._display import Values, has_values, header
-from ._tensor import Tensor
 
 _ROWS, _COLUMNS, _CHARACTERS = 12, 24, 10
 _CELL = "padding:1px 5px;text-align:right;border:1px solid #8884;"

@@ -5,14 +5,12 @@ Users' pickles name ``rfx._stored.load``, so it never moves, and it reads every 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ._backend import NUMPY
-from ._dim import Dim, full_dim
-from ._tensor import Tensor
-
-if TYPE_CHECKING:
-    from ._tensor_dict import TensorDict
+from ._backends import NUMPY
+from ._core.dim import Dim, full_dim
+from ._core.tensor import Tensor
+from ._core.tensor_dict import TensorDict
 
 _VERSION = 1
 
@@ -33,8 +31,6 @@ def store_tensor_dict(batch: TensorDict) -> tuple[Any, ...]:
 
 
 def load(version: int, kind: str, *fields: Any) -> Any:
-    from ._tensor_dict import TensorDict
-
     if version > _VERSION:
         raise ValueError(f"This pickle has format {version}, but this rfx reads up to {_VERSION}. Upgrade rfx.")
     if kind == "dim":

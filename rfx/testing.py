@@ -15,14 +15,15 @@ from typing import Any
 
 import numpy as np
 
-from ._backend import NUMPY, Backend, Raw, backend_named, backend_of
-from ._dim import Dim, full_dim, trusted_dim
-from ._dims import describe, has_padding, outer_first, union, without
-from ._dtypes import INT_RANGE, KINDS
-from ._place import Place
-from ._rows import resize
-from ._tensor import Tensor, make
-from ._tensor_dict import TensorDict
+from ._backends import NUMPY, Backend, Raw, backend_named, backend_of
+from ._backends.dtypes import INT_RANGE, KINDS
+from ._core.dim import Dim, full_dim, trusted_dim
+from ._core.placement import Place
+from ._core.rebuild import rebuilder
+from ._core.structure import describe, has_padding, outer_first, union, without
+from ._core.tensor import Tensor, make
+from ._core.tensor_dict import TensorDict
+from ._ops.carry import resize
 
 __all__ = ["assert_backends_agree", "assert_close", "assert_padding_invariant"]
 
@@ -285,27 +286,6 @@ def _batch_of(op: str, dims: Sequence[Dim], batch: Dim | None) -> Dim | None:
 # Other forms of the same inputs
 
 
-def _rebuilt(
-    tree: Any,
-    new_dim: Callable[[Dim, Tensor | None], Dim],
-    new_tensor: Callable[[Tensor, tuple[Dim, ...]], Tensor],
-) -> Any:
-    """Replace each Dim, given its new sizes, and each Tensor, given its new Dims. What was shared stays shared."""
-    known: dict[Dim, Dim] = {}
-
-    def visit(x: Any) -> Any:
-        if isinstance(x, Dim):
-            if x not in known:
-                known[x] = new_dim(x, visit(x._size))
-            return known[x]
-        if not isinstance(x, Tensor):
-            return x
-        y = new_tensor(x, tuple(map(visit, x._dims)))
-        return make(y._raw, y._dims, y._backend, x._dtype, x._name, visit(x._sparse), visit(x._feature))
-
-    return _map(visit, tree)
-
-
 def _on(backend: Backend, tree: Any) -> Any:
     def new_dim(dim: Dim, sizes: Tensor | None) -> Dim:
         if dim._static or (dim._backend is NUMPY and (sizes is None or sizes._dims == dim._deps)):
@@ -318,7 +298,7 @@ def _on(backend: Backend, tree: Any) -> Any:
         raw = x._raw if x._backend is backend else backend.convert(np.array(x._backend.to_numpy(x._raw)), None)
         return make(raw, dims, backend, x._dtype)
 
-    return _rebuilt(tree, new_dim, new_tensor)
+    return _map(rebuilder(new_dim, new_tensor), tree)
 
 
 def _resized(x: Tensor, raw: Raw, dims: tuple[Dim, ...]) -> Tensor:
@@ -343,7 +323,7 @@ def _poisoned(tree: Any, poison: str) -> Any:
         high = min(high, 2**63 - 1) if isinstance(high, int) else high
         return y.copy_masked((math.nan if high == math.inf else 1, high, low)[_POISONS.index(poison)])
 
-    return _rebuilt(tree, new_dim, new_tensor)
+    return _map(rebuilder(new_dim, new_tensor), tree)
 
 
 def _alone(tree: Any, batch: Dim | None, i: int) -> Any:
@@ -358,4 +338,4 @@ def _alone(tree: Any, batch: Dim | None, i: int) -> Any:
         index = tuple(slice(i, i + 1) if _is(dim, batch) else slice(None) for dim in x._dims)
         return _resized(x, x._raw[index] if index else x._raw, dims)
 
-    return _rebuilt(tree, new_dim, new_tensor)
+    return _map(rebuilder(new_dim, new_tensor), tree)

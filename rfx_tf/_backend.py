@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
 
-from rfx._backend import Array, Backend, Number, Raw, Size
-from rfx._numpy_backend import numpy_dtype
+from rfx._backends import Array, Backend, Number, Raw, Size
+from rfx._backends.on_numpy import numpy_dtype
+from rfx._backends.protocol import Saved
+
+from . import _hooks
 
 _MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
 _ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
@@ -86,11 +88,6 @@ def _gather(rows: Raw, index: Raw) -> Raw:
     return tf.gather(tf.squeeze(tf.expand_dims(rows, 0), 0), index)
 
 
-def _vectorizing() -> bool:
-    """Whether ``tape.jacobian`` or ``vectorized_map`` will rewrite this trace, which breaks the ops that skip holes."""
-    return not tf.executing_eagerly() and "loop_body" in tf.get_current_name_scope()
-
-
 class TensorFlowBackend(Backend):
     name = "tf"
 
@@ -112,7 +109,7 @@ class TensorFlowBackend(Backend):
     def view(self, raw: Raw) -> Array | None:
         if not tf.executing_eagerly() or self.on_device(raw) or raw.dtype == tf.string:
             return None
-        array = np.asarray((tf.convert_to_tensor(raw) if isinstance(raw, tf.Variable) else raw)._numpy())  # no copy
+        array = np.asarray(_hooks.memory(self.convert(raw, None)))
         return array if array.dtype.isbuiltin == 1 else array.view(f"uint{8 * array.itemsize}")
 
     def to_numpy(self, raw: Raw) -> Array:
@@ -230,7 +227,7 @@ class TensorFlowBackend(Backend):
             return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
-        simply = self.fixed_shapes(rows) or _vectorizing()
+        simply = self.fixed_shapes(rows) or _hooks.vectorizing()
         if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not simply:
             return self._take_or_zero(rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
@@ -272,7 +269,7 @@ class TensorFlowBackend(Backend):
         if (
             rows.dtype not in _RAGGED
             or self.fixed_shapes(rows)
-            or _vectorizing()
+            or _hooks.vectorizing()
             or tf.config.list_physical_devices("GPU")
         ):
             return None
@@ -318,7 +315,7 @@ class TensorFlowBackend(Backend):
         return int(raw) if tf.executing_eagerly() else tf.cast(raw, tf.int64)
 
     def fixed_shapes(self, raw: Raw) -> str | None:
-        return "XLA" if self.tracing() and tf.__internal__.get_enclosing_xla_context() is not None else None
+        return "XLA" if self.tracing() and _hooks.under_xla() else None
 
     def decide(self, condition: Any) -> bool | None:
         known = tf.get_static_value(condition) if tf.is_tensor(condition) else condition
@@ -328,7 +325,7 @@ class TensorFlowBackend(Backend):
         tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
 
     def gradients_enabled(self) -> bool:
-        return record.could_possibly_record() or not tf.executing_eagerly()  # a graph may be differentiated later
+        return _hooks.taping() or not tf.executing_eagerly()  # a graph may be differentiated later
 
     def records_gradient(self, raw: Raw) -> bool:
         return self.gradients_enabled() and (raw.dtype.is_floating or raw.dtype.is_complex)
@@ -337,6 +334,9 @@ class TensorFlowBackend(Backend):
         return tf.stop_gradient(raw)
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        if tf.executing_eagerly():
+            return self._nonlinear([raw], forward, lambda gradient, wanted: [adjoint(gradient)], "nothing")
+
         def with_gradient(raw: Raw) -> tuple[Raw, Callable[[Raw], Raw]]:
             return forward(raw), lambda gradient: adjoint(tf.convert_to_tensor(gradient))
 
@@ -357,6 +357,29 @@ class TensorFlowBackend(Backend):
             os.environ.get("TF_NUM_INTRAOP_THREADS", 0)
         )
         return chosen or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+
+    def _lends(self, arrays: Sequence[Raw]) -> bool:
+        if not tf.executing_eagerly():
+            return False
+        for raw in arrays:
+            if type(raw) is not np.ndarray and (self.on_device(raw) or raw.dtype is tf.string):
+                return False
+        return True
+
+    def _copy(self, raw: Raw) -> Raw:
+        return raw  # no tensor can be overwritten
+
+    def _nonlinear(
+        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+    ) -> Raw:
+        """What ``tf.custom_gradient`` does in eager mode, without its search for variables."""
+        raws = [self.convert(raw, None) for raw in raws]
+        with _hooks.stop_recording():
+            result = forward(*raws)
+            result = tf.identity(result) if any(result is raw for raw in raws) else result
+        saved, wanted = raws if saves == "operands" else [result] if saves == "result" else [], [True] * len(raws)
+        _hooks.record_operation("rfx", [result], raws, lambda g: adjoint(tf.convert_to_tensor(g), wanted, *saved))
+        return result
 
 
 TF = TensorFlowBackend()

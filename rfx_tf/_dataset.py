@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from rfx import TensorDict
-from rfx._backend import Raw
+from rfx._backends import Raw
+from rfx._core.tensor_dict import Withheld
 from rfx._display import header
-from rfx._flatten import Flat, Key, Rebuilt
-from rfx._tensor_dict import Withheld
+from rfx._interop.boundary import Flat, Key, Rebuilt
 from rfx.data import collate
 from rfx.data._stage import Reader, Stage
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from rfx._backend import Raw
-from rfx._dim import scope
-from rfx._flatten import Flat, Key, Rebuilt, call, static_shapes
+from rfx._backends import Raw
+from rfx._core.dim import scope
+from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
 
 from ._backend import TF
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from rfx import Dim, Tensor, _layouts
+from rfx import Dim, Tensor
+from rfx._interop import ragged as ragged_layouts
 
 from ._backend import TF
 
@@ -20,7 +21,7 @@ def to_ragged(x: Tensor) -> tf.RaggedTensor:
     >>> to_ragged(rfx.from_list([[1, 2], [], [3]]))
     <tf.RaggedTensor [[1, 2], [], [3]]>
     """
-    ragged, levels = _layouts.to_levels("to_ragged", x, TF, nested=True)
+    ragged, levels = ragged_layouts.to_levels("to_ragged", x, TF, nested=True)
     for count, lengths in reversed(levels):
         if len(getattr(lengths, "shape", ())):
             ragged = tf.RaggedTensor.from_row_lengths(ragged, lengths, validate=False)
@@ -52,4 +53,4 @@ def from_ragged(ragged: tf.RaggedTensor, *, dims: Sequence[Dim] | None = None) -
         else:
             levels.append(rows.uniform_row_length if rows.shape[1] is None else rows.shape[1])
         rows = rows.values
-    return _layouts.from_levels("from_ragged", rows, count, levels, dims)
+    return ragged_layouts.from_levels("from_ragged", rows, count, levels, dims)

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import operator
-import subprocess
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
-from rfx._backend import Array, Backend, Number, Raw, Size
-from rfx._dtypes import KINDS
-from rfx._native import MAPPED_BYTES
-from rfx._numpy_backend import numpy_dtype
+from rfx._backends import Array, Backend, Number, Raw, Size
+from rfx._backends.dtypes import KINDS
+from rfx._backends.on_numpy import numpy_dtype
+from rfx._backends.protocol import Saved
+from rfx._engines import native
+
+from . import _hooks
+from ._autograd import Cumsum, apply_linear, apply_nonlinear
+from ._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, transformed
 
 _DTYPES = {name: getattr(torch, name) for name in KINDS}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -32,45 +34,19 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS |= {"exp": torch.exp, "log": torch.log, "minimum": torch.minimum, "maximum": torch.maximum}
 _FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # unlike //, this has a gradient
-_IN_TRITON = {dtype for dtype in _NAMES if dtype not in _STORAGE_ONLY and not dtype.is_complex}
 _LONG_LINE = 4096  # elements; from here on, a slice per line costs less than an index per row
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
-_has_storage = torch._C._has_storage
-_jit_tracing = torch._C._is_tracing
-_transformed = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+_MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        ctx.adjoint = adjoint
-        result = forward(raw)
-        return result.detach() if result._is_view() else result  # such a view could not be changed in place later
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Raw) -> Any:
-        if gradient._is_zerotensor() or gradient.is_sparse:  # as sgn and a sparse embedding give: no rows in memory
-            gradient = gradient.to_dense().clone()
-        return ctx.adjoint(gradient), None, None
+def is_compiling() -> bool:
+    """Whether this thread compiles or exports. torch's own function of this name is true if any thread does."""
+    return is_dynamo_compiling() or (torch.compiler.is_compiling() and _hooks.recording_graph())
 
 
-# Function.apply first prepares for torch.func, which never gets here, and that takes longer than a small move.
-_apply_linear = super(torch.autograd.Function, _Linear).apply
-
-
-class _Cumsum(torch.autograd.Function):
-    """torch's own gradient branches on the array's size, which torch.compile may not know."""
-
-    @staticmethod
-    def forward(ctx: Any, raw: Raw, axis: int) -> Raw:
-        ctx.axis = axis
-        return raw.cumsum(axis)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Raw) -> Any:
-        return gradient.flip(ctx.axis).cumsum(ctx.axis).flip(ctx.axis), None
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting() and is_compiling()
 
 
 def _device(like: Raw) -> Any:
@@ -91,6 +67,7 @@ def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
 class TorchBackend(Backend):
     name = "torch"
     _openmp = torch.backends.openmp.is_available()
+    _exchanges = _EXCHANGES
 
     def owns(self, raw: object) -> bool:
         return isinstance(raw, torch.Tensor)
@@ -113,7 +90,7 @@ class TorchBackend(Backend):
             return None
 
     def lend(self, raw: Raw) -> Raw | None:
-        if type(raw) not in _PLAIN or not raw.is_cpu or raw.is_neg() or raw.is_conj() or not _has_storage(raw):
+        if type(raw) not in _PLAIN or not raw.is_cpu or raw.is_neg() or raw.is_conj() or not has_storage(raw):
             return None
         return raw if _EXCHANGES else self.view(raw)
 
@@ -125,11 +102,13 @@ class TorchBackend(Backend):
 
     def convert(self, raw: Raw, like: Raw) -> Raw:
         if not isinstance(raw, torch.Tensor):
-            raw = torch.as_tensor(raw) if torch.compiler.is_dynamo_compiling() else self._from_numpy(np.asarray(raw))
-        return raw if like is None or not raw.is_cpu else raw.to(like.device, non_blocking=True)
+            raw = torch.as_tensor(raw) if is_dynamo_compiling() else self._from_numpy(np.asarray(raw))
+        return raw if like is None or not raw.is_cpu else self.to_device(raw, like.device)
 
     def _from_numpy(self, array: Array) -> Raw:
-        if not array.flags.writeable or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        if not array.flags.carray and (
+            not array.flags.writeable or any(n < 0 or n % array.itemsize for n in array.strides)
+        ):
             array = array.copy()  # torch has no such views
         if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
             return torch.from_numpy(array)
@@ -185,7 +164,7 @@ class TorchBackend(Backend):
         if like.dtype in _STORAGE_ONLY:
             a, b = [_scalar(x, like).view(_INTEGERS[like.element_size()]) for x in (a, b)]
             return torch.where(condition, a, b).view(like.dtype)
-        if like.dtype == torch.bool and torch.compiler.is_exporting():  # onnxruntime cannot choose between bools
+        if like.dtype == torch.bool and _is_exporting():  # onnxruntime cannot choose between bools
             return (condition & _scalar(a, like)) | (~condition & _scalar(b, like))
         return torch.where(condition, _scalar(a, like), _scalar(b, like))
 
@@ -196,12 +175,12 @@ class TorchBackend(Backend):
         return raw.argmax(axis) if op == "argmax" else raw.amax(axis) if op == "max" else raw.amin(axis)
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
-        if raw.requires_grad and torch.compiler.is_dynamo_compiling() and not _transformed():
-            return _Cumsum.apply(raw, axis)
+        if raw.requires_grad and is_dynamo_compiling() and not transformed():
+            return Cumsum.apply(raw, axis)
         return raw.cumsum(axis)
 
     def argsort(self, raw: Raw) -> Raw:
-        if torch.compiler.is_exporting():  # ONNX has no stable sort, so make the keys distinct
+        if _is_exporting():  # ONNX has no stable sort, so make the keys distinct
             return (raw * raw.shape[0] + self.arange(raw.shape[0], raw)).argsort()
         return raw.argsort(stable=True)
 
@@ -216,12 +195,12 @@ class TorchBackend(Backend):
         if not holes:
             # An index made in inference mode cannot be saved for a backward pass.
             return rows.index_select(0, index.clone() if rows.requires_grad else index)
-        if torch.compiler.is_dynamo_compiling() and not _gradient_hidden():
+        if is_dynamo_compiling() and not _gradient_hidden():
             if rows.is_cpu:  # this makes inductor store the index, and not work it out again for every few columns
                 index = index.clamp(min=-1).as_strided(index.shape, [1])
             if fill is None and rows.is_floating_point() and not (rows.requires_grad or self.decide(rows.numel() == 0)):
                 # A masked load needs no spare row, so it fuses with what makes the rows. Its gradient does not compile.
-                return torch.ops.aten._unsafe_masked_index(rows, index[:, None] >= 0, [index, None], 0)
+                return _hooks.masked_index(rows, index[:, None] >= 0, [index, None], 0)
         taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
         if not self._eager_on_host(rows):
             return self.where(index[:, None] >= 0, taken, fill)
@@ -239,7 +218,7 @@ class TorchBackend(Backend):
 
     def _memory_for(self, count: int, rows: Raw) -> Raw | None:
         """NumPy asks for huge pages and torch does not, so a very large result of torch's is bound by page faults."""
-        if count * rows.shape[1] * rows.itemsize <= MAPPED_BYTES or self.records_gradient(rows):
+        if count * rows.shape[1] * rows.itemsize <= _MAPPED_BYTES or self.records_gradient(rows):
             return None
         return torch.from_numpy(np.empty((count, rows.shape[1] * rows.itemsize), np.uint8)).view(rows.dtype)
 
@@ -252,6 +231,8 @@ class TorchBackend(Backend):
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         result = rows.new_full((size, rows.shape[1]), identity)
+        if op == "sum" and rows.dtype == torch.float32 and rows.is_cpu:  # it adds one row after the other
+            return result.double().index_add(0, index, rows.double()).float()
         if op == "sum":
             return result.index_add(0, index, rows)
         return result.scatter_reduce(0, index[:, None].expand(rows.shape), rows, "amax" if op == "max" else "amin")
@@ -263,48 +244,52 @@ class TorchBackend(Backend):
         return not raw.is_cpu
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
-        return raw.to(device, non_blocking=raw.is_cpu)
+        """CUDA copies ordinary memory aside before the call returns, so that need not wait. Other devices do not."""
+        if not raw.is_cpu or torch.device(device).type != "cuda":
+            return raw.to(device)
+        if not self.tracing() and raw.is_pinned():  # it is read later, when its owner may have used it again
+            raw = torch.empty_like(raw, pin_memory=True).copy_(raw)
+        return raw.to(device, non_blocking=True)
 
     def pin_memory(self, raw: Raw) -> Raw:
         return raw.contiguous().pin_memory() if raw.is_cpu else raw
 
     def tracing(self) -> bool:
-        if is_compiling():
+        if is_dynamo_compiling():
             return True
-        if _jit_tracing():
+        if jit_tracing():
             raise RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
-        return _transformed() or _dispatch_modes() > 0 or forward_ad._current_level >= 0
+        return transformed() or dispatch_modes() > 0 or forward_mode()
 
     def size(self, raw: Raw) -> Size:
         size = raw.item()
         if is_compiling():
-            torch._check(size >= 0)
+            _hooks.check(size >= 0)
         return size
 
     def fixed_shapes(self, raw: Raw) -> str | None:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return None
-        while torch._C._functorch.is_functorch_wrapped_tensor(raw):
-            if torch._C._functorch.is_batchedtensor(raw):
-                return "vmap"
-            raw = torch._C._functorch.get_unwrapped(raw)
+        raw = _hooks.unwrapped(raw)
+        if raw is None:
+            return "vmap"
         if raw.is_cuda and torch.cuda.is_current_stream_capturing():
             return "a CUDA graph"
         return "the meta device" if raw.is_meta else None
 
     def decide(self, condition: Any) -> bool | None:
-        if not is_compiling() and type(condition) is bool:
+        if not is_dynamo_compiling() and type(condition) is bool:
             return condition
         return True if guard_or_false(condition) else None if guard_or_true(condition) else False
 
     def check(self, condition: Any, message: str) -> None:
         if not isinstance(condition, torch.Tensor):
-            torch._check(condition)
-        elif is_compiling() or not _under_vmap():
-            torch._assert_async(condition.all(), message)
+            _hooks.check(condition)
+        elif is_compiling() or not _hooks.under_vmap():
+            _hooks.assert_async(condition.all(), message)
 
     def at_most(self, counts: Raw, limit: Size) -> Raw:
-        if not torch.compiler.is_exporting():
+        if not _is_exporting():
             return counts
         return counts + counts.new_zeros(1).index_select(0, (counts > limit).sum()[None])  # ONNX does check an index
 
@@ -319,7 +304,7 @@ class TorchBackend(Backend):
         return raw.detach()
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        return _apply_linear(raw, forward, adjoint)
+        return apply_linear(raw, forward, adjoint)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
         raw = torch.from_numpy(array)
@@ -328,31 +313,26 @@ class TorchBackend(Backend):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def _device_kernels(self, raw: Raw) -> Any:
-        if type(raw) not in _PLAIN or not raw.is_cuda or raw.dtype not in _IN_TRITON or raw.is_neg():
-            return None
-        return _triton_kernels() if _has_storage(raw) and raw.get_device() == torch.cuda.current_device() else None
+    def _lends(self, arrays: Sequence[Raw]) -> bool:
+        if self.tracing() or native.kernels is None:
+            return False
+        return native.kernels.readable(arrays, _PLAIN) if _EXCHANGES else super()._lends(arrays)
 
+    def _copy(self, raw: Raw) -> Raw:
+        return raw.clone()
 
-@functools.cache
-def _triton_kernels() -> Any:
-    """None where Triton is missing or cannot run, as without a C compiler."""
-    try:
-        from . import _triton
+    def _takes_adjoints(self) -> bool:
+        # A mode that only watches, as one that counts does, must not change what a checkpoint saves.
+        return not (is_dynamo_compiling() or transformed() or forward_mode() or _hooks.recording_graph())
 
-        _triton.triton.runtime.driver.active.get_current_target()
-    except (ImportError, RuntimeError, OSError, subprocess.SubprocessError):
-        return None
-    return _triton
+    def _nonlinear(
+        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+    ) -> Raw:
+        return apply_nonlinear(forward, adjoint, saves, *raws)
 
 
 def _gradient_hidden() -> bool:
-    return _transformed() or torch.compiler.is_exporting()
-
-
-def _under_vmap() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+    return transformed() or _is_exporting()
 
 
 TORCH = TorchBackend()

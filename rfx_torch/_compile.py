@@ -12,17 +12,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._functorch.config
 
-from rfx._backend import Raw
-from rfx._dim import scope
-from rfx._flatten import Flat, Key, Rebuilt, call, static_shapes
+from rfx._backends import Raw
+from rfx._core.dim import scope
+from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
 
-from ._backend import TORCH
+from . import _hooks
+from ._backend import TORCH, is_compiling
 
 _OP = "rfx_torch.compile"
-# What maybe_mark_dynamic and mark_unbacked set on a tensor. torch has no call that takes them back.
-_DYNAMIC, _UNSEEN = "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"
 _CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
 
@@ -49,7 +47,7 @@ def compile(fn: Any = None, /, **options: Any) -> Any:
     graphs: dict[Key, _Graph] = {}
 
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return fn(*args, **kwargs)
         flat = Flat(_OP, TORCH, (*args, *kwargs.values()))
         key = flat.key, tuple(kwargs)
@@ -74,7 +72,7 @@ class _Graph:
             given = Rebuilt(TORCH, key, arrays, others)
             for raw, layout in zip(arrays, key[2]):  # all axes of one Dim get one symbol
                 for size, number in zip(raw.shape, layout[0]):
-                    torch._check(size == given.dims[number]._extent)
+                    _hooks.check(size == given.dims[number]._extent)
             flat = call(_OP, TORCH, fn, given, keywords)
             return flat.key, flat.arrays, flat.others
 
@@ -94,11 +92,11 @@ class _Graph:
             # torch compiles once for each pattern of zeros and ones, unless it is kept from looking at the extents.
             flat.arrays = [raw if raw.numel() else _with_plain_strides(raw) for raw in flat.arrays]
             try:
-                with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-                    return self._marked(self._whole, flat, _UNSEEN)
-            except torch._dynamo.exc.TorchDynamoException:  # the function has to look
+                with _hooks.compiling_backward_at_once():
+                    return self._marked(self._whole, flat, _hooks.UNSEEN)
+            except _hooks.dynamo_errors().TorchDynamoException:  # the function has to look
                 self._general = False
-        return self._marked(self._run, flat, _DYNAMIC)
+        return self._marked(self._run, flat, _hooks.DYNAMIC)
 
     def _marked(self, run: Callable[..., Any], flat: Flat, mark: str) -> Any:
         marked = []
@@ -115,7 +113,7 @@ class _Graph:
                 raw.__dict__.pop(mark, None)
 
     def _run(self, arrays: list[Raw], others: list[Any]) -> Any:
-        errors = torch._dynamo.exc
+        errors = _hooks.dynamo_errors()
         if self._pieces is None:
             try:
                 return self._whole(arrays, others)
@@ -126,7 +124,7 @@ class _Graph:
             if self._options.get("fullgraph"):
                 raise failure
             self._pieces, self._general = torch.compile(self._entry, **self._options), False
-        with torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True):
+        with _hooks.capturing_sizes():
             return self._pieces(arrays, others)
 
 
@@ -141,7 +139,7 @@ def _with_fewer_guards(options: dict[str, Any]) -> dict[str, Any]:
     if options.get("mode") is not None:  # it excludes settings, so spell it out
         if settings or options.get("backend") not in (None, "inductor"):
             return options
-        settings = torch._inductor.list_mode_options(options.pop("mode"), options.get("dynamic"))
+        settings = _hooks.mode_options(options.pop("mode"), options.get("dynamic"))
     return options | {"options": {"guard_filter_fn": _needed, **settings}}
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from rfx import Dim, Tensor, _layouts
+from rfx import Dim, Tensor
+from rfx._interop import ragged as ragged_layouts
 
 from ._backend import TORCH
 
@@ -21,7 +22,7 @@ def to_nested(x: Tensor) -> torch.Tensor:
     >>> [row.tolist() for row in to_nested(rfx.from_list([[1, 2], [], [3]])).unbind()]
     [[1, 2], [], [3]]
     """
-    rows, [(_, lengths)] = _layouts.to_levels("to_nested", x, TORCH, nested=False)
+    rows, [(_, lengths)] = ragged_layouts.to_levels("to_nested", x, TORCH, nested=False)
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
     # Without the longest length, torch pads to the total length, and its attention reads the offsets each time.
     shortest, longest = torch.stack(lengths.aminmax()).tolist() if len(lengths) else (0, 0)
@@ -48,9 +49,9 @@ def from_nested(nested: torch.Tensor, *, dims: Sequence[Dim] | None = None) -> T
     rows = nested.values().movedim(ragged - 1, 0)
     offsets, lengths = nested.offsets(), nested.lengths()  # type: ignore[attr-defined]
     if lengths is None and offsets[-1] - offsets[0] == len(rows):
-        return _layouts.from_levels(op, rows, len(offsets) - 1, [offsets.diff()], dims)
+        return ragged_layouts.from_levels(op, rows, len(offsets) - 1, [offsets.diff()], dims)
     lengths = offsets.diff() if lengths is None else lengths
-    return _layouts.from_spans(op, rows, offsets[: len(lengths)], lengths, dims)
+    return ragged_layouts.from_spans(op, rows, offsets[: len(lengths)], lengths, dims)
 
 
 def to_packed_sequence(x: Tensor) -> PackedSequence:
@@ -61,7 +62,7 @@ def to_packed_sequence(x: Tensor) -> PackedSequence:
     >>> to_packed_sequence(rfx.from_list([[1], [2, 3]])).data
     tensor([2, 1, 3])
     """
-    rows, counts, order = _layouts.to_time_major("to_packed_sequence", x, TORCH)
+    rows, counts, order = ragged_layouts.to_time_major("to_packed_sequence", x, TORCH)
     return PackedSequence(rows, torch.from_numpy(counts), TORCH.convert(order, rows))
 
 
@@ -76,7 +77,7 @@ def from_packed_sequence(packed: PackedSequence, *, dims: Sequence[Dim] | None =
     if not isinstance(packed, PackedSequence):
         raise TypeError(f"{op}: expected a PackedSequence, got {_kind(packed)}. An RNN returns it first of two.")
     counts, ranks = TORCH.to_numpy(packed.batch_sizes), packed.unsorted_indices
-    return _layouts.from_time_major(
+    return ragged_layouts.from_time_major(
         op, packed.data, counts, np.arange(counts[0]) if ranks is None else TORCH.to_numpy(ranks), dims
     )
 

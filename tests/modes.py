@@ -4,16 +4,30 @@ A new mode subclasses ``Torch`` or ``TensorFlow`` and overrides ``wrap``. A fram
 tests of one run where the other is missing.
 """
 
+import collections
 import contextlib
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from rfx import _native
-from rfx._numpy_backend import numpy_dtype
+from rfx._backends import backend_of
+from rfx._backends.on_numpy import numpy_dtype
+from rfx._engines import choice, native
 
 BACKENDS = ("numpy", "torch", "tf")
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch cannot take these from NumPy
+
+
+class Watched:
+    """The C kernels, with a count of the calls of each."""
+
+    def __init__(self, kernels):
+        self._kernels, self.calls = getattr(kernels, "_kernels", kernels), collections.Counter()
+
+    def __getattr__(self, name):
+        kernel = getattr(self._kernels, name)
+        return kernel if name == "readable" else lambda *arguments: self.calls.update([name]) or kernel(*arguments)
 
 
 class Mode:
@@ -51,12 +65,20 @@ class Mode:
 
     @contextlib.contextmanager
     def active(self):
-        kernels = _native.kernels
-        _native.kernels = kernels if self.kernels else None
-        try:
+        """Run on this mode's engine, and fail if it was another. ``kernel_calls`` then says what C did."""
+        watched = Watched(native._c)
+        switched = mock.patch.multiple(native, kernels=watched if self.kernels else None, _c=watched)
+        with switched, mock.patch.object(choice, "_natives", {}):
+            if not self.traced and self.device is None:
+                raw = self.array([1.0])
+                assert choice.choose(backend_of(raw), [raw]).name == self.engine
             yield
-        finally:
-            _native.kernels = kernels
+        self.kernel_calls = watched.calls
+        assert self.kernels or not watched.calls
+
+    @property
+    def engine(self):
+        return "native" if self.kernels else "portable"
 
     def run(self, fn, inputs):
         """Call a function that returns a sequence of raw arrays. Inputs and results are lists of NumPy arrays."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 import rfx
-from rfx._numpy_backend import numpy_dtype
+from rfx._backends.on_numpy import numpy_dtype
 from tests.modes import weights
 
 

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import assume, given, note, seed, settings
 from hypothesis import strategies as st
 
-from rfx._dtypes import KINDS
-from rfx._numpy_backend import numpy_dtype
+from rfx._backends.dtypes import KINDS
+from rfx._backends.on_numpy import numpy_dtype
 from tests import modes
 from tests.oracle import Axis, Ref, closure, key, positions
 
@@ -60,7 +60,7 @@ class Draw:
         return options[self.integer(0, len(options) - 1)]
 
     def order(self, items):
-        """The items, often in the order given, which is the one that the shortcuts take."""
+        """The items, often in the order given."""
         items = tuple(items)
         return items if len(items) < 2 or self.flag() else tuple(self.data.draw(st.permutations(items)))
 

@@ -63,7 +63,7 @@ def broken_links(page):
 def test_the_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"manual_{page.stem}")  # a real module, so that what a page defines can be pickled
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    monkeypatch.setattr(rfx._backend, "_registered", [])
+    monkeypatch.setattr(rfx._backends.registry, "_registered", [])
     monkeypatch.chdir(tmp_path)
     run_examples(page, vars(module))
 

@@ -69,7 +69,10 @@ def test_a_source_install_runs_the_first_example_on_the_kernels(kind, built, rep
 
 def test_the_wheel_runs_the_first_example_with_the_kernels_on_and_off(built, tmp_path):
     python = install(built["wheel"], tmp_path)
-    code = FIRST_EXAMPLE + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._kernels' in sys.modules)"
+    code = (
+        FIRST_EXAMPLE
+        + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._engines._kernels' in sys.modules)"
+    )
     assert python(code).endswith(f"rfx {rfx.__version__}\nnative kernels: on\nTrue\n")
     assert python(code, RFX_NATIVE="0").endswith("native kernels: off (RFX_NATIVE=0)\nFalse\n")
 
@@ -85,7 +88,11 @@ def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names, metadata = set(wheel.namelist()), wheel.read(f"{info}/METADATA").decode()
     assert {name.split("/")[0] for name in names} == {info, *packages}
-    assert names >= {"rfx/_kernels.abi3.so", *[f"{package}/py.typed" for package in packages]}
+    assert names >= {
+        "rfx/_engines/_kernels.abi3.so",
+        "rfx/_core/_pattern.abi3.so",
+        *[f"{package}/py.typed" for package in packages],
+    }
     assert re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", metadata, re.M) == ["numpy"]
     assert {"torch", "tf"} <= set(re.findall(r"^Provides-Extra: (\w+)", metadata, re.M))
 

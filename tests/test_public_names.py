@@ -12,7 +12,7 @@ MODULES = {
         convert_to_tensor from_attention_mask from_list from_padded range_over_dim sequence_mask
         clip_by_value gather masked_scatter masked_select pack_padded pad_packed
         cast combine logical_not maximum minimum where
-        reduce_all reduce_any reduce_argmax reduce_logsumexp reduce_max reduce_mean reduce_min reduce_sum
+        reduce_all reduce_any reduce_argmax reduce_logsumexp reduce_max reduce_mean reduce_min reduce_sum moments
         concat cumsum last log_softmax reverse_sequence scatter shift_left shift_right slice softmax
         apply merge_dims replace_dim split_dims
     """,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rfx._numpy_backend import exact_array
+from rfx._backends.on_numpy import exact_array
 
 from ._samples import Sample, describe, is_number, is_sequence
 

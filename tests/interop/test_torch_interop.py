@@ -21,7 +21,7 @@ def device(request):
 @pytest.fixture(params=["kernels", "portable"], autouse=True)
 def _kernels(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.setattr(rfx._native, "kernels", None)
+        monkeypatch.setattr(rfx._engines.native, "kernels", None)
 
 
 def sequences(lengths, features=(3,), device="cpu"):

@@ -1,0 +1,231 @@
+"""The protocol between rfx and a framework: functions on raw arrays, which never see a Dim."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+Raw = Any  # an array of some backend
+Size = Any  # an int, or the framework's symbol for one while it traces
+Number = bool | int | float | complex
+Array = np.ndarray[Any, Any]
+Saved = Literal["operands", "result", "nothing"]  # what a gradient is computed from
+
+
+class Backend(ABC):
+    """What rfx needs of a framework. Implement it, and pass an instance to :func:`register_backend`.
+
+    Dtypes are NumPy's names. A ``like`` argument is an array whose device to use, or None for the host. rfx has
+    checked, promoted and aligned all operands before it calls. It also uses ``+ - * < <= >= &`` on index arrays.
+    """
+
+    name: str
+    _index = "int64"  # the dtype of indices, positions and counts
+    _openmp = False  # the framework's own ops run on OpenMP's threads
+    _exchanges = False  # the C kernels read and make its arrays as they are, without `lend` and `adopt`
+
+    @abstractmethod
+    def owns(self, raw: object) -> bool:
+        """Whether ``raw`` is an array of this backend."""
+
+    @abstractmethod
+    def shape(self, raw: Raw) -> tuple[Size, ...]: ...
+
+    @abstractmethod
+    def dtype(self, raw: Raw) -> str: ...
+
+    @abstractmethod
+    def view(self, raw: Raw) -> Array | None:
+        """The array's own memory (as integers, if NumPy lacks the dtype), or None if traced or on a device."""
+
+    @abstractmethod
+    def to_numpy(self, raw: Raw) -> Array: ...
+
+    @abstractmethod
+    def convert(self, raw: Raw, like: Raw) -> Raw:
+        """A NumPy array, or one of this backend, as one of this backend beside ``like``. Never waits for a device."""
+
+    @abstractmethod
+    def full(self, shape: Sequence[Size], value: Number | None, dtype: str, like: Raw) -> Raw:
+        """An array that holds ``value`` throughout. None stands for the dtype's zero."""
+
+    @abstractmethod
+    def arange(self, size: Size, like: Raw) -> Raw:
+        """0 to ``size - 1``, as int64."""
+
+    @abstractmethod
+    def cast(self, raw: Raw, dtype: str) -> Raw: ...
+
+    @abstractmethod
+    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw: ...
+
+    @abstractmethod
+    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw: ...
+
+    @abstractmethod
+    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw: ...
+
+    @abstractmethod
+    def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
+        """The first ``size`` entries along ``axis``."""
+
+    @abstractmethod
+    def concat(self, raws: Sequence[Raw]) -> Raw:
+        """Join along the first axis."""
+
+    @abstractmethod
+    def elementwise(self, op: str, *operands: Raw) -> Raw:
+        """Apply ``op`` with broadcasting. One operand is an array; the others may be numbers that fit its dtype.
+
+        The ops are ``add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor invert`` as in
+        Python, ``exp``, ``log``, and ``minimum`` and ``maximum``, which pass NaN on.
+        """
+
+    @abstractmethod
+    def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
+        """Choose bits of any dtype, with broadcasting. One of ``a`` and ``b`` may be a number, or None for zero."""
+
+    @abstractmethod
+    def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
+        """``sum``, ``max``, ``min`` or ``argmax`` (the first; int64). An empty axis acts as one ``identity``."""
+
+    @abstractmethod
+    def cumsum(self, raw: Raw, axis: int) -> Raw: ...
+
+    @abstractmethod
+    def argsort(self, raw: Raw) -> Raw:
+        """The stable order of a vector, as int64."""
+
+    @abstractmethod
+    def nonzero(self, raw: Raw) -> Raw:
+        """The positions at which a bool vector is True, as int64."""
+
+    @abstractmethod
+    def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        """``rows[index]`` of a matrix, with a dense gradient. With ``holes``, an index of -1 gives ``fill``."""
+
+    @abstractmethod
+    def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
+        """Combine a matrix's rows by ``sum``, ``max`` or ``min`` into ``size`` rows that start as ``identity``."""
+
+    # The defaults below suit a framework that is always eager, on the host, and without gradients.
+
+    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
+        """Clip to numbers with ``low <= high``, without regard to the gradient."""
+        raw = raw if low is None else self.elementwise("maximum", raw, low)
+        return raw if high is None else self.elementwise("minimum", raw, high)
+
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        """``take_rows`` with holes, where these are many and the result is the larger array."""
+        return self.take_rows(rows, index, True, fill)
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        """``counts[i]`` rows for each line, filled to ``width``; or None, if ``spread_rows`` is as fast."""
+        return None
+
+    def device(self, raw: Raw) -> str:
+        return "cpu"
+
+    def on_device(self, raw: Raw) -> bool:
+        """Whether the array lives elsewhere than on the host, so that host operands must be brought to it."""
+        return False
+
+    def to_device(self, raw: Raw, device: Any) -> Raw:
+        if str(device) != "cpu":
+            raise ValueError(f"to: the {self.name} backend has no device {device!r}. Leave out the device.")
+        return raw
+
+    def pin_memory(self, raw: Raw) -> Raw:
+        return raw
+
+    def is_variable(self, raw: Raw) -> bool:
+        """Whether a slice of the array would stop following later assignments to it."""
+        return False
+
+    def tracing(self) -> bool:
+        """Whether ops are being recorded or transformed, so that shapes may be symbols and values are unknown."""
+        return False
+
+    def size(self, raw: Raw) -> Size:
+        """An integer scalar as a size. This is the one call, besides ``nonzero``, that may wait for a device."""
+        return int(self.to_numpy(raw))
+
+    def fixed_shapes(self, raw: Raw) -> str | None:
+        """The name of the running mode, if it lets no shape depend on the values of this array."""
+        return None
+
+    def decide(self, condition: Any) -> bool | None:
+        """The truth of a comparison of sizes, or None if it is known only at run time."""
+        return bool(condition)
+
+    def check(self, condition: Any, message: str) -> None:
+        """Fail at run time, without waiting, unless a bool array or an undecided comparison of sizes is all True."""
+        if not self.to_numpy(condition).all():
+            raise ValueError(message)
+
+    def at_most(self, counts: Raw, limit: Size) -> Raw:
+        """The same integers. An export to a runtime without asserts is to fail in here if one is above the limit."""
+        return counts
+
+    def gradients_enabled(self) -> bool:
+        """Whether any gradient may be recorded now, such as that of a weight which rfx does not see."""
+        return False
+
+    def records_gradient(self, raw: Raw) -> bool:
+        return False
+
+    def stop_gradient(self, raw: Raw) -> Raw:
+        return raw
+
+    def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        """``forward(raw)`` in eager mode, with ``adjoint`` as its gradient. The adjoint is itself differentiable."""
+        return forward(raw)
+
+    def lend(self, raw: Raw) -> Raw | None:
+        """``view``, called only when not tracing; or the array itself, if it has DLPack's C exchange table."""
+        return self.view(raw)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
+        """Memory for a kernel to write its result to."""
+        return np.zeros(shape, dtype) if zeroed else np.empty(shape, dtype)
+
+    def adopt(self, array: Array, dtype: str) -> Raw:
+        """The memory from ``empty`` as an array of this backend: the inverse of ``view``."""
+        return self.convert(array, None)
+
+    def threads(self) -> int:
+        """How many threads the kernels may use."""
+        return 1
+
+    # What follows is private to rfx's own backends.
+
+    def _lends(self, arrays: Sequence[Raw]) -> bool:
+        """Whether the C kernels can read all of these arrays, each of which is NumPy's or this backend's."""
+        if self.tracing():
+            return False
+        memories = [raw if type(raw) is np.ndarray else self.lend(raw) for raw in arrays]
+        return not any(raw is None or (type(raw) is np.ndarray and raw.dtype.hasobject) for raw in memories)
+
+    def _copy(self, raw: Raw) -> Raw:
+        """An array that can be overwritten without changing this one."""
+        return self.where(self.full((), True, "bool", raw if self.on_device(raw) else None), raw, raw)
+
+    def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
+        """An engine with kernels for the device of ``like`` that can read these arrays, or None."""
+        return None
+
+    def _takes_adjoints(self) -> bool:
+        """Whether ``linear`` may be called now. If not, the framework differentiates the ops that it is shown."""
+        return not self.tracing()
+
+    def _nonlinear(
+        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+    ) -> Raw | None:
+        """As ``linear``, for ``forward(*raws)``; or None if the framework cannot.
+
+        ``adjoint(gradient, wanted, *saved)`` gives a gradient for each of ``raws`` that is ``wanted``, and else None.
+        """
+        return None

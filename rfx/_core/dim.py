@@ -1,0 +1,207 @@
+"""Dim: an axis that knows its lengths.
+
+A batch of sequences is an array with padding, and a length per sequence that says where the padding starts. A Dim
+ties the two together: it names an axis, and holds the lengths as a Tensor over the axes that they vary along. Since
+that Tensor has Dims itself, lengths nest to any depth. Ops find axes by Dim and read the lengths from it, so no
+caller passes an axis number or a padding mask, and none can pass the wrong one.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+
+from .._backends import NUMPY, Backend, Size, backend_named, backend_of, host_backend
+from .._backends.dtypes import INT_RANGE
+from . import upward
+
+if TYPE_CHECKING:
+    from .tensor import Tensor
+
+MAX_EXTENT = 2**36
+
+
+class _Scope(threading.local):
+    def __init__(self) -> None:  # not a class attribute, which torch.compile 2.11 would read in place of this one
+        self.current: str | None = None  # names the function that rfx_torch.compile or rfx_tf.function is running
+
+
+scope = _Scope()
+
+
+class Dim:
+    """An axis, with a size that is fixed or differs from sequence to sequence.
+
+    ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
+    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size.
+
+    A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
+    are not copied: do not change their array while the Dim is in use.
+
+    >>> batch = Dim(2, name="batch")
+    >>> time = Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
+    >>> time, time.dimension, time.get_dim_value()
+    (Dim(time=[3,1]), None, 3)
+    """
+
+    __slots__ = "_name _size _deps _extent _static _capped _padded _backend _scope __weakref__".split()
+
+    _name: str | None
+    _size: Tensor | None  # None where the extent is the size
+    _deps: tuple[Dim, ...]  # the Dims of the size
+    _extent: Size
+    _static: bool
+    _capped: bool  # the extent is a capacity
+    _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
+    _backend: Backend
+    _scope: str | None  # where it was made
+
+    def __init__(self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
+        if isinstance(size, tensor.Tensor):
+            size, extent = placement.checked_sizes("Dim", size, name, capacity)
+            _set_sizes(self, name, size, extent, capacity is not None)
+            return
+        extent, backend = as_size("Dim", f"the size of {name!r}", size)
+        if capacity is not None and capacity != extent:
+            raise ValueError(
+                f"Dim: {name!r} has the static size {size}, so it cannot have the capacity {capacity}. "
+                f"For a Dim with padding, pass the size as rfx.convert_to_tensor({size})."
+            )
+        _set_full(self, name, extent, backend, backend.name != "tf", capacity is not None)
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def dimension(self) -> int | None:
+        """The size of a static Dim; None for a dynamic one."""
+        return self._extent if self._static else None
+
+    @property
+    def dyn_size_ext(self) -> Tensor | None:
+        """The sizes of a dynamic Dim; None for a static one."""
+        return None if self._static else self.get_size_tensor()
+
+    @property
+    def capacity(self) -> int | None:
+        return self._extent if self._capped else None
+
+    def get_size_tensor(self) -> Tensor:
+        """The size or sizes as a Tensor, for a static Dim too."""
+        structure.check_not_captured("get_size_tensor", (self,))
+        if self._size is not None:
+            return self._size
+        backend = host_backend() if self._backend is NUMPY else self._backend
+        return tensor.make(backend.full((), self._extent, backend._index, None), (), backend, backend._index)
+
+    def get_dim_value(self) -> int:
+        """The extent: the length of the raw axis. While a framework traces, this may be its symbol for an int."""
+        structure.check_not_captured("get_dim_value", (self,))
+        return self._extent
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        if not isinstance(other, Dim):
+            return False
+        if self._scope != other._scope and scope.current is not None:
+            structure.check_comparable(self, other)
+        return (
+            self._static
+            and other._static
+            and self._name is not None
+            and self._name == other._name
+            and self._extent == other._extent
+        )
+
+    def __ne__(self, other: object) -> bool:
+        return not self.__eq__(other)
+
+    def __hash__(self) -> int:
+        return hash(self._name)  # id() would make torch.compile recompile for each batch
+
+    def __repr__(self) -> str:
+        return f"Dim({upward.dim_with_sizes(self)})"
+
+    def __copy__(self) -> Dim:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Dim:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return upward.store_dim(self)
+
+
+def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static: bool, capped: bool) -> None:
+    dim._name = name
+    dim._size = None
+    dim._deps = ()
+    dim._extent = extent
+    dim._static = static
+    dim._capped = capped
+    dim._padded = False
+    dim._backend = backend
+    dim._scope = scope.current
+
+
+def static_dim(name: str | None, extent: Size, capped: bool = False) -> Dim:
+    dim = object.__new__(Dim)
+    _set_full(dim, name, extent, NUMPY, True, capped)
+    return dim
+
+
+def full_dim(name: str | None, extent: Size, backend: Backend, capped: bool = False) -> Dim:
+    """A dynamic Dim without padding: its size is its extent, so it needs no array, mask or check."""
+    dim = object.__new__(Dim)
+    _set_full(dim, name, extent, backend, False, capped)
+    return dim
+
+
+def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool) -> Dim:
+    """A dynamic Dim whose sizes need no check, and whose extent is known."""
+    dim = object.__new__(Dim)
+    _set_sizes(dim, name, size, extent, capped)
+    return dim
+
+
+def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: bool) -> None:
+    dim._name = name
+    dim._size = size
+    dim._deps = size._dims
+    dim._extent = extent
+    dim._static = False
+    dim._capped = capped
+    dim._padded = capped or len(size._dims) > 0
+    dim._backend = size._backend
+    dim._scope = scope.current
+
+
+def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Dim:
+    """``Dim(size, ...)``, with errors that name ``op``."""
+    return trusted_dim(name, *placement.checked_sizes(op, size, name, capacity), capacity is not None)
+
+
+def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
+    """Check an int that is to be an extent. Returns it and NumPy, or a traced symbol for it and its backend."""
+    if type(value) is not int:
+        if type(value).__name__ == "SymInt":
+            return value, backend_named("torch")
+        backend = backend_of(value)
+        if backend is None or backend.dtype(value) not in INT_RANGE or len(backend.shape(value)):
+            raise TypeError(
+                f"{op}: {what} must be an int, got {value!r}. "
+                "Lengths per sequence go in a Tensor: rfx.convert_to_tensor(lengths, dims=[batch])."
+            )
+        value = backend.size(value)
+        if not isinstance(value, int):
+            return value, backend
+    if host_backend().decide((value < 0) | (value > MAX_EXTENT)):
+        raise ValueError(f"{op}: {what} is {value}, but must be from 0 to {MAX_EXTENT}. Check where it comes from.")
+    return value, NUMPY
+
+
+from . import placement, structure, tensor  # noqa: E402  (a Dim's sizes are a Tensor, which has Dims)

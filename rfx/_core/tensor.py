@@ -1,0 +1,295 @@
+"""Tensor: a framework's array, and one Dim per axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .._backends import NUMPY, Array, Backend, Number, Raw, backend_of, host_backend, unwrap
+from .._backends.dtypes import dtype_name, fill_value
+from . import structure, upward
+from .dim import Dim
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        return upward.binary(op, other, self) if reflected else upward.binary(op, self, other)
+
+    return method
+
+
+class Tensor:
+    """A NumPy, torch or TensorFlow array with one Dim per axis. :func:`convert_to_tensor` is the short way to one.
+
+    The array is not copied. An axis with per-sequence sizes may be wider than its Dim's extent, and is then cut.
+    ``sparse_dim`` is the Dim that the values index into, and ``feature_dim`` marks one of ``dims``.
+
+    >>> x = rfx.from_padded([[1.0, 2.0, 3.0], [4.0, 9.0, 9.0]], [3, 1])
+    >>> x * 2
+    Tensor[batch=2, time=[3,1]] float64 numpy:cpu
+    [[2., 4., 6.],
+     [8.]]
+    """
+
+    __slots__ = ("_raw", "_dims", "_backend", "_dtype", "_name", "_sparse", "_feature", "__weakref__")
+    __array_ufunc__ = None  # makes NumPy's scalars defer to the reflected operators
+
+    _raw: Raw
+    _dims: tuple[Dim, ...]
+    _backend: Backend
+    _dtype: str
+    _name: str | None
+    _sparse: Dim | None
+    _feature: Dim | None
+
+    def __init__(
+        self,
+        name: str | None,
+        dims: Iterable[Dim],
+        dtype: Any = None,
+        *,
+        raw_tensor: Raw,
+        sparse_dim: Dim | None = None,
+        feature_dim: Dim | None = None,
+    ) -> None:
+        dims = structure.check_dims("Tensor", dims)
+        raw, backend = take_in("Tensor", raw_tensor)
+        for dim in dims:
+            if dim._deps:
+                structure.check_closed("Tensor", dims)
+            if dim._backend is not backend and dim._backend is not NUMPY:
+                raw, backend = _join(raw, backend, dim)
+        if backend.tracing() or backend.shape(raw) != tuple([dim._extent for dim in dims]):
+            raw = _fit(backend, raw, dims)
+        self._raw = raw
+        self._dims = dims
+        self._backend = backend
+        self._dtype = backend.dtype(raw)
+        self._name = name
+        self._sparse = sparse_dim
+        self._feature = feature_dim
+        if dtype is not None and dtype != self._dtype and dtype_name("Tensor", dtype) != self._dtype:
+            raise TypeError(f"Tensor: the array has dtype {self._dtype}, not {dtype}. convert_to_tensor casts it.")
+        if sparse_dim is not None:
+            structure.check_dims("Tensor", [sparse_dim])
+        if feature_dim is not None:
+            structure.check_has("Tensor", "the Tensor", dims, structure.check_dims("Tensor", [feature_dim]))
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return self._dims
+
+    @property
+    def dims_set(self) -> frozenset[Dim]:
+        return frozenset(self._dims)
+
+    @property
+    def dtype(self) -> str:
+        return self._dtype
+
+    @property
+    def raw_tensor(self) -> Raw:
+        """The array, padding included, with its axes in the order of ``dims``."""
+        return self._raw
+
+    @property
+    def sparse_dim(self) -> Dim | None:
+        return self._sparse
+
+    @property
+    def feature_dim(self) -> Dim | None:
+        return self._feature
+
+    @property
+    def device(self) -> str:
+        return self._backend.device(self._raw)
+
+    def dim(self, name: str) -> Dim:
+        """The Dim of that name."""
+        for dim in self._dims:
+            if dim._name == name:
+                return dim
+        raise ValueError(f"dim: the Tensor has the Dims {structure.describe(self._dims)}, and none is named {name!r}.")
+
+    def to_raw(self, *dims: Dim) -> Raw:
+        """The array with its axes in this order, or as it is if no Dims are given."""
+        return self._transposed("to_raw", dims)._raw if dims and dims != self._dims else self._raw
+
+    def copy_transpose(self, dims: Iterable[Dim]) -> Tensor:
+        """The same Tensor with its axes in this order."""
+        return self._transposed("copy_transpose", dims)
+
+    def copy_masked(self, value: Number) -> Tensor:
+        """The same Tensor with ``value`` in all of its padding."""
+        return placement.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
+
+    def to_list(self) -> Any:
+        """The valid values as nested lists. They nest as ``dims`` do, but a Dim follows those that it depends on."""
+        return upward.to_list(self)
+
+    def _transposed(self, op: str, dims: Iterable[Dim]) -> Tensor:
+        dims = structure.check_dims(op, dims)
+        if dims == self._dims:
+            return self
+        structure.check_has(op, "the Tensor", self._dims, dims)
+        structure.check_has(op, "the new order", dims, self._dims)
+        return self._like(self._backend.transpose(self._raw, [self._dims.index(dim) for dim in dims]), dims)
+
+    def _like(self, raw: Raw, dims: tuple[Dim, ...], backend: Backend | None = None) -> Tensor:
+        """Values of the same meaning, in another array."""
+        feature = self._feature if self._feature is not None and self._feature in dims else None
+        return make(raw, dims, backend or self._backend, self._dtype, self._name, self._sparse, feature)
+
+    def _view(self) -> Array | None:
+        return self._backend.view(self._raw)
+
+    def _item(self, op: str) -> Any:
+        if self._dims:
+            raise TypeError(
+                f"{op}: the Tensor has the Dims {structure.describe(self._dims)}. Reduce it to a scalar first."
+            )
+        return self.to_list()
+
+    def __bool__(self) -> bool:
+        return bool(self._item("bool"))
+
+    def __int__(self) -> int:
+        return int(self._item("int"))
+
+    def __float__(self) -> float:
+        return float(self._item("float"))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+        raise TypeError("A Tensor has padding and no fixed axis order. Use x.to_raw(*dims) or x.to_list().")
+
+    def __repr__(self) -> str:
+        return upward.tensor_repr(self)
+
+    def _repr_html_(self) -> str:
+        return upward.to_html(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return upward.store_tensor(self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("and_"), _operator("and_", True)
+    __or__, __ror__ = _operator("or_"), _operator("or_", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else upward.binary("eq", self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else upward.binary("ne", self, other)
+
+    def __neg__(self) -> Tensor:
+        return upward.unary("neg", self)
+
+    def __abs__(self) -> Tensor:
+        return upward.unary("abs", self)
+
+    def __invert__(self) -> Tensor:
+        return upward.unary("invert", self)
+
+
+def make(
+    raw: Raw,
+    dims: tuple[Dim, ...],
+    backend: Backend,
+    dtype: str,
+    name: str | None = None,
+    sparse: Dim | None = None,
+    feature: Dim | None = None,
+) -> Tensor:
+    """A Tensor from parts that are known to fit together."""
+    x = object.__new__(Tensor)
+    x._raw = raw
+    x._dims = dims
+    x._backend = backend
+    x._dtype = dtype
+    x._name = name
+    x._sparse = sparse
+    x._feature = feature
+    return x
+
+
+def check_tensor(op: str, what: str, x: object) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise TypeError(
+            f"{op}: {what} must be an rfx.Tensor, got {type_name(x)}. Use convert_to_tensor or from_padded."
+        )
+    return x
+
+
+def type_name(value: object) -> str:
+    """As a message shows it. The frameworks call their arrays Tensor too, so those come with their package."""
+    name = type(value).__name__
+    return f"{type(value).__module__.partition('.')[0]}.{name}" if name.endswith("Tensor") else name
+
+
+def take_in(op: str, raw: Raw) -> tuple[Raw, Backend]:
+    """A user's array in the form that the ops expect, and its backend."""
+    backend = backend_of(raw) or backend_of(raw := unwrap(raw))
+    if backend is None:
+        raise TypeError(f"{op}: expected a dense NumPy, torch or TensorFlow array, got {type(raw).__name__}.")
+    if backend is not NUMPY:
+        return raw, backend
+    backend = host_backend()
+    if backend is not NUMPY:
+        return backend.convert(raw, None), backend
+    if isinstance(raw, np.ma.MaskedArray):
+        raise TypeError(f"{op}: a masked array would lose its mask. Pass its .filled(), and the mask to the op.")
+    return np.asarray(raw, None if raw.dtype.isnative else raw.dtype.newbyteorder("=")), NUMPY
+
+
+def _join(raw: Raw, backend: Backend, dim: Dim) -> tuple[Raw, Backend]:
+    """Settle an array and a Dim of different backends."""
+    if backend is NUMPY:  # NumPy cannot have a symbolic shape
+        return (dim._backend.convert(raw, None), dim._backend) if dim._backend.tracing() else (raw, backend)
+    if dim._size is not None:
+        raise placement.mixed("Tensor", backend, dim._backend)
+    return raw, backend
+
+
+def _fit(backend: Backend, raw: Raw, dims: tuple[Dim, ...]) -> Raw:
+    """Check each axis against its Dim's extent, and cut those that may be wider."""
+    shape = backend.shape(raw)
+    if len(shape) != len(dims):
+        raise ValueError(
+            f"Tensor: the array has {len(shape)} axes, but there are {len(dims)} Dims {structure.describe(dims)}. "
+            "Give one Dim per axis."
+        )
+    for axis, (size, dim) in enumerate(zip(shape, dims)):
+        if backend.decide(size == dim._extent):
+            continue
+        cut = len(dim._deps) > 0 and not backend.is_variable(raw)
+        condition = size >= dim._extent if cut else size == dim._extent
+        fits = backend.decide(condition)
+        if fits is None:
+            backend.check(condition, f"Tensor: axis {axis} of the array does not fit the Dim '{dim._name}'.")
+        elif not fits:
+            variable = dim._deps and size > dim._extent
+            remedy = f"A Variable cannot be cut: give the Dim capacity={size}." if variable else "Check the lengths."
+            raise ValueError(
+                f"Tensor: the Dim {dim._name!r} needs {dim._extent} positions, but axis {axis} of the array has "
+                f"{size} (its Dims are {structure.describe(dims)}). {remedy}"
+            )
+        if cut:
+            raw = backend.narrow(raw, axis, dim._extent)
+    return raw
+
+
+from . import placement  # noqa: E402  (it builds on Tensor, whose methods call it)

@@ -1,0 +1,19 @@
+"""The one way from the core to the layers that are built on it.
+
+Operators, ``repr`` and pickling are methods of Dim, Tensor and TensorDict, but their work is done further up.
+``rfx/__init__.py`` puts the functions that do it here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+binary: Callable[..., Any]
+unary: Callable[..., Any]
+to_list: Callable[..., Any]
+header: Callable[..., str]
+tensor_repr: Callable[..., str]
+dim_with_sizes: Callable[..., str]
+to_html: Callable[..., str]
+store_dim: Callable[..., tuple[Any, ...]]
+store_tensor: Callable[..., tuple[Any, ...]]
+store_tensor_dict: Callable[..., tuple[Any, ...]]

@@ -1,0 +1,229 @@
+/* The kernels that compute with floats: reduce, softmax, their gradients, pointwise, and add.
+ * This file reads their arguments. loops.h has the work, once for float and once for double. */
+
+enum { SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
+enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT };
+
+/* Work along sequences. On padded rows a sequence is all lines of a group; on packed rows it is one line. */
+typedef struct {
+    const Plan *plan;
+    Floats x, gradient, out; /* over the rows */
+    Floats totals;           /* one row for each sequence: a reduction's result, or its gradient */
+    int packed, backward, zeroed;
+    int64_t mode, columns, block, blocks; /* a task is a block of the columns of one sequence */
+} Along;
+
+typedef struct {
+    const Plan *plan;
+    Floats a, b, out;
+    int zeroed;
+    int64_t op, columns, parts;
+    double low, high;
+} Pointwise;
+
+typedef struct {
+    Picks picks;
+    Floats source, out;
+    int zeroed;
+    int64_t columns, parts;
+    _Atomic int starved;
+} Add;
+
+#define T float
+#define F(name) name##_float
+#include "loops.h"
+#undef T
+#undef F
+#define T double
+#define F(name) name##_double
+#define exp_double exp
+#include "loops.h"
+
+/* ---- Along sequences ---- */
+
+static int read_rows(Call *call, Along *j, Floats *f, Array *a, PyObject *object, PyObject *axes, PyObject *dtype) {
+    const Plan *p = j->plan;
+    return j->packed ? read_packed(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->kept, 0, dtype)
+                     : read_padded(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->outer, p->unit, dtype);
+}
+
+/* Makes a result over the rows, in the axis order that `axes` arranges to this shape. */
+static int make_rows(Call *call, Along *j, const Array *like, const Shape *shape, PyObject *axes, PyObject *dtype) {
+    const Plan *p = j->plan;
+    Array result;
+    Shape own = *shape;
+    for (int i = 0; axes != Py_None && i < shape->ndim; i++) {
+        int64_t axis;
+        PyObject *item = PyTuple_GetItem(axes, i);
+        if (!item || !integer(item, &axis) || !require(0 <= axis && axis < shape->ndim, "no such axis")) return 0;
+        own.size[axis] = shape->size[i];
+    }
+    j->zeroed = 1;
+    if (!make_result(call, &result, like, &own, &j->zeroed) || !arrange(&result, axes)) return 0;
+    if (!p->lines) memset(result.data, 0, volume(shape, 0, shape->ndim) * result.itemsize);
+    Rows *r = &j->out.rows;
+    int outer = j->packed ? p->kept : p->outer, unit = !j->packed && p->unit;
+    return expand_wholly(&result, shape) && as_rows(r, &result, outer, unit) &&
+           require(!r->row.ndim, "the axes split a row") && as_floats(call, &j->out, &result, outer, unit, dtype);
+}
+
+/* `args` are the engine, the mode, the plan, whether the rows are packed, and the dtype. */
+static int begin_along(Call *call, Along *j, PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted, int low, int high) {
+    if (!begin(call, args, given, wanted) || !integer(args[1], &j->mode) || !read_plan(&j->plan, args[2])) return 0;
+    j->packed = args[3] == Py_True, j->backward = 0;
+    return require(low <= j->mode && j->mode <= high, "no such mode") &&
+           require(j->packed || !j->plan->mask, "padded rows have holes");
+}
+
+static void run_along(Call *call, Along *j, const Floats *rows) {
+    int64_t sequences = j->packed ? j->plan->lines : j->plan->groups;
+    int64_t bytes = rows->rows.lines * rows->rows.width * rows->rows.bytes, threads = threads_for(call, bytes);
+    j->columns = rows->rows.bytes / rows->itemsize;
+    if (!j->columns || !sequences) return;
+    j->blocks = (j->columns + TILE - 1) / TILE;
+    if (j->columns > FOLDED) /* few sequences are shared by their columns, which changes no sum's order */
+        j->blocks = MAX(j->blocks, MIN(j->columns / 64, useful_threads(threads, bytes) / sequences));
+    j->block = MIN(TILE, ((j->columns + j->blocks - 1) / j->blocks + 15) / 16 * 16);
+    j->blocks = (j->columns + j->block - 1) / j->block;
+    run(rows->dtype == FLOAT64 ? along_double : along_float, j, sequences * j->blocks, threads, bytes);
+}
+
+static int leading(const Along *j) { return j->packed ? j->plan->kept + 1 : j->plan->shape.ndim; }
+
+static Shape sequences_of(const Along *j) {
+    Shape shape = j->plan->shape;
+    shape.ndim = j->packed ? j->plan->outer : j->plan->kept;
+    return shape;
+}
+
+static PyObject *reduce(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Along j;
+    Array x, result;
+    if (!begin_along(&call, &j, args, given, 7, SUM, LOGSUMEXP)) return NULL;
+    Shape shape = sequences_of(&j);
+    int outer = shape.ndim;
+    if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) && append(&shape, &x.shape, leading(&j), x.shape.ndim) &&
+        make_result(&call, &result, &x, &shape, NULL) && as_floats(&call, &j.totals, &result, outer, 1, args[4]))
+        run_along(&call, &j, &j.x);
+    return finish(&call);
+}
+
+static PyObject *reduce_gradient(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Along j;
+    Array x, gradient;
+    int64_t extent;
+    if (!begin_along(&call, &j, args, given, 9, SUM, LOGSUMEXP) || !integer(args[8], &extent)) return NULL;
+    Shape sequences = sequences_of(&j), shape = j.plan->shape;
+    j.backward = 1, shape.ndim = j.packed ? j.plan->kept : shape.ndim;
+    if (!read_array(&call, &gradient, args[7], Py_None) || !expand(&gradient, &sequences) ||
+        !as_floats(&call, &j.totals, &gradient, sequences.ndim, 1, args[4]) ||
+        (j.packed && !(require(j.plan->largest <= extent, "too few packed rows") && append_size(&shape, extent))) ||
+        !append(&shape, &gradient.shape, sequences.ndim, gradient.shape.ndim))
+        return finish(&call);
+    if (j.mode > MEAN && !(read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
+                           require(j.x.rows.bytes == j.totals.rows.bytes, "the shapes do not fit together")))
+        return finish(&call);
+    if (make_rows(&call, &j, &gradient, &shape, args[6], args[4])) run_along(&call, &j, &j.out);
+    return finish(&call);
+}
+
+/* With a gradient, x is the result of the softmax. */
+static PyObject *softmax(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Along j;
+    Array x, gradient;
+    if (!begin_along(&call, &j, args, given, 8, SOFTMAX, LOG_SOFTMAX)) return NULL;
+    j.backward = args[7] != Py_None;
+    if (!read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4])) return finish(&call);
+    if (j.backward && !(read_rows(&call, &j, &j.gradient, &gradient, args[7], args[6], args[4]) &&
+                        require(j.gradient.rows.bytes == j.x.rows.bytes, "the shapes do not fit together")))
+        return finish(&call);
+    if (make_rows(&call, &j, &x, &x.shape, args[6], args[4])) run_along(&call, &j, &j.out);
+    return finish(&call);
+}
+
+/* ---- Pointwise ---- */
+
+/* Writes a number as one item of the dtype, and returns what that holds. */
+static double rounded(void *item, double value, int dtype) {
+    float single = value;
+    uint16_t half = narrow(single, dtype);
+    if (dtype == FLOAT64) return memcpy(item, &value, 8), value;
+    if (dtype == FLOAT32) return memcpy(item, &single, 4), single;
+    return memcpy(item, &half, 2), widen(half, dtype);
+}
+
+/* Gives the array axes of size 1 in front, up to the rank of the shape, and the shape the array's larger sizes. */
+static int broadcast(Array *a, Shape *shape) {
+    int missing = shape->ndim - a->shape.ndim;
+    for (int i = shape->ndim - 1; i >= 0; i--) {
+        a->shape.size[i] = i < missing ? 1 : a->shape.size[i - missing];
+        a->stride[i] = i < missing ? 0 : a->stride[i - missing];
+        if (shape->size[i] == 1) shape->size[i] = a->shape.size[i];
+    }
+    return a->shape.ndim = shape->ndim, 1;
+}
+
+static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Pointwise j;
+    Array operands[2], result, *like = NULL;
+    double items[3];
+    int dtype;
+    if (!begin(&call, args, given, 8) || !integer(args[1], &j.op) || !read_plan(&j.plan, args[2])) return NULL;
+    const Plan *p = j.plan;
+    Shape shape = p->shape;
+    for (int i = 0; i < 2; i++) {
+        if (PyFloat_CheckExact(args[4 + i])) continue;
+        if (!read_array(&call, like = &operands[i], args[4 + i], Py_None)) return finish(&call);
+        while (shape.ndim < like->shape.ndim) append_size(&shape, 1);
+    }
+    if (!require(like && PLUS <= j.op && j.op <= CLAMP_GRADIENT, "no array, or no such op") ||
+        !read_dtype(&dtype, args[3], like->itemsize))
+        return finish(&call);
+    for (int i = 0; i < 2; i++) {
+        if (PyFloat_CheckExact(args[4 + i])) {
+            rounded(&items[i], PyFloat_AsDouble(args[4 + i]), dtype);
+            constant(&operands[i], &items[i], like->itemsize, &(Shape){0});
+        }
+        broadcast(&operands[i], &shape);
+    }
+    j.low = rounded(&items[2], PyFloat_AsDouble(args[6]), dtype);
+    j.high = rounded(&items[2], PyFloat_AsDouble(args[7]), dtype), j.zeroed = 1;
+    if (!PyErr_Occurred() && require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") &&
+        expand(&operands[0], &shape) && as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
+        expand(&operands[1], &shape) && as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
+        make_result(&call, &result, like, &shape, &j.zeroed) && as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
+        int64_t bytes = p->lines * p->width * j.out.rows.bytes;
+        j.columns = j.out.rows.bytes / like->itemsize;
+        if (bytes) run_lines(&call, dtype == FLOAT64 ? pointwise_double : pointwise_float, &j, &j.parts, p->lines, p->width, bytes);
+    }
+    return finish(&call);
+}
+
+/* ---- Adding by an index ---- */
+
+static PyObject *add(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Add j;
+    Array source, result;
+    if (!begin(&call, args, given, 9) || !read_picks(&call, &j.picks, args + 1)) return finish(&call);
+    const Plan *into = j.picks.source, *from = j.picks.target;
+    Shape shape = into->shape;
+    j.zeroed = 1, j.starved = 0;
+    if (read_padded(&call, &source, &j.source.rows, from, args[6], args[7]) &&
+        as_floats(&call, &j.source, &source, from->outer, from->unit, args[8]) &&
+        append(&shape, &source.shape, from->shape.ndim, source.shape.ndim) &&
+        make_result(&call, &result, &source, &shape, &j.zeroed) &&
+        as_floats(&call, &j.out, &result, into->outer, into->unit, args[8])) {
+        int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.out.rows.bytes;
+        int64_t threads = threads_for(&call, bytes), count = useful_threads(threads, bytes);
+        j.columns = j.out.rows.bytes / source.itemsize;
+        j.parts = into->lines ? MAX(1, MIN(into->width, count / into->lines)) : 1; /* each part reads all indices */
+        run(j.out.dtype == FLOAT64 ? add_double : add_float, &j, into->lines * j.parts, threads, bytes);
+        if (j.starved) PyErr_NoMemory();
+    }
+    return finish_picks(&call, &j.picks);
+}

@@ -1,0 +1,43 @@
+/* The native engine's kernels, on plain CPU arrays. ../_kernels.pyi describes their arguments.
+ *
+ * Nothing here trusts a length, a mask or an index: each is read once, and checked against the array that it leads
+ * into, with 64-bit offsets. No kernel reads padding.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+/* Compiles a function a second time for processors with AVX2, and lets the loader choose. */
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
+#define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else
+#define VECTORIZED
+#endif
+
+#include "arrays.h"
+#include "threads.h"
+#include "rows.h"
+#include "plan.h"
+#include "moves.h"
+#include "picks.h"
+#include "floats.h"
+#include "arithmetic.h"
+
+#define KERNEL(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+
+static PyMethodDef methods[] = {
+    KERNEL(plan),   KERNEL(column),          KERNEL(positions), KERNEL(has_totals), KERNEL(pack), KERNEL(pad),
+    KERNEL(keep),   KERNEL(copy),            KERNEL(join),      KERNEL(take),       KERNEL(add),  KERNEL(pointwise),
+    KERNEL(reduce), KERNEL(reduce_gradient), KERNEL(softmax),   KERNEL(cut),        KERNEL(chain), KERNEL(readable),
+    {"largest", largest, METH_O, NULL}, {"has_mask", has_mask, METH_O, NULL}, {"extremes", extremes, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods, NULL, NULL, NULL, NULL};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+    table_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    is_neg_name = PyUnicode_InternFromString("is_neg"), is_conj_name = PyUnicode_InternFromString("is_conj");
+    is_cpu_name = PyUnicode_InternFromString("is_cpu");
+    return table_name && is_cpu_name && is_neg_name && is_conj_name ? PyModule_Create(&definition) : NULL;
+}

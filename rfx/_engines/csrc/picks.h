@@ -1,0 +1,102 @@
+/* The kernel that takes rows by an index, and the reading of indices that it shares with `add`. */
+
+/* What an index outside its line means: an error, the nearest row, or an error once it is counted from the end. */
+enum { STRICT, CLIP, FROM_END };
+
+/* Each valid position of the target names a row of its group's line in the source. */
+typedef struct {
+    const Plan *source, *target;
+    Array indices;
+    Rows index;
+    int64_t mode;
+    _Atomic int refused;
+} Picks;
+
+/* `args` are the two plans, the index, its axes and the mode. */
+static int read_picks(Call *call, Picks *k, PyObject *const *args) {
+    k->refused = 0;
+    if (!read_plan(&k->source, args[0]) || !read_plan(&k->target, args[1]) || !integer(args[4], &k->mode)) return 0;
+    const Plan *s = k->source, *t = k->target;
+    int fits = !s->mask && s->outer == t->kept && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
+    return require(fits, "the plans do not fit together") && read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
+           as_rows(&k->index, &k->indices, t->outer, t->unit);
+}
+
+INLINE void load_integers(int64_t itemsize, int is_unsigned, int64_t *to, const char *from, int64_t step, int64_t n) {
+    for (int64_t j = 0; j < n; j++) to[j] = load_integer(from + j * step, itemsize, is_unsigned);
+}
+
+/* The rows that n valid positions of a line name, from t on; or -1. */
+INLINE void resolve(Picks *k, int64_t *restrict picks, int64_t line, int64_t t, int64_t n, int64_t limit) {
+    int64_t step = k->index.step, itemsize = k->indices.itemsize, outside = 0;
+    const char *from = line_of(&k->index, line) + t * step;
+    if (k->indices.is_unsigned || step != itemsize || itemsize < 4)
+        load_integers(itemsize, k->indices.is_unsigned, picks, from, step, n);
+    else if (itemsize == 8) memcpy(picks, from, 8 * n);
+    else load_integers(4, 0, picks, from, 4, n);
+    if (k->mode == CLIP) {
+        for (int64_t j = 0; j < n; j++) picks[j] = MIN(MAX(picks[j], 0), limit - 1);
+        return;
+    }
+    for (int64_t j = 0, offset = k->mode == FROM_END ? limit : 0; j < n; j++) {
+        uint64_t i = (uint64_t)picks[j] + offset;
+        outside |= picks[j] = i < (uint64_t)limit ? (int64_t)i : -1;
+    }
+    if (outside < 0) k->refused = 1;
+}
+
+/* The call's result, or None if an index was refused. */
+static PyObject *finish_picks(Call *call, const Picks *k) {
+    release(call, 0);
+    if (call->result && k->refused) Py_DECREF(call->result), call->result = Py_NewRef(Py_None);
+    return finish(call);
+}
+
+typedef struct {
+    Picks picks;
+    Rows source;
+    char *result;
+    int64_t parts;
+} Take;
+
+INLINE void take_rows(int size, const Rows *s, char *to, const char *from, const int64_t *picks, int64_t n) {
+    static const char zeros[8];
+    int64_t step = s->step;
+    if (size) for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? zeros : from + picks[j] * step, size);
+    else if (s->bytes) copy_picked(s, to, from, picks, n);
+}
+
+VECTORIZED static void take_tasks(void *job, int64_t first, int64_t end) {
+    Take *g = job;
+    const Plan *p = g->picks.target;
+    const Rows *s = &g->source;
+    for (int64_t task = first, picks[PICKS]; task < end; task++) {
+        Part part = part_of(task, g->parts, p->width);
+        int64_t group = p->per_group == 1 ? part.line : part.line / p->per_group;
+        const char *from = line_of(s, group);
+        char *to = g->result + part.line * p->width * s->bytes;
+        for (int64_t t = part.t, stop; t < part.end;) {
+            stop = stretch_end(p, part.line, t, MIN(part.end, t + PICKS), 1);
+            resolve(&g->picks, picks, part.line, t, stop - t, g->picks.source->line[group].limit);
+            BY_ROW_SIZE(s, take_rows, s, to + t * s->bytes, from, picks, stop - t)
+            t = stretch_end(p, part.line, stop, part.end, 0);
+            if (t > stop) memset(to + stop * s->bytes, 0, (t - stop) * s->bytes);
+        }
+    }
+}
+
+static PyObject *take(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Take g;
+    Array source, result;
+    if (!begin(&call, args, given, 8) || !read_picks(&call, &g.picks, args + 1)) return finish(&call);
+    const Plan *p = g.picks.target;
+    Shape shape = p->shape;
+    if (read_padded(&call, &source, &g.source, g.picks.source, args[6], args[7]) &&
+        append(&shape, &source.shape, g.picks.source->shape.ndim, source.shape.ndim) &&
+        make_result(&call, &result, &source, &shape, NULL)) {
+        g.result = result.data;
+        run_lines(&call, take_tasks, &g, &g.parts, p->lines, p->width, p->lines * p->width * g.source.bytes);
+    }
+    return finish_picks(&call, &g.picks);
+}

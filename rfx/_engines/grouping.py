@@ -1,0 +1,186 @@
+"""Reductions and softmax in the framework's own ops, written once for any way to group an array's values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .._backends import Backend, Number, Raw, Size
+from .._backends.dtypes import accumulator, float_dtype, from_ordered, identity, reduced_dtype, to_ordered
+from .lines import Axes, Lines, arranged, product
+
+_OP = "rfx"  # the ops have checked the dtypes, so no error names this
+
+
+class Grouping:
+    """A subclass says which values count, and which belong together."""
+
+    backend: Backend
+
+    def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        """The values, with ``fill`` in place of those that do not count."""
+        raise NotImplementedError
+
+    def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
+        """Each group's sum, max or min of masked values."""
+        raise NotImplementedError
+
+    def spread(self, raw: Raw) -> Raw:
+        """Each group's result beside its values, to be broadcast."""
+        raise NotImplementedError
+
+    def counts(self) -> Raw:
+        """How many values count in each group, to be broadcast."""
+        raise NotImplementedError
+
+    def reduce(self, mode: str, raw: Raw) -> Raw:
+        backend, dtype = self.backend, self.backend.dtype(raw)
+        if mode in ("max", "min"):
+            raw, start = ordered(backend, mode, raw)
+            return from_ordered(backend, self.combine(mode, self.masked(raw, start), start), dtype)
+        result = reduced_dtype(_OP, mode, dtype)
+        raw = backend.cast(raw, accumulator(_OP, result))
+        if mode == "logsumexp":
+            _, total, empty, peak = self._exponentials(raw)
+            raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
+        else:
+            raw = self.combine("sum", self.masked(raw, 0), 0)
+        return backend.cast(self._averaged(raw) if mode == "mean" else raw, result)
+
+    def softmax(self, raw: Raw, log: bool) -> Raw:
+        backend, dtype = self.backend, float_dtype(_OP, self.backend.dtype(raw), False)
+        return backend.cast(self._normalized(backend.cast(raw, accumulator(_OP, dtype)), log), dtype)
+
+    def reduce_gradient(self, mode: str, raw: Raw, gradient: Raw) -> Raw:
+        """To be broadcast to the values. A sum and a mean do not need those."""
+        backend, dtype = self.backend, self.backend.dtype(gradient)
+        gradient = self._wide(gradient)
+        if mode == "logsumexp":
+            gradient = backend.elementwise("mul", self._normalized(self._wide(raw), False), self.spread(gradient))
+        elif mode in ("max", "min"):
+            raw, start = self._wide(backend.stop_gradient(raw)), identity(mode, "float32")
+            best = backend.elementwise("eq", raw, self.spread(self.combine(mode, self.masked(raw, start), start)))
+            best = self.masked(backend.elementwise("or_", best, backend.elementwise("ne", raw, raw)), False)
+            ties = backend.elementwise("maximum", self.combine("sum", backend.cast(best, backend.dtype(raw)), 0), 1.0)
+            gradient = backend.where(best, self.spread(backend.elementwise("truediv", gradient, ties)), None)
+        else:
+            gradient = self.spread(self._averaged(gradient) if mode == "mean" else gradient)
+        return self.masked(backend.cast(gradient, dtype), None)
+
+    def softmax_gradient(self, result: Raw, gradient: Raw, log: bool) -> Raw:
+        backend, dtype, elementwise = self.backend, self.backend.dtype(gradient), self.backend.elementwise
+        result, gradient = self._wide(result), self.masked(self._wide(gradient), None)
+        total = self.spread(self.combine("sum", gradient if log else elementwise("mul", gradient, result), 0))
+        if log:
+            gradient = elementwise("sub", gradient, elementwise("mul", elementwise("exp", result), total))
+        else:
+            gradient = elementwise("mul", result, elementwise("sub", gradient, total))
+        return backend.cast(self.masked(gradient, None), dtype)
+
+    def _wide(self, raw: Raw) -> Raw:
+        return self.backend.cast(raw, accumulator(_OP, self.backend.dtype(raw)))
+
+    def _averaged(self, sums: Raw) -> Raw:
+        counts = self.backend.cast(self.backend.elementwise("maximum", self.counts(), 1), self.backend.dtype(sums))
+        return self.backend.elementwise("truediv", sums, counts)
+
+    def _exponentials(self, raw: Raw) -> tuple[tuple[Raw, Raw], Raw, Raw, Raw]:
+        """``x - peak`` and its exp; their sum, which is 1 where it would be 0; where that is; and the peak.
+
+        The peak is each group's maximum, or 0 where that is not finite.
+        """
+        backend, raw = self.backend, self.masked(raw, -math.inf)
+        peak = self.combine("max", backend.stop_gradient(raw), -math.inf)
+        peak = backend.where(backend.elementwise("lt", backend.elementwise("abs", peak), math.inf), peak, 0.0)
+        raw = backend.elementwise("sub", raw, self.spread(peak))
+        weights = backend.elementwise("exp", raw)
+        total = self.combine("sum", weights, 0)
+        empty = backend.elementwise("eq", total, 0.0)
+        return (raw, weights), backend.where(empty, 1.0, total), empty, peak  # the gradient of log(0) is not finite
+
+    def _normalized(self, raw: Raw, log: bool) -> Raw:
+        elementwise = self.backend.elementwise
+        (raw, weights), total, _, _ = self._exponentials(raw)
+        if log:
+            return self.masked(elementwise("sub", raw, self.spread(elementwise("log", total))), None)
+        return self.masked(elementwise("mul", weights, self.spread(elementwise("pow", total, -1.0))), None)
+
+
+def ordered(backend: Backend, mode: str, raw: Raw) -> tuple[Raw, Number]:
+    """The values in a dtype that every framework can compare, and the identity of ``mode`` in it."""
+    dtype = backend.dtype(raw)
+    raw, working = to_ordered(backend, raw, dtype)
+    return raw, int(mode == "min") if dtype == "bool" else identity(mode, working if dtype == "uint64" else dtype)
+
+
+class Padded(Grouping):
+    """The groups of a plan, in an array of that shape whose axes stay in their own order."""
+
+    def __init__(self, backend: Backend, like: Raw, lines: Lines, axes: Axes, shape: Sequence[Size]) -> None:
+        self.backend, self._like, self._lines, self._shape = backend, like, lines, shape
+        order, count = range(len(shape)) if axes is None else axes, len(lines.shape)
+        self._reduced = sorted([order[axis] for axis in range(lines.kept, count)])
+        self._valid = valid = lines.valid()
+        if valid is not None:
+            valid = backend.convert(valid, like)
+            valid = backend.reshape(valid, backend.shape(valid)[:-1]) if lines.unit else valid
+            own = [order.index(axis) for axis in range(len(shape))]
+            self._valid = arranged(backend, valid, tuple([axis if axis < count else -1 for axis in own]))
+
+    def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        return raw if self._valid is None else self.backend.where(self._valid, raw, fill)
+
+    def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
+        backend, reduced, shape = self.backend, self._reduced, self._shape
+        if mode != "sum" and len(reduced) > 1:  # in one step, so that all tied values share the gradient equally
+            kept = [axis for axis in range(len(shape)) if axis not in reduced]
+            sizes = [*[shape[axis] for axis in kept], product([shape[axis] for axis in reduced])]
+            raw = backend.reshape(arranged(backend, raw, (*kept, *reduced)), sizes)
+            return backend.reduce(mode, raw, len(kept), start)
+        for axis in reversed(reduced):
+            raw = backend.reduce(mode, raw, axis, start)
+        return raw
+
+    def spread(self, raw: Raw) -> Raw:
+        return self.backend.reshape(
+            raw, [1 if axis in self._reduced else size for axis, size in enumerate(self._shape)]
+        )
+
+    def counts(self) -> Raw:
+        lines, rank = self._lines, len(self._shape) - len(self._reduced)
+        totals = self.backend.convert(lines.totals(), self._like)
+        return self.backend.reshape(totals, [*lines.shape[: lines.kept], *[1] * (rank - lines.kept)])
+
+
+class Indexed(Grouping):
+    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``."""
+
+    def __init__(
+        self, backend: Backend, like: Raw, index: Raw, over: Sequence[Size], into: Sequence[Size], row: Sequence[Size]
+    ) -> None:
+        self.backend, self._like, self._over, self._into, self._row = backend, like, over, into, row
+        self._index = index = backend.convert(index, like)
+        self._valid = backend.reshape(index >= 0, [*over, *[1] * len(row)])
+        self._spilled = backend.where(index >= 0, index, backend.full((), product(into), backend._index, like))
+
+    def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        return self.backend.where(self._valid, raw, fill)
+
+    def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
+        rows = self.backend.broadcast_to(raw, [*self._over, *self._row])
+        return self._scattered(
+            mode, self.backend.reshape(rows, [product(self._over), product(self._row)]), start, self._row
+        )
+
+    def _scattered(self, mode: str, rows: Raw, start: Number, row: Sequence[Size]) -> Raw:
+        backend, size = self.backend, product(self._into)
+        rows = backend.scatter_rows(mode, rows, self._spilled, size + 1, start)  # what counts for none has a spare row
+        return backend.reshape(backend.narrow(rows, 0, size), [*self._into, *row])
+
+    def spread(self, raw: Raw) -> Raw:
+        rows = self.backend.reshape(raw, [product(self._into), product(self._row)])
+        return self.backend.reshape(self.backend.take_rows(rows, self._index, True, None), [*self._over, *self._row])
+
+    def counts(self) -> Raw:
+        ones = self.backend.full([product(self._over), 1], 1, self.backend._index, self._like)
+        return self._scattered("sum", ones, 0, [1] * len(self._row))

@@ -1,0 +1,373 @@
+"""The primitives, each defined in the framework's own ops: the portable engine, which all others extend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
+from .._backends.dtypes import BITS, FLOAT_MAX, INT_RANGE, to_index
+from .grouping import Grouping, Indexed, Padded
+from .lines import Axes, Bound, Lines, Picks, arranged, product, restored, take_vector
+
+FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy counts its rows from the end of each line
+Part = tuple[Lines, Raw, Axes]
+
+
+class Engine:
+    """Runs primitives on the arrays of ``backend``, on the device of the array ``like`` (the host, if that is None).
+
+    An operand comes with the Axes that arrange it as its plan sees it; one of -1 is broadcast. A result is arranged
+    already, unless it has the operand's shape. Padding is never used, and a result has zeros or ``fill`` there.
+    """
+
+    __slots__ = ("backend", "like")
+    name = "portable"
+
+    def __init__(self, backend: Backend, like: Raw) -> None:
+        self.backend = backend
+        self.like = like
+
+    @property
+    def portable(self) -> Engine:
+        """The engine whose ops the framework can differentiate by itself."""
+        return Engine(self.backend, self.like)
+
+    def bring(self, raw: Raw) -> Raw:
+        """An array of NumPy or of this backend, as this engine takes it."""
+        return self.backend.convert(raw, self.like)
+
+    # Planning
+
+    def plan(
+        self,
+        shape: list[Size],
+        kept: int,
+        unit: bool,
+        bounds: Sequence[Bound],
+        mask: Raw = None,
+        mask_axes: Axes = None,
+        longest_first: bool = False,
+    ) -> Lines:
+        """Lengths and a mask as lines. What can be read on the host is planned in NumPy, whose calls cost least."""
+        views = self._on_host([*[bound[1] for bound in bounds], *([] if mask is None else [mask])], shape)
+        if views is None:
+            return Lines(self.backend, self.like, shape, kept, unit, bounds, mask, mask_axes, longest_first)
+        bounds = [(axis, view, axes) for (axis, _, axes), view in zip(bounds, views)]
+        return Lines(
+            NUMPY, None, shape, kept, unit, bounds, mask if mask is None else views[-1], mask_axes, longest_first
+        )
+
+    def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
+        """``line[start:stop][:size]`` of each line: where that begins, and its plan, by default as wide as the longest.
+
+        Each of the three ``bounds`` is an int or an array over the lines, and the last two may be None.
+        """
+        arrays = [raw for raw in bounds if raw is not None and not isinstance(raw, int)]
+        if lines.backend is NUMPY and self._on_host(arrays, [] if width is None else [width]) is None:
+            lines = lines.beside(self.backend, self.like)
+        planner, lengths = lines.backend, lines.lengths()
+        elementwise = planner.elementwise
+
+        def given(raw: Raw, own: Axes) -> Raw:
+            if isinstance(raw, int):
+                return planner.full([1] * len(lines.outer), raw, planner._index, lines.like)
+            raw = self.backend.view(raw) if planner is NUMPY and type(raw) is not np.ndarray else raw
+            return to_index(planner, arranged(planner, planner.convert(raw, lines.like), own))
+
+        def position(raw: Raw) -> Raw:
+            raw = planner.where(raw < 0, elementwise("add", raw, lengths), raw)
+            return elementwise("minimum", elementwise("maximum", raw, 0), lengths)
+
+        start, stop, size = [None if raw is None else given(raw, own) for raw, own in zip(bounds, axes)]
+        first = position(start)
+        kept = elementwise("maximum", elementwise("sub", lengths if stop is None else position(stop), first), 0)
+        kept = kept if size is None else elementwise("minimum", kept, elementwise("maximum", size, 0))
+        return first, lines.with_lengths(kept, width)
+
+    def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
+        """The plan of lines that are as long as those of the parts together, by default as wide as the longest."""
+        if any([lines.backend is not NUMPY for lines in parts]):
+            parts = [lines.beside(self.backend, self.like) for lines in parts]
+        lengths = parts[0].lengths()
+        for lines in parts[1:]:
+            lengths = lines.backend.elementwise("add", lengths, lines.lengths())
+        return parts[0].with_lengths(lengths, width)
+
+    def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
+        """Whether each group is known to have as many rows as an int or an array says. If not, the op must check."""
+        return False
+
+    def pick(self, source: Lines, target: Lines, index: Raw, axes: Axes, mode: int, problem: str) -> Picks:
+        """An index as a plan. One that is refused raises ``Refused``, here or on use, or asserts with ``problem``."""
+        if not isinstance(index, int):
+            views = self._on_host([index], []) if target.backend is NUMPY else None
+            index = index if views is None else views[0]
+            if views is None or source.backend is not NUMPY:
+                target = target.beside(self.backend, self.like)
+        if source.backend is not target.backend:
+            source, target = source.beside(self.backend, self.like), target.beside(self.backend, self.like)
+        picks = Picks(source, target, index, axes, mode)
+        picks.flat(problem)
+        return picks
+
+    def extremes(self, raw: Raw) -> tuple[int, int] | None:
+        """The smallest and the largest of 0 and some integers, or None if they cannot be read now."""
+        values = self.backend.view(raw)
+        return None if values is None else (int(values.min(initial=0)), int(values.max(initial=0)))
+
+    def _on_host(self, arrays: Sequence[Raw], shape: Sequence[Size]) -> list[Raw] | None:
+        if self.like is not None or under_dynamo() or not all([type(size) is int for size in shape]):
+            return None
+        views = [raw if type(raw) is np.ndarray else self.backend.view(raw) for raw in arrays]
+        return None if any([view is None for view in views]) else views
+
+    # Moving rows of any dtype
+
+    def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
+        """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``. ``tight``: one group fills it."""
+        into = [*lines.shape[: lines.kept], extent]
+        return self._taken(lines, raw, axes, lines.shape, into, lines.pack_index(extent, tight), not tight, fill)
+
+    def pad(
+        self, lines: Lines, raw: Raw, axes: Axes, fill: Number | None, tight: bool, backup: Raw, backup_axes: Axes
+    ) -> Raw:
+        """The inverse of ``pack``. Valid positions that take no row have those of ``backup``, if there is one."""
+        backend, raw = self.backend, arranged(self.backend, raw, axes)
+        shape = backend.shape(raw)
+        groups, extent, row = lines.shape[: lines.kept], shape[lines.kept], shape[lines.kept + 1 :]
+        rows = backend.reshape(
+            backend.broadcast_to(raw, [*groups, extent, *row]), [product(groups) * extent, product(row)]
+        )
+        result = None
+        if tight and lines.in_order and not lines.masked and self.like is None:
+            counts = self.bring(lines.backend.reshape(lines.counts(), [product(lines.outer)]))
+            result = backend.pad_lines(rows, counts, lines.width, fill)
+        if result is None:
+            result = backend.spread_rows(rows, self.bring(lines.pad_index(extent)), fill)
+        result = backend.reshape(result, [*lines.shape, *row])
+        if backup is None:
+            return result
+        backup = self._chosen(lines, lines.within(), arranged(backend, backup, backup_axes), fill)
+        chosen = lines.backend.reshape(lines.selected(), lines.shape)
+        return backend.where(backend.reshape(self.bring(chosen), [*lines.shape, *[1] * len(row)]), result, backup)
+
+    def keep(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
+        """The array with ``fill`` in its padding."""
+        return self._chosen(lines, lines.valid(), raw, fill)
+
+    def stuff(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
+        """The array with its first valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
+        backend, planner, size = self.backend, lines.backend, product(lines.shape)
+        row, far = backend.shape(raw)[len(lines.shape) :], INT_RANGE[planner._index][1] // 2
+        numbers = planner.where(planner.reshape(lines.selected(), [size]), planner.arange(size, lines.like), far)
+        first = planner.reduce("min", planner.reshape(numbers, [size, 1]), 0, far)
+        rows = backend.reshape(backend.stop_gradient(raw), [size, product(row)])
+        spare = backend.take_rows(rows, self.bring(planner.where(first < far, first, -1)), True, fill)
+        return self._chosen(lines, lines.valid(), raw, backend.reshape(spare, [*[1] * len(lines.shape), *row]))
+
+    def copy(
+        self,
+        source: Lines,
+        target: Lines,
+        raw: Raw,
+        axes: Axes,
+        between: int,
+        first: Raw,
+        flips: int,
+        fill: Number | None,
+    ) -> Raw:
+        """Row j of each target line is row ``first + j`` of the source's, if it has one, and else ``fill``.
+
+        ``first`` is an int, or an array over the lines. The array has ``between`` axes between those and the width.
+        """
+        source, target = self._together(source, target)
+        planner = target.backend
+        if not isinstance(first, int):
+            first = planner.reshape(planner.convert(first, target.like), [*target.outer, 1])
+        steps, count, size = target.positions_along(len(target.outer)), target.limits(), source.limits()
+        index = planner.elementwise("sub", count - 1, steps) if flips & FLIP_TARGET else steps
+        index = planner.elementwise("add", index, first)
+        inside = planner.elementwise("and_", index >= 0, planner.elementwise("lt", index, size))
+        inside = planner.elementwise("and_", inside, planner.elementwise("lt", steps, count))
+        index = planner.elementwise("sub", size - 1, index) if flips & FLIP_SOURCE else index
+        return self._along_lines(target, raw, axes, between, [] if source.unit else [source.width], index, inside, fill)
+
+    def join(self, target: Lines, parts: Sequence[Part], between: int) -> Raw:
+        """Each line of the result is the parts' lines, one after the other. The parts are arranged as in ``copy``."""
+        backend, outer, last = self.backend, target.outer, len(target.outer) + between
+        raws, sources = [], []
+        for source, raw, axes in parts:
+            source, target = self._together(source, target)
+            raw = arranged(backend, raw, axes)
+            shape = backend.shape(raw)
+            middle, row = shape[len(outer) : last], shape[last + (not source.unit) :]
+            raw = backend.reshape(raw, [*shape[:last], 1, *row]) if source.unit else raw
+            raw = backend.broadcast_to(raw, [*outer, *middle, source.width, *row])
+            raws.append(arranged(backend, raw, (last, *range(last), *range(last + 1, last + 1 + len(row)))))
+            sources.append(source)
+        wide = backend.concat(raws)
+        index, inside = _past_the_gaps(target, [source.beside(target.backend, target.like) for source in sources])
+        axes = (*range(1, last + 1), 0, *range(last + 1, len(backend.shape(wide))))
+        return self._along_lines(target, wide, axes, between, [backend.shape(wide)[0]], index, inside, None)
+
+    def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
+        """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
+        backend, source, target, dtype = self.backend, picks.source, picks.target, self.backend.dtype(raw)
+        if dtype in FLOAT_MAX and BITS[dtype] == 16 and backend.tracing() and backend.records_gradient(raw):
+            return backend.cast(self.take(picks, backend.cast(raw, "float32"), axes), dtype)  # the gradient is a sum
+        return self._taken(target, raw, axes, source.shape, target.shape, picks.flat(), True, None)
+
+    # Computing
+
+    def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
+        """The inverse of ``take``. Rows that meet are combined as in ``reduce``."""
+        raw, over = arranged(self.backend, raw, axes), picks.target.shape
+        row = self.backend.shape(raw)[len(over) :]
+        return Indexed(self.backend, self.like, picks.flat(), over, picks.source.shape, row).reduce(mode, raw)
+
+    def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
+        """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``."""
+        raw = arranged(self.backend, raw, axes) if packed else raw
+        return self._grouping(lines, packed, self.backend.shape(raw), axes).reduce(mode, raw)
+
+    def reduce_gradient(
+        self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes, gradient: Raw, extent: Size
+    ) -> Raw:
+        """For the operand of ``reduce``, which has ``extent`` rows if packed. A sum and a mean do not need ``raw``."""
+        backend = self.backend
+        row = backend.shape(gradient)[len(lines.outer) if packed else lines.kept :]
+        shape = [*lines.shape[: lines.kept], extent, *row] if packed else [*lines.shape, *row]
+        if not packed and axes is not None:
+            shape = [shape[axes.index(axis)] for axis in range(len(axes))]
+        raw = arranged(backend, raw, axes) if packed and raw is not None else raw
+        result = self._grouping(lines, packed, shape, axes).reduce_gradient(mode, raw, gradient)
+        return restored(backend, backend.broadcast_to(result, shape), axes if packed else None)
+
+    def softmax(self, log: bool, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
+        """Over each sequence, as ``reduce`` has them."""
+        backend, own = self.backend, axes if packed else None
+        raw = arranged(backend, raw, own)
+        return restored(backend, self._grouping(lines, packed, backend.shape(raw), axes).softmax(raw, log), own)
+
+    def softmax_gradient(self, log: bool, lines: Lines, packed: bool, result: Raw, axes: Axes, gradient: Raw) -> Raw:
+        backend, own = self.backend, axes if packed else None
+        result, gradient = arranged(backend, result, own), arranged(backend, gradient, own)
+        grouping = self._grouping(lines, packed, backend.shape(result), axes)
+        return restored(backend, grouping.softmax_gradient(result, gradient, log), own)
+
+    def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
+        """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
+        backend, valid = self.backend, lines.valid()
+        if op in ("add", "sub") or isinstance(a, float) or (isinstance(b, float) and op == "mul"):
+            if op == "truediv":
+                b = self._chosen(lines, valid, b, 1.0)
+            return self._chosen(lines, valid, backend.elementwise(op, a, b), None)
+        # Each operand meets the other's gradient, and 0 * NaN is NaN. So both are masked, and the result need not be.
+        rank = max([len(backend.shape(raw)) for raw in (a, b) if not isinstance(raw, float)])
+        b = b if isinstance(b, float) else self._chosen(lines, valid, b, None if op == "mul" else 1.0, rank)
+        return backend.elementwise(op, self._chosen(lines, valid, a, None, rank), b)
+
+    def clip(self, lines: Lines, raw: Raw, low: float, high: float) -> Raw:
+        """Floats within ``low <= high``. On a bound, the gradient passes."""
+        backend, raw = self.backend, self.keep(lines, raw, low if low > 0 else high if high < 0 else None)
+        raw = backend.where(backend.elementwise("lt", raw, low), low, raw)
+        return backend.where(backend.elementwise("gt", raw, high), high, raw)
+
+    def clip_gradient(self, lines: Lines, raw: Raw, low: float, high: float, gradient: Raw) -> Raw:
+        elementwise = self.backend.elementwise
+        outside = elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
+        return self.keep(lines, self.backend.where(outside, None, gradient), None)
+
+    # What the definitions share
+
+    def _together(self, a: Lines, b: Lines) -> tuple[Lines, Lines]:
+        if a.backend is b.backend:
+            return a, b
+        return a.beside(self.backend, self.like), b.beside(self.backend, self.like)
+
+    def _chosen(self, lines: Lines, valid: Raw, raw: Raw, other: Raw, rank: int | None = None) -> Raw:
+        """``raw`` where an aligned array of the plan's is True, and else ``other``."""
+        if valid is None:
+            return raw
+        backend, count = self.backend, len(lines.shape)
+        rank = len(backend.shape(raw)) if rank is None else rank
+        valid = lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)])
+        return backend.where(self.bring(valid), raw, other)
+
+    def _grouping(self, lines: Lines, packed: bool, shape: Sequence[Size], axes: Axes) -> Grouping:
+        if not packed:
+            return Padded(self.backend, self.like, lines, axes, shape)
+        over, row = shape[: lines.kept + 1], shape[lines.kept + 1 :]
+        return Indexed(self.backend, self.like, lines.owners(over[-1])[0], over, lines.outer, row)
+
+    def _taken(
+        self,
+        plan: Lines,
+        raw: Raw,
+        axes: Axes,
+        over: Sequence[Size],
+        into: Sequence[Size],
+        index: Raw,
+        holes: bool,
+        fill: Number | None,
+    ) -> Raw:
+        """``[over..., row...] -> [into..., row...]``: by an index of the plan's into the flat ``over``.
+
+        The array may hold those axes in any order, or only in part. Then the index is translated, not the data.
+        """
+        backend, planner, shape = self.backend, plan.backend, self.backend.shape(raw)
+        order = tuple(range(len(shape))) if axes is None else axes
+        given, rest = order[: len(over)], order[len(over) :]
+        own = tuple(sorted([axis for axis in given if axis >= 0]))
+        sizes, row = [over[given.index(axis)] for axis in own], [shape[axis] for axis in rest]
+        if own != given:
+            numbers = planner.reshape(planner.arange(product(sizes), plan.like), sizes)
+            numbers = arranged(planner, numbers, tuple([own.index(axis) if axis >= 0 else -1 for axis in given]))
+            numbers = planner.reshape(planner.broadcast_to(numbers, over), [product(over)])
+            index = take_vector(planner, numbers, index, holes, -1)
+        holes = holes and (planner is not NUMPY or bool((index < 0).any()))
+        rows = backend.reshape(arranged(backend, raw, own + rest), [product(sizes), product(row)])
+        return backend.reshape(backend.take_rows(rows, self.bring(index), holes, fill), [*into, *row])
+
+    def _along_lines(
+        self,
+        target: Lines,
+        raw: Raw,
+        axes: Axes,
+        between: int,
+        width: list[Size],
+        index: Raw,
+        inside: Raw,
+        fill: Number | None,
+    ) -> Raw:
+        """Take the rows that an aligned index names within each line, where it is ``inside``."""
+        backend, planner, outer, count = self.backend, target.backend, target.outer, len(target.outer)
+        first = planner.reshape(planner.arange(product(outer), target.like), [*outer, 1]) * product(width)
+        index = planner.where(inside, planner.elementwise("add", index, first), -1)
+        index = planner.reshape(planner.broadcast_to(index, [*outer, target.width]), [product(target.shape)])
+        order, end = tuple(range(len(backend.shape(raw)))) if axes is None else axes, count + between + len(width)
+        order = order[:count] + order[count + between : end] + order[count : count + between] + order[end:]
+        raw = self._taken(target, raw, order, [*outer, *width], target.shape, index, True, fill)
+        if target.unit or not between:
+            return raw
+        rank, end = len(backend.shape(raw)), count + 1 + between
+        return backend.transpose(raw, [*range(count), *range(count + 1, end), count, *range(end, rank)])
+
+
+def _past_the_gaps(target: Lines, sources: Sequence[Lines]) -> tuple[Raw, Raw]:
+    """Where each position of the target lies with the padded sources side by side, and whether it is valid."""
+    backend, like, width, count = target.backend, target.like, target.width, product(target.outer)
+    steps = target.positions_along(len(target.outer))
+    inside = backend.elementwise("lt", steps, target.limits())
+    if len(sources) == 1:
+        return steps, inside
+    lengths = backend.concat([backend.reshape(source.lengths(), [1, count]) for source in sources[:-1]])
+    widths = backend.concat([backend.full([1, 1], source.width, backend._index, like) for source in sources[:-1]])
+    ends = backend.elementwise("minimum", backend.cumsum(lengths, 0), width)
+    places = backend.reshape(ends + backend.arange(count, like) * (width + 1), [(len(sources) - 1) * count])
+    gaps = backend.reshape(widths - lengths, [(len(sources) - 1) * count, 1])
+    gaps = backend.reshape(backend.scatter_rows("sum", gaps, places, count * (width + 1), 0), [count, width + 1])
+    skipped = backend.reshape(backend.cumsum(backend.narrow(gaps, 1, width), 1), [*target.outer, width])
+    return backend.elementwise("add", steps, skipped), inside

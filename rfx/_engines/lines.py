@@ -1,0 +1,386 @@
+"""Plans: which positions of an array count, and which rows an index names.
+
+A plan sees an array as ``[groups..., lines..., width, row...]``. A *line* is one sequence's rows. Padded, they are the
+first positions along the width, or those that a mask chooses. Packed, the lines of a group lie end to end, as
+``[groups..., extent, row...]``. A plan copies what it needs, so an array that is overwritten later does not change it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends.dtypes import to_index
+
+# For each axis that a primitive sees, the array's own axis, or -1 where it lacks one. None if they are the same.
+Axes = tuple[int, ...] | None
+# Positions along an axis are valid below the sizes in an array, which has those Axes.
+Bound = tuple[int, Raw, Axes]
+# What an index outside its line means: an error, the nearest row, or an error once it is counted from the end.
+STRICT, CLIP, FROM_END = range(3)
+
+
+class Refused(ValueError):
+    """A length or an index on the host is out of range. The op, which knows the Dims, says which."""
+
+
+class Unfixed(Exception):
+    """A shape would depend on values, which the running ``mode`` forbids."""
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+
+
+def _may_vary(backend: Backend, raw: Raw) -> Raw:
+    mode = backend.fixed_shapes(raw)
+    if mode is not None:
+        raise Unfixed(mode)
+    return raw
+
+
+def largest_of(backend: Backend, vector: Raw) -> Size:
+    """The largest of 0 and some integers, as an extent. This may wait for a device."""
+    return backend.size(backend.elementwise("maximum", backend.reduce("max", _may_vary(backend, vector), 0, 0), 0))
+
+
+def product(sizes: Sequence[Size]) -> Size:
+    result = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def arranged(backend: Backend, raw: Raw, axes: Axes) -> Raw:
+    """The array with these axes. Those that it lacks have the size 1."""
+    if axes is None:
+        return raw
+    shape, order = backend.shape(raw) if -1 in axes else (), [axis for axis in axes if axis >= 0]
+    if order != list(range(len(order))):
+        raw = backend.transpose(raw, order)
+    return backend.reshape(raw, [1 if axis < 0 else shape[axis] for axis in axes]) if -1 in axes else raw
+
+
+def restored(backend: Backend, raw: Raw, axes: Axes) -> Raw:
+    """The inverse of ``arranged``, for Axes without a -1."""
+    return raw if axes is None else backend.transpose(raw, [axes.index(axis) for axis in range(len(axes))])
+
+
+def take_vector(backend: Backend, vector: Raw, index: Raw, holes: bool = False, fill: Number | None = None) -> Raw:
+    column = backend.reshape(vector, [backend.shape(vector)[0], 1])
+    return backend.reshape(backend.take_rows(column, index, holes, fill), backend.shape(index))
+
+
+class Lines:
+    """The positions of ``shape`` that count. Its first ``kept`` axes are the groups, and its last is the width.
+
+    With ``unit`` the width is 1 and has no axis. The plan's arrays are of ``backend``, on the device of ``like``.
+    """
+
+    __slots__ = (
+        "shape",
+        "kept",
+        "unit",
+        "backend",
+        "like",
+        "in_order",
+        "_lengths",
+        "_inside",
+        "_mask",
+        "_starts",
+        "_known",
+    )
+    handle: Any = None  # the plan as the C kernels read it, if they made it
+
+    # Each of these is None, or has an axis for each of `outer` and one for the width, some of them of size 1.
+    _lengths: Raw  # along the width
+    _inside: Raw  # whether a line is valid
+    _mask: Raw  # whatever else decides
+
+    def __init__(
+        self,
+        backend: Backend,
+        like: Raw,
+        shape: list[Size],
+        kept: int,
+        unit: bool,
+        bounds: Sequence[Bound],
+        mask: Raw,
+        mask_axes: Axes,
+        longest_first: bool,
+    ) -> None:
+        self.backend, self.like, self.shape, self.kept, self.unit = backend, like, shape, kept, unit
+        self.in_order = not longest_first
+        self._known: dict[str, Raw] = {}
+        last = len(self.outer)
+        lengths = inside = None
+        if mask is not None:
+            mask = backend.elementwise("or_", self.aligned(mask, mask_axes), False)  # a copy
+        for axis, raw, axes in bounds:
+            sizes = to_index(backend, self.aligned(raw, axes))
+            if axis == last:
+                lengths = sizes
+            elif unit or (axes is not None and axes[last] < 0):
+                inside = self._both(inside, backend.elementwise("lt", self.positions_along(axis), sizes))
+            else:  # a time-major order
+                mask = self._both(mask, backend.elementwise("lt", self.positions_along(axis), sizes))
+        if lengths is not None:
+            given, lengths = lengths, backend.clamp(lengths, 0, None)
+            lengths = backend.elementwise("minimum", lengths, self.width)
+            if backend is NUMPY and self._both(inside, given != lengths).any():
+                raise Refused
+        self._lengths, self._inside, self._mask, self._starts = lengths, inside, mask, None
+        if longest_first:
+            self._starts = self._starts_longest_first()
+
+    @property
+    def outer(self) -> list[Size]:
+        return self.shape if self.unit else self.shape[:-1]
+
+    @property
+    def width(self) -> Size:
+        return 1 if self.unit else self.shape[-1]
+
+    @property
+    def flat_shape(self) -> list[Size]:
+        """``[groups, lines, width]``."""
+        return [product(self.shape[: self.kept]), product(self.outer[self.kept :]), self.width]
+
+    @property
+    def masked(self) -> bool:
+        """Whether a line may have holes."""
+        return self._mask is not None
+
+    def beside(self, backend: Backend, like: Raw) -> Lines:
+        """This plan, or if that is on NumPy, the same on another backend. Its order is not kept."""
+        if self.backend is backend:
+            return self
+        lines = Lines(backend, like, self.shape, self.kept, self.unit, (), None, None, False)
+        arrays = [
+            raw if raw is None else backend.convert(raw, like) for raw in (self._lengths, self._inside, self._mask)
+        ]
+        lines._lengths, lines._inside, lines._mask = arrays
+        return lines
+
+    def aligned(self, raw: Raw, axes: Axes) -> Raw:
+        """An array over the shape, as one of this plan's."""
+        backend = self.backend
+        raw = arranged(backend, backend.convert(raw, self.like), axes)
+        return backend.reshape(raw, [*backend.shape(raw), 1]) if self.unit else raw
+
+    def positions_along(self, axis: int) -> Raw:
+        sizes = [*self.outer, self.width]
+        steps = self.backend.arange(sizes[axis], self.like)
+        return self.backend.reshape(steps, [size if i == axis else 1 for i, size in enumerate(sizes)])
+
+    def _both(self, a: Raw, b: Raw) -> Raw:
+        return b if a is None else a if b is None else self.backend.elementwise("and_", a, b)
+
+    def _flat(self, raw: Raw, width: Size) -> Raw:
+        raw = self.backend.broadcast_to(raw, [*self.outer, width])
+        return self.backend.reshape(raw, [*self.flat_shape[:2], width])
+
+    def _once(self, name: str, make: Callable[[], Raw]) -> Raw:
+        """An array that is made while tracing or capturing belongs to that trace, so it is made anew each time."""
+        if name in self._known:
+            return self._known[name]
+        raw = make()
+        if not self.backend.tracing() and self.backend.fixed_shapes(raw) is None:
+            self._known[name] = raw
+        return raw
+
+    # What is known of each position. None stands for True throughout.
+
+    def within(self) -> Raw:
+        """Whether a position is valid, be it chosen or not."""
+        if self._lengths is None:
+            return self._inside
+        below = self.backend.elementwise("lt", self.positions_along(len(self.outer)), self._lengths)
+        return self._both(self._inside, below)
+
+    def valid(self) -> Raw:
+        """Whether a position counts."""
+        return self._both(self.within(), self._mask)
+
+    def selected(self) -> Raw:
+        """``valid`` as ``[groups, lines, width]``."""
+        valid = self.valid()
+        if valid is None:
+            return self.backend.full(self.flat_shape, True, "bool", self.like)
+        return self._flat(valid, self.width)
+
+    # What is known of each line and group.
+
+    def limits(self) -> Raw:
+        """Each line's length, aligned."""
+        lengths = self._lengths
+        if lengths is None:
+            lengths = self.backend.full([1] * (len(self.outer) + 1), self.width, self.backend._index, self.like)
+        return lengths if self._inside is None else self.backend.where(self._inside, lengths, 0)
+
+    def lengths(self) -> Raw:
+        """Each line's length, over ``outer``."""
+        return self.backend.reshape(self._flat(self.limits(), 1), self.outer)
+
+    def counts(self) -> Raw:
+        """How many positions count in each line: ``[groups, lines]``."""
+        backend = self.backend
+        if self._mask is None:
+            return backend.reshape(self._flat(self.limits(), 1), self.flat_shape[:2])
+        return self._once("counts", lambda: backend.reduce("sum", backend.cast(self.selected(), backend._index), 2, 0))
+
+    def starts(self) -> Raw:
+        """Each line's first packed row in its group: ``[groups, lines]``."""
+        if self._starts is not None:
+            return self._starts
+        counts = self.counts()
+        return self.backend.cumsum(counts, 1) - counts
+
+    def offsets(self) -> Raw:
+        """0, and the running sum of all counts."""
+        backend = self.backend
+        counts = backend.reshape(self.counts(), [product(self.outer)])
+        return backend.cumsum(backend.concat([backend.full([1], 0, backend._index, self.like), counts]), 0)
+
+    def totals(self) -> Raw:
+        """How many positions count in each group, over the groups' axes."""
+        return self.backend.reshape(self.backend.reduce("sum", self.counts(), 1, 0), self.shape[: self.kept])
+
+    def largest(self) -> Size:
+        """The largest total. This may wait for a device."""
+        backend = self.backend
+        if self.kept == 0 and self._lengths is None and self._inside is None and self._mask is None:
+            return product(self.shape)
+        if self.kept == 0 and self._starts is None and (self.masked or backend.tracing()):  # one op gives the index too
+            selected = _may_vary(backend, backend.reshape(self.selected(), [product(self.shape)]))
+            self._known["tight"] = backend.nonzero(selected)
+            return backend.shape(self._known["tight"])[0]
+        return largest_of(backend, backend.reshape(self.totals(), self.flat_shape[:1]))
+
+    def with_lengths(self, lengths: Raw, width: Size | None) -> Lines:
+        """The same lines with other lengths, an array over ``outer`` that is 0 for a line that is padding."""
+        backend, outer = self.backend, self.outer
+        lengths = backend.broadcast_to(lengths, outer)
+        if width is None:
+            width = largest_of(backend, backend.reshape(lengths, [product(outer)]))
+        lines = Lines(backend, self.like, [*outer, width], self.kept, False, (), None, None, False)
+        lines._lengths = backend.reshape(lengths, [*outer, 1])
+        return lines
+
+    def _starts_longest_first(self) -> Raw:
+        backend, (groups, lines, width), counts = self.backend, self.flat_shape, self.counts()
+        keys = backend.reshape(backend.arange(groups, self.like), [groups, 1]) * (width + 1) - counts
+        order = backend.argsort(backend.reshape(keys, [groups * lines]))
+        counts = backend.reshape(
+            take_vector(backend, backend.reshape(counts, [groups * lines]), order), [groups, lines]
+        )
+        starts = backend.reshape(backend.cumsum(counts, 1) - counts, [groups * lines, 1])
+        return backend.reshape(backend.scatter_rows("sum", starts, order, groups * lines, 0), [groups, lines])
+
+    # Flat indices between the padded positions and `extent` packed rows a group. -1 has nothing to take.
+
+    def pad_index(self, extent: Size) -> Raw:
+        """For each padded position, its packed row."""
+        return self._once("pad", lambda: self._pad_index(extent))
+
+    def _pad_index(self, extent: Size) -> Raw:
+        backend, (groups, lines, width), selected = self.backend, self.flat_shape, self.selected()
+        if self._mask is None:
+            steps = backend.arange(width, self.like) + 1
+        else:
+            steps = backend.cumsum(backend.cast(selected, backend._index), 2)
+        count = steps + backend.reshape(self.starts(), [groups, lines, 1])
+        first = backend.reshape(backend.arange(groups, self.like), [groups, 1, 1]) * extent - 1
+        return backend.reshape(backend.where(selected & (count <= extent), count + first, -1), [groups * lines * width])
+
+    def pack_index(self, extent: Size, tight: bool) -> Raw:
+        """For each packed row, its padded position. If ``tight``, one group fills the extent."""
+        if tight and "tight" in self._known:
+            return self._known["tight"]
+        return self._once("pack", lambda: self._pack_index(extent))
+
+    def _pack_index(self, extent: Size) -> Raw:
+        backend, (groups, lines, width) = self.backend, self.flat_shape
+        if self._mask is None:
+            owners, steps = self.owners(extent)
+            return backend.where(owners >= 0, owners * width + steps, -1)
+        index, size = self.pad_index(extent), groups * lines * width
+        return self._inverse(index, backend.arange(size, self.like) + 1, groups * extent) - 1
+
+    def _inverse(self, index: Raw, values: Raw, size: Size) -> Raw:
+        """The sum of the values that a vector sends to each of ``size`` places. Those for -1 go to a spare one."""
+        backend = self.backend
+        index = backend.where(index >= 0, index, backend.full((), size, backend._index, self.like))
+        sums = backend.scatter_rows("sum", backend.reshape(values, [backend.shape(index)[0], 1]), index, size + 1, 0)
+        return backend.reshape(backend.narrow(sums, 0, size), [size])
+
+    def owners(self, extent: Size) -> tuple[Raw, Raw]:
+        """For each packed row, its line and its place in that line. Nothing is made for each padded position."""
+        backend, (groups, lines, _), like = self.backend, self.flat_shape, self.like
+        count, size = groups * lines, groups * extent
+        counts, starts = self.counts(), self.starts()
+        ends = backend.at_most(backend.reshape(starts + counts, [count]), extent)
+        ends = backend.reshape(ends, [groups, lines])
+        base = backend.reshape(backend.arange(groups, like), [groups, 1]) * extent
+        # A line's number is added where it starts, and taken off where it ends: the running sum is the owner.
+        edges = [backend.elementwise("minimum", edge, extent) + base for edge in (starts, ends)]
+        edges = [backend.reshape(edge, [count]) for edge in edges]
+        numbers = backend.arange(count, like) + 1
+        marks = self._inverse(backend.concat(edges), backend.concat([numbers, numbers * -1]), size)
+        owners = backend.cumsum(marks, 0) - 1
+        return owners, backend.arange(size, like) - take_vector(backend, edges[0], owners, True)
+
+    def positions(self, extent: Size) -> Raw:
+        """For each packed row, its place in its line, or 0: ``[groups..., extent]``."""
+        owners, steps = self.owners(extent)
+        return self.backend.reshape(self.backend.where(owners >= 0, steps, 0), [*self.shape[: self.kept], extent])
+
+
+class Picks:
+    """Each position of ``target`` that counts names a row of ``source``, whose lines are the target's groups.
+
+    ``index`` is an int, or an array over the target's shape with these Axes.
+    """
+
+    __slots__ = ("source", "target", "index", "axes", "mode", "_flat")
+
+    def __init__(self, source: Lines, target: Lines, index: Raw, axes: Axes, mode: int) -> None:
+        self.source, self.target, self.index, self.axes, self.mode = source, target, index, axes, mode
+        self._flat: Raw = None
+
+    def settle(self, backend: Backend) -> Picks:
+        """Make a NumPy copy of an index of the backend's that C would read in place. Then it may be overwritten."""
+        if self.target.handle is not None and self._flat is None and not isinstance(self.index, int):
+            self.index = np.array(self.index if type(self.index) is np.ndarray else backend.to_numpy(self.index))
+        return self
+
+    def flat(self, problem: str = "") -> Raw:
+        """The flat position in the source of each in the target, or -1. The first call checks the indices."""
+        if self._flat is not None:
+            return self._flat
+        source, target, backend = self.source, self.target, self.target.backend
+        ones = [1] * (len(target.outer) + 1 - target.kept)
+        limits = backend.reshape(source.lengths(), [*source.outer, *ones])
+        if isinstance(self.index, int):
+            index = backend.full([1] * (len(target.outer) + 1), self.index, backend._index, target.like)
+        else:
+            index = to_index(backend, target.aligned(self.index, self.axes))
+        if self.mode == CLIP:
+            index = backend.elementwise("minimum", backend.elementwise("maximum", index, 0), limits - 1)
+        elif self.mode == FROM_END:
+            index = backend.elementwise("add", index, limits)
+        inside, valid = index >= 0, target.valid()
+        if self.mode != CLIP:
+            inside = backend.elementwise("and_", inside, backend.elementwise("lt", index, limits))
+            fine = inside if valid is None else backend.where(valid, inside, True)
+            if backend is not NUMPY:
+                backend.check(fine, problem)
+            elif not fine.all() and product(target.shape):
+                raise Refused
+        first = backend.reshape(backend.arange(product(source.outer), target.like), [*source.outer, *ones])
+        flat = backend.elementwise("add", index, first * source.width)
+        flat = backend.where(inside if valid is None else backend.elementwise("and_", valid, inside), flat, -1)
+        self._flat = backend.reshape(backend.broadcast_to(flat, [*target.outer, target.width]), [product(target.shape)])
+        return self._flat

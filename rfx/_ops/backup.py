@@ -1,0 +1,123 @@
+"""masked_scatter over Tensors: the positions that take no row keep those of a backup."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._backends import Backend
+from .._backends.dtypes import promote
+from .._core.dim import Dim, sized_dim
+from .._core.placement import Site, check_volume, masked, place, site_of
+from .._core.recipes import recipe
+from .._core.structure import axes_of, check_dims, depends_on, describe, union, without
+from .._core.tensor import Tensor, make
+from .._engines import gradients
+from .._engines.lines import Axes
+from .carry import with_dims
+from .operands import as_operand
+from .selection import Move, Selection, has_sequences
+
+
+def over_backups(
+    op: str, selection: Selection, entries: dict[Any, Tensor], moves: Sequence[Move], backups: Sequence[Any]
+) -> list[Tensor]:
+    """``backups`` has None, a number or a Tensor for each entry."""
+    backups = [0 if value is None else as_operand(op, value) for value in backups]
+    results, merger, carrier = [], None, None
+    for (key, x), move, backup in zip(entries.items(), moves, backups):
+        if move.carried and carrier is None:
+            merger = _Merger(op, selection, list(entries.values()), backups)
+            carrier = selection.carrier(op, False, merger.adopt)
+        if not isinstance(backup, Tensor):
+            results += selection.pad(op, {key: x}, [move], backup, carrier)
+            continue
+        rest, feature = move.rest, move.feature
+        if move.carried and merger is not None and carrier is not None:
+            rest = tuple([carrier.follow(dim) for dim in rest])
+            feature = rest[move.rest.index(feature)] if feature in move.rest else feature
+            x, backup = with_dims(op, x, move.rest, rest), with_dims(op, backup, merger.taken, merger.merged)
+        dims = selection.groups + selection.dims + rest
+        site, axes, dtype, exact = _recipe(op, x._backend, x._dtype, backup, dims, selection.planner.backend)
+        engine = selection.engine_for(Site(site.backend, (x._raw, *site.arrays), site.others))
+        check_volume(op, engine, dims, dtype)
+        backend, raw, other = engine.backend, engine.bring(x._raw), engine.bring(backup._raw)
+        raw = raw if x._dtype == dtype else backend.cast(raw, dtype)
+        other = other if backup._dtype == dtype else backend.cast(other, dtype)
+        raw = gradients.pad_over(engine, selection.lines, raw, move.axes, other, axes)
+        y = make(raw, dims, backend, dtype, x._name, x._sparse, feature)
+        results.append(y if exact and not move.carried else masked(op, y, None))
+    return results
+
+
+@recipe
+def _recipe(
+    op: str, backend: Backend, dtype: str, backup: Tensor, dims: tuple[Dim, ...], home: Backend
+) -> tuple[Site, Axes, str, bool]:
+    """The last item says whether a plan's lengths tell all the padding, which they do not in a time-major order."""
+    extra = without(backup._dims, dims)
+    if extra:
+        check_dims(op, dims + extra)
+        raise ValueError(
+            f"{op}: the backup has the Dims {describe(extra)}, which the result {describe(dims)} lacks. "
+            "Pass a backup over the result's Dims."
+        )
+    site = site_of(op, [backup, make(None, (), backend, dtype)], (), home)
+    exact = all([has_sequences(dims[: end + 1]) for end in range(len(dims))])
+    return (
+        Site(site.backend, (backup._raw,), site.others),
+        axes_of(backup._dims, dims),
+        promote(op, dtype, backup._dtype),
+        exact,
+    )
+
+
+class _Merger:
+    """Where whole sequences are scattered, it pairs their Dims with those of the backup's sequences."""
+
+    def __init__(self, op: str, selection: Selection, sources: list[Tensor], backups: Sequence[Any]) -> None:
+        self._op, self._selection = op, selection
+        held = union(*[x._dims for x in sources])
+        spare = without(
+            union(*[x._dims for x in backups if isinstance(x, Tensor)]), selection.groups + selection.dims + held
+        )
+        self._spare = [dim for dim in spare if depends_on(dim, selection.dims)]
+        self._moving = [dim for dim in held if selection.dim in dim._deps]
+        self.taken: list[Dim] = []  # the backups' Dims,
+        self.merged: list[Dim] = []  # and those of the result in their place
+
+    def adopt(self, old: Dim, sizes: Tensor) -> Dim | None:
+        """A Dim pairs with the one of its name, or if just one is left on either side, with that."""
+        matches = [dim for dim in self._spare if dim._name == old._name]
+        if not matches and len(self._spare) == 1:
+            names = [self._spare[0]._name, *[dim._name for dim in self.taken]]
+            matches = self._spare if [dim for dim in self._moving if dim._name not in names] == [old] else []
+        if not matches:
+            return None
+        dim = matches[0]
+        theirs = with_dims(self._op, dim.get_size_tensor(), self.taken, self.merged)
+        if without(theirs._dims, sizes._dims):
+            return None
+        merged = self._merged(old, sizes, dim, theirs)
+        self._spare.remove(dim)
+        self.taken.append(dim)
+        self.merged.append(merged)
+        return merged
+
+    def _merged(self, old: Dim, sizes: Tensor, dim: Dim, theirs: Tensor) -> Dim:
+        """The backup's own Dim if the sizes agree, and else a new one with each sequence's size."""
+        op, frame, selected = self._op, sizes._dims, self._selection.selected()
+        at = place(op, [sizes, selected, theirs])
+        backend, chosen = at.backend, at.align(selected, frame)
+        given, kept = at.raw(sizes), at.arrange(at.index(theirs), theirs._dims, frame)
+        if dim._name == old._name and all([a is b for a, b in zip(self.taken, self.merged)]):
+            same = at.masked(backend.where(chosen, backend.elementwise("eq", given, kept), True), frame, True)
+            values = backend.view(same)
+            if values is None:  # whether a Dim is shared cannot depend on values that are unknown
+                remedy = "To scatter sequences of new lengths, give their Dim another name with replace_dim."
+                backend.check(same, f"{op}: the source and the backup differ in the sizes of '{dim._name}'. {remedy}")
+            if values is None or values.all():
+                return dim
+        a, b = old.capacity, dim.capacity
+        capacity = None if a is None or b is None else (a + b + abs(a - b)) // 2  # the larger, also of symbols
+        return sized_dim(op, at.tensor(backend.where(chosen, given, kept), frame), dim._name, capacity)

@@ -1,0 +1,112 @@
+"""What the moving ops share: several Tensors under one plan, and lengths that move with their sequences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .._backends import Number, Raw, Size
+from .._core.dim import Dim, sized_dim
+from .._core.placement import Place, masked, place, site_of
+from .._core.structure import depends_on, extents, has_padding, volume, without
+from .._core.tensor import Tensor, check_tensor, make
+from .._core.tensor_dict import TensorDict
+
+Source = TypeVar("Source", Tensor, TensorDict, dict[str, Tensor])
+
+
+def entries_of(source: Any) -> dict[Any, Any]:
+    """A source's Tensors by key, unchecked. A lone Tensor has the key None."""
+    if type(source) is Tensor:
+        return {None: source}
+    if type(source) is dict:
+        return source
+    return dict(source) if isinstance(source, Mapping) else {None: source}
+
+
+def check_entries(op: str, entries: dict[Any, Any]) -> None:
+    site_of(op, [check_tensor(op, called(key), x) for key, x in entries.items()])
+
+
+def called(key: Any) -> str:
+    return "the source" if key is None else f"the entry {key!r}"
+
+
+def same_kind(source: Any, results: list[Tensor]) -> Any:
+    """The results of a source's entries, as the source holds those."""
+    if isinstance(source, Tensor):
+        return results[0]
+    entries = dict(zip(source, results))
+    return TensorDict(entries, meta=source.meta) if isinstance(source, TensorDict) else entries
+
+
+def carried_by(x: Tensor, handled: Sequence[Dim]) -> tuple[Dim, ...]:
+    """For a recipe: the Dims that a move of ``handled`` only carries along, if one of them has padding."""
+    carried = without(x._dims, handled)
+    return carried if has_padding(carried) else ()
+
+
+def feature_among(x: Tensor, dims: Sequence[Dim]) -> Dim | None:
+    return x._feature if x._feature is not None and x._feature in dims else None
+
+
+class Carrier:
+    """Mends the Dims that a move has carried along: their padding, and their sizes if those depend on ``gone``.
+
+    ``move`` moves such sizes as it moved the data, and passes this Carrier on. ``adopt`` may name another Dim to take
+    the moved sizes of an old one.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        gone: Sequence[Dim],
+        move: Callable[[Tensor, Carrier], Tensor],
+        adopt: Callable[[Dim, Tensor], Dim | None] | None = None,
+    ) -> None:
+        self._op, self._gone, self._move, self._adopt = op, gone, move, adopt
+        self._followed: list[tuple[Dim, Dim]] = []
+
+    def mend(self, y: Tensor, carried: Sequence[Dim], fill: Number | None) -> Tensor:
+        new = [self.follow(old) for old in carried]
+        return masked(self._op, with_dims(self._op, y, carried, new), fill, new)
+
+    def follow(self, old: Dim) -> Dim:
+        if not depends_on(old, self._gone):
+            return old
+        for known, new in self._followed:
+            if known is old:
+                return new
+        sizes = old.get_size_tensor()
+        at = place(self._op, [sizes])
+        sizes = self._move(at.tensor(at.index(sizes), sizes._dims), self)
+        adopted = None if self._adopt is None else self._adopt(old, sizes)
+        self._followed.append((old, adopted or sized_dim(self._op, sizes, old._name, old.capacity)))
+        return self._followed[-1][1]
+
+
+def with_dims(op: str, x: Tensor, old: Sequence[Dim], new: Sequence[Dim]) -> Tensor:
+    """The Tensor with new Dims in place of old ones, each axis cut or filled with zeros to its new extent."""
+    at = place(op, [x], new)
+    raw, dims, feature = at.raw(x), list(x._dims), x._feature
+    for before, after in zip(old, new):
+        if after is not before and before in dims:
+            raw = resize(at, raw, dims, dims.index(before), after._extent)
+            dims[dims.index(before)] = after
+            feature = after if feature is before else feature
+    return make(raw, tuple(dims), at.backend, x._dtype, x._name, x._sparse, feature)
+
+
+def resize(at: Place, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) -> Raw:
+    """An array over ``dims``, with one axis cut or filled with zeros to a new extent."""
+    backend, dim = at.backend, dims[axis]
+    if backend.decide(extent == dim._extent):
+        return raw
+    if backend.decide(extent <= dim._extent):
+        return backend.narrow(raw, axis, extent)
+    others = without(dims, [dim])
+    rows = backend.reshape(at.arrange(raw, dims, (dim, *others)), [dim._extent, volume(others)])
+    index = backend.arange(extent, at.like)
+    rows = backend.take_rows(rows, backend.where(index < dim._extent, index, -1), True, None)
+    order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims))]
+    return backend.transpose(backend.reshape(rows, [extent, *extents(others)]), order)

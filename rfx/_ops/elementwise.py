@@ -1,0 +1,296 @@
+"""Arithmetic, comparisons and choices, with operands aligned by Dim."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends import Backend, Raw
+from .._backends.dtypes import (
+    BITS,
+    BOOL,
+    COMPLEX,
+    DEFAULT,
+    FLOAT,
+    INT,
+    INT_RANGE,
+    KINDS,
+    PLAIN_FLOATS,
+    WORKING,
+    dtype_name,
+    fit,
+    from_ordered,
+    kind,
+    number_kind,
+    to_ordered,
+)
+from .._core.dim import Dim
+from .._core.placement import Place, Site, check_volume, engine_at, fenced, masked, padding_of, plan, site_of
+from .._core.recipes import recipe
+from .._core.structure import has_padding, union
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
+from .._engines.interface import Engine
+from .._engines.lines import Axes
+from .operands import Operand, aligned, as_operand, broadcast_axes, joint_dims, joint_dtype, tensors_of
+
+_ORDERINGS = ("lt", "le", "gt", "ge")
+_COMPARISONS = (*_ORDERINGS, "eq", "ne")
+_EXTREMA = ("minimum", "maximum")
+_BITWISE = ("and_", "or_", "invert")
+_PARTIAL = ("floordiv", "mod", "pow")  # some integers make them fail
+_ARITHMETIC = ("add", "sub", "mul", "truediv")  # the engines have these, with their gradients
+
+
+class Joint(NamedTuple):
+    """What a recipe knows of operands that meet position by position."""
+
+    site: Site
+    dims: tuple[Dim, ...]
+    axes: tuple[Axes, ...]  # of each operand
+    outer: bool  # no operand holds all the Dims
+    sparse: Dim | None
+    feature: Dim | None
+
+
+def joint_of(op: str, operands: Sequence[Any], dtype: str | None, allow_broadcast_all_sources: bool) -> Joint:
+    """The result keeps the operands' ``sparse_dim`` and ``feature_dim`` where they agree."""
+    tensors = tensors_of(operands)
+    dims = joint_dims(op, tensors, allow_broadcast_all_sources)
+    sparse = union([x._sparse for x in tensors if x._sparse is not None and dtype in INT_RANGE])
+    feature = union([x._feature for x in tensors if x._feature is not None])
+    return Joint(
+        site_of(op, tensors),
+        dims,
+        tuple([broadcast_axes(x, dims) for x in operands]),
+        not any([len(x._dims) == len(dims) for x in tensors]),
+        sparse[0] if len(sparse) == 1 else None,
+        feature[0] if feature else None,
+    )
+
+
+def records_gradient(operands: Sequence[Any]) -> bool:
+    for x in operands:
+        if isinstance(x, Tensor) and x._backend.records_gradient(x._raw):
+            return True
+    return False
+
+
+def _compute_dtype(op: str, dtype: str) -> str:
+    category = kind(op, dtype)
+    if (
+        (op in _BITWISE and category > INT)
+        or (category == COMPLEX and op in (*_ORDERINGS, *_EXTREMA, "floordiv", "mod"))
+        or (dtype == "uint64" and op in _PARTIAL)
+    ):
+        raise TypeError(f"{op}: it is not defined on {dtype}. Cast the operands with rfx.cast.")
+    if op == "truediv" and category <= INT:
+        return "float32"
+    return "int64" if category == BOOL and op not in (*_BITWISE, *_COMPARISONS, *_EXTREMA) else dtype
+
+
+def compute(backend: Backend, op: str, dtype: str, *raws: Raw) -> Raw:
+    """``backend.elementwise`` on arrays of any dtype, those included that the framework can only store."""
+    if op in (*_ORDERINGS, *_EXTREMA) and (dtype in WORKING or dtype == "bool"):
+        raw = backend.elementwise(op, *[to_ordered(backend, raw, dtype)[0] for raw in raws])
+        return from_ordered(backend, raw, dtype) if op in _EXTREMA else raw
+    if dtype not in WORKING:
+        return backend.elementwise(op, *raws)
+    raw = backend.elementwise(op, *[backend.cast(raw, WORKING[dtype]) for raw in raws])
+    return raw if op in _COMPARISONS else backend.cast(raw, dtype)
+
+
+@recipe
+def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources: bool) -> tuple[Joint, str, str, bool]:
+    """With the dtypes of the operands and the result, and whether the framework's op needs nothing more."""
+    joint_dims(op, tensors_of([a, b]), allow_broadcast_all_sources)
+    dtype = _compute_dtype(op, joint_dtype(op, [a, b]))
+    result = "bool" if op in _COMPARISONS else dtype
+    plain = dtype not in WORKING and dtype != "bool" and len(tensors_of([a, b])) > 0
+    plain = plain and not (op in _PARTIAL and dtype in INT_RANGE)
+    return joint_of(op, [a, b], result, allow_broadcast_all_sources), dtype, result, plain
+
+
+@recipe
+def _gradient_recipe(dims: tuple[Dim, ...], a: Any, b: Any) -> tuple[Any, ...]:
+    """The frame of the padding, and for each operand's Dims the axes that they lack."""
+    lacking = [tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in (a, b)]
+    return padding_of(dims), tuple(lacking)
+
+
+def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -> Tensor:
+    a, b = a if type(a) is Tensor else as_operand(op, a), b if type(b) is Tensor else as_operand(op, b)
+    joint, dtype, result, plain = _binary_recipe(op, a, b, bool(allow_broadcast_all_sources))
+    site, dims, axes, outer, sparse, feature = joint
+    engine = engine_at(site)
+    if outer:
+        check_volume(op, engine, dims, "bool")
+    backend, gradient = engine.backend, result != "bool" and records_gradient((a, b))
+    if result == "bool" and dtype in INT_RANGE and (known := _beyond_range(op, a, b, dtype)) is not None:
+        return make(Place(backend, engine.like).full(dims, known, "bool"), dims, backend, result, None, sparse, feature)
+    kept = gradient and op not in ("add", "sub")
+    first = aligned(engine, a, axes[0], dtype, kept) if isinstance(a, Tensor) else fit(op, a, dtype)
+    second = aligned(engine, b, axes[1], dtype, kept) if isinstance(b, Tensor) else fit(op, b, dtype)
+    if plain and not gradient:
+        raw = backend.elementwise(op, first, second)
+    elif gradient and op in _ARITHMETIC and dtype in PLAIN_FLOATS and has_padding(dims):
+        frame, lacking = _gradient_recipe(dims, *[x._dims if isinstance(x, Tensor) else () for x in (a, b)])
+        raw = gradients.combine(engine, op, plan(op, engine, frame), first, second, lacking)
+    else:
+        raw = _guarded(op, engine, [a, b], [first, second], dims, dtype, gradient)
+    return make(raw, dims, backend, result, None, sparse, feature)
+
+
+def _beyond_range(op: str, a: Operand, b: Operand, dtype: str) -> bool | None:
+    """The outcome of comparing integers with a number that their dtype cannot hold: each compares as 0 does."""
+    low, high = INT_RANGE[dtype]
+    first: Any = 0 if isinstance(a, Tensor) else a
+    second: Any = 0 if isinstance(b, Tensor) else b
+    return None if low <= first <= high and low <= second <= high else getattr(operator, op)(first, second)
+
+
+def _guarded(
+    op: str, engine: Engine, operands: list[Operand], raws: list[Raw], dims: tuple[Dim, ...], dtype: str, gradient: bool
+) -> Raw:
+    """The framework's op, kept from dtypes that it lacks, and from padding that fails it or spoils a gradient."""
+    backend, at = engine.backend, Place(engine.backend, engine.like)
+    partial = op in _PARTIAL and KINDS[dtype] == INT
+    valid = at.valid(dims) if partial or gradient else None
+    for i, x in enumerate(operands):
+        if isinstance(x, Tensor):
+            raws[i] = raws[i] if valid is None else backend.where(valid, raws[i], fit(op, 1, dtype))
+        elif not tensors_of(operands) or dtype in WORKING or dtype == "bool" or (gradient and op in _EXTREMA):
+            raws[i] = at.full((), raws[i], dtype)
+    if partial:
+        raws[1] = _check_integer_operand(op, at, operands[1], raws[1], dims, dtype)
+    if not gradient or op not in _EXTREMA:
+        return compute(backend, op, dtype, *raws)
+    first, second = raws  # the frameworks share a tie's gradient differently; here the first operand gets it
+    wins = compute(backend, "lt" if op == "minimum" else "gt", dtype, second, first)
+    return backend.where(backend.elementwise("or_", wins, compute(backend, "ne", dtype, second, second)), second, first)
+
+
+def _check_integer_operand(op: str, at: Place, x: Any, raw: Raw, dims: Sequence[Dim], dtype: str) -> Raw:
+    """Refuse a divisor of 0 or a negative exponent, and make it harmless in case the assert is dropped."""
+    problem = f"{op}: an integer {'exponent is negative' if op == 'pow' else 'divisor is 0'}"
+    remedy = ". Cast the operands to a float dtype, or replace it with rfx.where."
+    test = "ge" if op == "pow" else "ne"
+    if not isinstance(x, Tensor):
+        if not getattr(operator, test)(x, 0):
+            raise ValueError(problem + remedy)
+        return raw
+    ok = compute(at.backend, test, dtype, raw, at.full((), 0, dtype))
+    shape = at.backend.shape(ok)
+    ok = at.backend.reshape(ok, [*[1] * (len(dims) - len(shape)), *shape])
+    at.require(ok, dims, ValueError, problem + remedy, lambda position: problem + position + remedy)
+    return at.backend.where(ok, raw, 1)
+
+
+def unary(op: str, x: Tensor) -> Tensor:
+    dtype = _compute_dtype(op, x._dtype)
+    if records_gradient([x]):
+        x = masked(op, x, None) if op == "abs" else fenced(op, x)
+    backend = x._backend
+    raw = compute(backend, op, dtype, x._raw if dtype == x._dtype else backend.cast(x._raw, dtype))
+    if op == "abs" and KINDS[dtype] == COMPLEX:
+        dtype = f"float{BITS[dtype] // 2}"
+    return make(raw, x._dims, backend, dtype, None, x._sparse, x._feature)
+
+
+_OPERATORS = dict(zip("+ - * / // % ** & |".split(), "add sub mul truediv floordiv mod pow and_ or_".split()))
+_OPERATORS |= dict(zip("< <= > >= == !=".split(), _COMPARISONS))
+
+
+def combine(a: Operand, op: str, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """``a op b`` as a call, so that it can allow each operand Dims that the other lacks: ``[T], [U] -> [T, U]``.
+
+    >>> t, u = rfx.Dim(2, name="t"), rfx.Dim(3, name="u")
+    >>> combine(rfx.range_over_dim(t), "+", rfx.range_over_dim(u), allow_broadcast_all_sources=True).to_list()
+    [[0, 1, 2], [1, 2, 3]]
+    """
+    if not isinstance(op, str) or op not in _OPERATORS:
+        raise ValueError(f"combine: {op!r} is not an operator. Use one of {' '.join(_OPERATORS)}.")
+    return binary(_OPERATORS[op], a, b, allow_broadcast_all_sources)
+
+
+def minimum(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """The smaller of two values. NaN wins, and at a tie the gradient goes to ``a``.
+
+    >>> minimum(rfx.from_list([[1, 5], [7]]), 4).to_list()
+    [[1, 4], [4]]
+    """
+    return binary("minimum", a, b, allow_broadcast_all_sources)
+
+
+def maximum(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """The larger of two values. NaN wins, and at a tie the gradient goes to ``a``.
+
+    >>> maximum(rfx.from_list([[1, 5], [7]]), 4).to_list()
+    [[4, 5], [7]]
+    """
+    return binary("maximum", a, b, allow_broadcast_all_sources)
+
+
+def logical_not(x: Tensor) -> Tensor:
+    """``~x`` of a bool Tensor as a call, since torch.compile cannot trace that operator on a Tensor.
+
+    >>> logical_not(rfx.from_list([[1, 5], [7]]) > 4).to_list()
+    [[True, False], [False]]
+    """
+    if check_tensor("logical_not", "x", x)._dtype != "bool":
+        raise TypeError(f"logical_not: x must be bool, got {x._dtype}. Compare it, as in `x == 0`.")
+    return unary("invert", x)
+
+
+def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """``a`` where ``cond`` is True, else ``b``.
+
+    >>> x = rfx.from_list([[1, 5], [7]])
+    >>> where(x > 4, x, -1).to_list()
+    [[-1, 5], [7]]
+    """
+    op = "where"
+    given, a, b = as_operand(op, cond), as_operand(op, a), as_operand(op, b)
+    (site, dims, axes, outer, sparse, feature), dtype = _where_recipe(given, a, b, bool(allow_broadcast_all_sources))
+    engine = engine_at(site)
+    if outer:
+        check_volume(op, engine, dims, "bool")
+    backend, gradient = engine.backend, records_gradient((a, b))
+    first = aligned(engine, a, axes[0], dtype) if isinstance(a, Tensor) else fit(op, a, dtype)
+    second = aligned(engine, b, axes[1], dtype) if isinstance(b, Tensor) else fit(op, b, dtype)
+    if not tensors_of([a, b]):
+        first = backend.full((), first, dtype, engine.like)
+    if isinstance(given, Tensor):
+        test = aligned(engine, given, axes[2], "bool", gradient)
+    else:
+        test = backend.full((), given, "bool", engine.like)
+    return fenced(op, make(backend.where(test, first, second), dims, backend, dtype, None, sparse, feature))
+
+
+@recipe
+def _where_recipe(cond: Operand, a: Operand, b: Operand, allow_broadcast_all_sources: bool) -> tuple[Joint, str]:
+    given = cond._dtype if isinstance(cond, Tensor) else DEFAULT[number_kind(cond)]
+    if given != "bool":
+        raise TypeError(f"where: the condition must be bool, got {given}. Compare it, as in `cond != 0`.")
+    dtype = joint_dtype("where", [a, b])
+    return joint_of("where", [a, b, cond], dtype, allow_broadcast_all_sources), dtype
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """The values in another dtype. Floats become integers by dropping the fraction, and must then be in range.
+
+    >>> cast(rfx.from_list([[1.5, -2.5], [0.0]]), "int32").to_list()
+    [[1, -2], [0]]
+    """
+    check_tensor("cast", "x", x)
+    dtype = dtype_name("cast", dtype)
+    if dtype == x._dtype:
+        return x
+    if kind("cast", x._dtype) == COMPLEX and BOOL < KINDS[dtype] <= FLOAT:
+        raise TypeError(f"cast: {x._dtype} to {dtype} would drop the imaginary part. Use abs, or the raw array.")
+    if dtype == "bool":
+        return binary("ne", x, 0)
+    sparse = x._sparse if KINDS[dtype] == INT else None
+    x = fenced("cast", x) if KINDS[dtype] >= FLOAT else x
+    return make(x._backend.cast(x._raw, dtype), x._dims, x._backend, dtype, x._name, sparse, x._feature)

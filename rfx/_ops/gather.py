@@ -1,0 +1,175 @@
+"""gather."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends import NUMPY, Raw
+from .._backends.dtypes import INT_RANGE, as_number
+from .._core.dim import Dim
+from .._core.placement import Frame, Site, check_volume, engine_at, frame_of, nearest, plan, site_of
+from .._core.recipes import recipe
+from .._core.structure import axes_of, check_dims, check_has, describe, union, without
+from .._core.tensor import Tensor, make
+from .._engines import gradients
+from .._engines.interface import Engine
+from .._engines.lines import CLIP, FROM_END, STRICT, Axes, Picks, Refused, arranged
+from .carry import Carrier, Source, called, carried_by, check_entries, entries_of, feature_among, same_kind
+from .operands import as_operand
+
+_OP = "gather"
+
+
+def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Source:
+    """Take the entries at ``indices`` along ``axis``: ``[B, T, F]`` and ``[B, I] -> [B, I, F]``.
+
+    Dims that source and indices share are batch Dims; the indices' other Dims take the place of ``axis``, which
+    defaults to ``indices.sparse_dim``. An index outside its own sequence is an IndexError, though a negative Python
+    int counts from each sequence's end. Sizes that depend on ``axis`` are gathered too, into a new Dim.
+
+    ``clip_to_valid`` clips each index to its own sequence instead, and an empty sequence gives zero. Then -1 gives
+    the *first* frame: for the last one, use :func:`last`.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> gather(x, indices=2, axis=x.dim("time"), clip_to_valid=True).to_list()
+    [3, 4]
+    """
+    index = indices if type(indices) is Tensor else as_integers(_OP, "indices", indices)
+    mode = CLIP if clip_to_valid else FROM_END if isinstance(index, int) and index < 0 else STRICT
+    return same_kind(source, _gather(entries_of(source), index, axis, mode, None))
+
+
+class Indexing(NamedTuple):
+    """What a recipe knows of an index: each position of ``target`` names a row of ``source``."""
+
+    site: Site
+    source: Frame
+    target: Frame
+    axes: Axes
+    problem: str
+
+
+class _Take(NamedTuple):
+    site: Site
+    indexing: Indexing
+    axes: Axes
+    order: Axes  # of the result
+    dims: tuple[Dim, ...]
+    carried: tuple[Dim, ...]
+    feature: Dim | None
+
+
+def indexing_of(op: str, index: Tensor | int, batch: tuple[Dim, ...], axis: Dim, own: tuple[Dim, ...]) -> Indexing:
+    """For an index over any of ``batch`` and its ``own`` Dims, into ``axis``."""
+    site = site_of(op, [index] if isinstance(index, Tensor) else [], (*batch, axis, *own))
+    axes = axes_of(index._dims, batch + own) if isinstance(index, Tensor) else None
+    problem = f"{op}: an index is outside its sequence along '{axis._name}'. {_remedy(op)}"
+    return Indexing(site, frame_of(batch, (axis,)), frame_of(batch, own), axes, problem)
+
+
+def pick(op: str, engine: Engine, indexing: Indexing, index: Tensor | int, mode: int) -> Picks:
+    site, source, target, axes, problem = indexing
+    if engine.like is not None and site.arrays:  # an index on the host is checked there
+        engine = engine_at(site)
+    raw = index._raw if isinstance(index, Tensor) else index
+    return engine.pick(plan(op, engine, source), plan(op, engine, target), raw, axes, mode, problem)
+
+
+@recipe
+def _recipe(entries: dict[Any, Any], index: Tensor | int, axis: Any) -> tuple[Dim, tuple[_Take, ...]]:
+    check_entries(_OP, entries)
+    tensors = [index] if isinstance(index, Tensor) else []
+    if tensors:
+        as_integers(_OP, "indices", index)
+    if axis is None:
+        axis = tensors[0]._sparse if tensors else None
+        if axis is None:
+            raise ValueError(f"{_OP}: there is no axis to gather along. Pass axis, or indices with a sparse_dim.")
+    check_dims(_OP, [axis])
+    for key, x in entries.items():
+        check_has(_OP, called(key), x._dims, [axis])
+    frame, takes = check_dims(_OP, union(axis._deps, *[x._dims for x in tensors])), []
+    for x in entries.values():
+        check_moves_along(_OP, x, axis, frame)
+        batch = tuple([dim for dim in without(x._dims, [axis]) if dim in frame])
+        own, rest, split = without(frame, batch), without(x._dims, (*batch, axis)), x._dims.index(axis)
+        dims = x._dims[:split] + own + x._dims[split + 1 :]
+        axes, order = axes_of(x._dims, (*batch, axis, *rest)), axes_of(batch + own + rest, dims)
+        site, indexing = site_of(_OP, [x, *tensors]), indexing_of(_OP, index, batch, axis, own)
+        takes.append(_Take(site, indexing, axes, order, dims, carried_by(x, (*frame, axis)), feature_among(x, dims)))
+    return axis, tuple(takes)
+
+
+def check_moves_along(op: str, x: Tensor, axis: Dim, frame: Sequence[Dim]) -> None:
+    """The positions of ``frame`` are to take the place of ``axis``."""
+    for dim in x._dims:
+        if axis in dim._deps and dim in frame:
+            raise ValueError(
+                f"{op}: the sizes of {describe([dim])} depend on the axis {describe([axis])}, so they move with "
+                "it, and the indices cannot differ along that Dim. Use indices without it."
+            )
+    check_dims(op, union(without(x._dims, [axis]), frame))
+
+
+def _gather(
+    entries: dict[Any, Any], index: Tensor | int, axis: Any, mode: int, carrier: Carrier | None
+) -> list[Tensor]:
+    axis, takes = _recipe(entries, index, axis)
+    results = []
+    for x, (site, indexing, axes, order, dims, carried, feature) in zip(entries.values(), takes):
+        engine = engine_at(site)
+        check_volume(_OP, engine, dims, x._dtype)
+        try:
+            raw = gradients.take(engine, pick(_OP, engine, indexing, index, mode), engine.bring(x._raw), axes)
+        except Refused:
+            explain_refusal(_OP, index, axis)
+            raise
+        raw = raw if order is None else arranged(engine.backend, raw, order)
+        y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
+        if carried:
+            carrier = carrier or Carrier(
+                _OP, [axis], lambda sizes, it: _gather({None: sizes}, index, axis, mode, it)[0]
+            )
+            y = carrier.mend(y, carried, None)
+        results.append(y)
+    return results
+
+
+def as_integers(op: str, what: str, value: Any) -> Tensor | int:
+    value = as_operand(op, value) if value is not None else value
+    if isinstance(value, Tensor) and value._dtype in INT_RANGE:
+        return value
+    if isinstance(as_number(value), int) and not isinstance(value, bool):
+        return value if abs(value) < 2**62 else 2**62 if value > 0 else -(2**62)  # as far out of range, and int64
+    given = value._dtype if isinstance(value, Tensor) else type(value).__name__
+    raise TypeError(f"{op}: {what} must be an int or an integer Tensor, got {given}. For a mask, use masked_select.")
+
+
+def _remedy(op: str) -> str:
+    return "Check the indices" + (", or pass clip_to_valid=True." if op == _OP else ".")
+
+
+def explain_refusal(op: str, index: Tensor | int, axis: Dim) -> None:
+    """Raise the error for an index on the host that an engine has refused."""
+    tensors = [index] if isinstance(index, Tensor) else []
+    frame = union(axis._deps, *[x._dims for x in tensors])
+    at = nearest(op, tensors, [axis, *frame])
+    sizes = at.sizes(axis, frame)
+    if isinstance(index, Tensor):
+        shown: Raw = at.arrange(at.index(index), index._dims, frame)
+    else:
+        shown = at.backend.full([1] * len(frame), index, NUMPY._index, None)
+    counted = at.backend.elementwise("add", shown, sizes) if isinstance(index, int) and index < 0 else shown
+    at.require(
+        at.backend.elementwise("and_", counted >= 0, at.backend.elementwise("lt", counted, sizes)),
+        frame,
+        IndexError,
+        f"{op}: an index is outside its sequence.",
+        lambda position, index, size: (
+            f"{op}: the index {index}{position} is outside its sequence, "
+            f"which has {size} positions along {describe([axis])}. {_remedy(op)}"
+        ),
+        shown,
+        sizes,
+    )

@@ -1,0 +1,188 @@
+"""Packing: a plan to compute once and use often."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._backends import NUMPY, Number, Raw
+from .._backends.dtypes import reduced_dtype
+from .._core.dim import Dim
+from .._core.placement import Place, Site, check_volume, masked, site_of
+from .._core.recipes import recipe
+from .._core.structure import (
+    axes_of,
+    check_closed,
+    check_dims,
+    check_has,
+    describe,
+    fresh_name,
+    has_padding,
+    volume,
+    without,
+)
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
+from .._engines.lines import Axes
+from .carry import Source, carried_by, entries_of, feature_among, same_kind
+from .pack import pack_padded
+from .selection import Choice, Selection, as_capacity, check_sequences, choice_of, has_sequences
+
+_INT32_MAX = 2**31 - 1
+
+
+class Packing:
+    """The packed layout of ``dims``, for running a model without padding.
+
+    With a ``mask``, only its True positions are packed, which covers left padding and holes. A *sequence* is one
+    valid entry of ``dims[:-1]``. ``capacity`` fixes the extent of the packed Dim.
+
+    >>> ids = rfx.from_padded([[0, 0, 7], [0, 8, 9]], [3, 3])
+    >>> packing = Packing(ids.dims, mask=ids != 0)
+    >>> packing.pack(ids).to_list(), packing.position_ids.to_list(), packing.cu_seqlens.tolist()
+    ([7, 8, 9], [0, 0, 1], [0, 1, 3])
+    >>> packing.reduce(packing.pack(ids), mode="mean").to_list()
+    [7.0, 8.5]
+    """
+
+    __slots__ = ("_selection", "_has_sequences")
+
+    def __init__(self, dims: Sequence[Dim], *, mask: Tensor | None = None, capacity: int | None = None) -> None:
+        capacity, given = (None, ()) if capacity is None else as_capacity("Packing", capacity)
+        choice, name, self._has_sequences = _recipe(dims, mask, given)
+        self._selection = Selection("Packing", choice, False)
+        self._selection.create_dim("Packing", name, capacity)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return packing_from, parts_of(self)
+
+    def __repr__(self) -> str:
+        groups = self._selection.groups
+        return f"Packing({describe(groups + self._selection.dims)} -> {describe([*groups, self.dim])})"
+
+    def _sequences(self, what: str) -> Selection:
+        if not self._has_sequences:
+            check_sequences("Packing", what, self._selection.groups + self._selection.dims)
+        return self._selection
+
+    @property
+    def dim(self) -> Dim:
+        """The packed Dim."""
+        return self._selection.dim
+
+    def pack(self, x: Source) -> Source:
+        """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
+        op, selection, entries = "Packing.pack", self._selection, entries_of(x)
+        return same_kind(x, selection.pack(op, entries, selection.moves(op, True, entries)))
+
+    def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
+        """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
+        op, selection, entries = "Packing.pad", self._selection, entries_of(y)
+        return same_kind(y, selection.pad(op, entries, selection.moves(op, False, entries), pad_value))
+
+    def coords(self, dim: Dim) -> Tensor:
+        """For each packed row, its position along one of the padded Dims."""
+        selection = self._selection
+        padded, at = selection.groups + selection.dims, Place(selection.lines.backend, selection.lines.like)
+        check_has("Packing.coords", "the Packing", padded, check_dims("Packing.coords", [dim]))
+        return self.pack(
+            make(at.expand(at.positions(dim, padded), padded), padded, at.backend, at.backend._index, None, dim)
+        )
+
+    @property
+    def position_ids(self) -> Tensor:
+        """For each packed row, its position in its sequence: from 0, and counting only what is packed."""
+        selection = self._sequences("position_ids")
+        planner, dims = selection.planner, (*selection.groups, selection.dim)
+        check_volume("Packing.position_ids", planner, dims, planner.backend._index)
+        raw = planner.bring(selection.lines.positions(selection.dim._extent))
+        return make(raw, dims, planner.backend, planner.backend._index)
+
+    @property
+    def cu_seqlens(self) -> Raw:
+        """Where each sequence starts, and the last one ends: a raw int32 vector, as attention kernels take it.
+
+        It lies beside the lengths or the mask. With a capacity its shape is static too: if some entries of
+        ``dims[:-1]`` are padding, as many empty sequences follow the real ones.
+        """
+        selection = self._sequences("cu_seqlens")
+        if selection.groups:
+            raise ValueError(
+                f"Packing: cu_seqlens needs one packed axis, but {describe(selection.groups)} stays. Add it to dims."
+            )
+        lines, outer, dim, backend = selection.lines, selection.dims[:-1], selection.dim, selection.lines.backend
+        if has_padding(outer):
+            at = Place(backend, lines.like)
+            counts = at.tensor(backend.reshape(lines.counts(), lines.outer), outer)
+            counts = pack_padded(counts, dims=outer, capacity=volume(outer) if dim._capped else None)[0]
+            ends = backend.cumsum(backend.concat([backend.full([1], 0, backend._index, at.like), at.raw(counts)]), 0)
+        else:
+            ends = lines.offsets()
+        problem = f"Packing: cu_seqlens is int32, which holds at most {_INT32_MAX} packed rows"
+        if backend is not NUMPY:
+            backend.check(ends <= _INT32_MAX, problem)
+            if dim._capped:  # where an overflow's assert is dropped, a kernel must still stay inside the rows
+                ends = backend.elementwise("minimum", ends, dim._extent)
+        elif ends[-1] > _INT32_MAX:
+            raise ValueError(f"{problem}, not {ends[-1]}. Split the batch.")
+        return selection.planner.bring(backend.cast(ends, "int32"))
+
+    @property
+    def max_seqlen(self) -> int:
+        """The length of the longest sequence. Traced or on a device, a Packing with a capacity gives an upper bound
+        instead, the extent of ``dims[-1]``, so that no value is read."""
+        lines = self._sequences("max_seqlen").lines
+        backend = lines.backend
+        if self.dim._capped and backend is not NUMPY:
+            return lines.width
+        counts = backend.reshape(lines.counts(), [volume(self._selection.groups + self._selection.dims[:-1])])
+        return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
+
+    def reduce(self, y: Tensor, mode: str = "sum") -> Tensor:
+        """One result per sequence, without padding first: ``[N, F] -> [B, F]``.
+
+        ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
+        """
+        op, selection = "Packing.reduce", self._sequences("reduce")
+        home = selection.planner.backend
+        site, axes, dims, dtype, feature, carried = _reduce_recipe(
+            op, y, mode, selection.groups, selection.dims, selection.dim, home
+        )
+        y, engine = masked(op, y, None, carried) if carried else y, selection.engine_for(site)
+        check_volume(op, engine, dims, dtype)
+        raw = gradients.reduce(engine, mode, selection.lines, True, engine.bring(y._raw), axes)
+        return make(raw, dims, engine.backend, dtype, None, None, feature)
+
+
+@recipe
+def _recipe(dims: Any, mask: Any, given: tuple[Dim, ...]) -> tuple[Choice, str, bool]:
+    choice = choice_of("Packing", dims, mask, False, given)
+    return choice, fresh_name("packed", choice.frame.dims), has_sequences(choice.frame.dims)
+
+
+@recipe
+def _reduce_recipe(
+    op: str, y: Tensor, mode: str, groups: tuple[Dim, ...], dims: tuple[Dim, ...], dim: Dim, home: Any
+) -> tuple[Site, Axes, tuple[Dim, ...], str, Dim | None, tuple[Dim, ...]]:
+    check_has(op, "y", check_tensor(op, "y", y)._dims, [dim])
+    packed = (*groups, dim)
+    rest = without(y._dims, packed)
+    result = check_dims(op, groups + dims[:-1] + rest)
+    check_closed(op, result)
+    axes, dtype = axes_of(y._dims, packed + rest), reduced_dtype(op, mode, y._dtype)
+    return site_of(op, [y], (), home), axes, result, dtype, feature_among(y, rest), carried_by(y, packed)
+
+
+def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:
+    """The mask, the packed Dim and the padded ones: all that a Packing is made of."""
+    selection = packing._selection
+    return selection.selected() if selection.masked else None, selection.dim, selection.dims
+
+
+def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> Packing:
+    """The inverse of ``parts_of``."""
+    packing = object.__new__(Packing)
+    choice, _, packing._has_sequences = _recipe(dims, mask, (dim,))
+    packing._selection = Selection("Packing", choice, False)
+    packing._selection.dim = dim
+    return packing

@@ -1,0 +1,232 @@
+"""Reductions, cumsum and softmax, which all ignore padding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends.dtypes import BOOL, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
+from .._core.dim import Dim
+from .._core.placement import Frame, Site, check_volume, engine_at, fenced, frame_of, masked, place, plan, site_of
+from .._core.recipes import recipe
+from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, outer_first, volume, without
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
+from .._engines.grouping import ordered
+from .._engines.lines import Axes
+from .carry import feature_among
+from .elementwise import cast
+
+Axis = Dim | Sequence[Dim]
+
+
+class _Along(NamedTuple):
+    """What a recipe knows of an op along some Dims of a Tensor."""
+
+    site: Site
+    frame: Frame
+    axes: Axes
+    kept: tuple[Dim, ...]
+    dtype: str
+    sparse: Dim | None
+    feature: Dim | None
+
+
+def _axes(op: str, x: Tensor, axis: Any) -> tuple[Dim, ...]:
+    check_tensor(op, "x", x)
+    axes = check_dims(op, list(axis) if isinstance(axis, (set, frozenset)) else axis)
+    check_has(op, "x", x._dims, axes)
+    return axes
+
+
+@recipe
+def _recipe(op: str, mode: str, x: Tensor, axis: Any) -> _Along:
+    """The groups are the other Dims, up to the last that has to do with padding or comes before an axis."""
+    axes = _axes(op, x, axis)
+    dims, kept = x._dims, without(x._dims, axes)
+    if mode == "softmax":
+        dtype = float_dtype(op, x._dtype, False)
+    else:
+        check_closed(op, kept)
+        dtype = reduced_dtype(op, mode, x._dtype)
+    needed = outer_first([dim for dim in dims if dim._padded or dim in axes])
+    end = max([dims.index(dim) + 1 for dim in needed] + [0])
+    groups = without(dims[:end], axes)
+    inner = tuple([dim for dim in outer_first(without(dims[:end], groups)) if dim in axes])
+    order = axes_of(dims, groups + inner + dims[end:])
+    sparse = x._sparse if mode in ("max", "min") else None
+    return _Along(site_of(op, [x]), frame_of(groups, inner), order, kept, dtype, sparse, feature_among(x, kept))
+
+
+def _reduce(op: str, mode: str, x: Tensor, axis: Any) -> Tensor:
+    site, frame, axes, kept, dtype, sparse, feature = _recipe(op, mode, x, axis)
+    engine = engine_at(site)
+    check_volume(op, engine, kept, dtype)
+    raw = gradients.reduce(engine, mode, plan(op, engine, frame), False, engine.bring(x._raw), axes)
+    return make(raw, kept, engine.backend, dtype, None, sparse, feature)
+
+
+def reduce_sum(x: Tensor, *, axis: Axis) -> Tensor:
+    """Sum the valid values over one Dim or several: ``[B, T] -> [B]``. Bools and integers sum in int64.
+
+    >>> x = rfx.from_list([[1, 2, 3], [], [4]])
+    >>> reduce_sum(x, axis=x.dim("time")).to_list()
+    [6, 0, 4]
+    """
+    return _reduce("reduce_sum", "sum", x, axis)
+
+
+def reduce_mean(x: Tensor, *, axis: Axis) -> Tensor:
+    """The mean of the valid values; 0 for an empty sequence. Over several Dims, each valid value counts once.
+
+    >>> x = rfx.from_list([[1, 2, 3], [], [6]])
+    >>> reduce_mean(x, axis=x.dim("time")).to_list(), reduce_mean(x, axis=x.dims).to_list()
+    ([2.0, 0.0, 6.0], 3.0)
+    """
+    return _reduce("reduce_mean", "mean", x, axis)
+
+
+def reduce_max(x: Tensor, *, axis: Axis) -> Tensor:
+    """The largest valid value; for an empty sequence, -inf or the dtype's minimum. Ties share the gradient.
+
+    >>> x = rfx.from_list([[-1.0, -2.0], []])
+    >>> reduce_max(x, axis=x.dim("time")).to_list()
+    [-1.0, -inf]
+    """
+    return _reduce("reduce_max", "max", x, axis)
+
+
+def reduce_min(x: Tensor, *, axis: Axis) -> Tensor:
+    """The smallest valid value; for an empty sequence, inf or the dtype's maximum. Ties share the gradient.
+
+    >>> x = rfx.from_list([[1.0, 2.0], []])
+    >>> reduce_min(x, axis=x.dim("time")).to_list()
+    [1.0, inf]
+    """
+    return _reduce("reduce_min", "min", x, axis)
+
+
+def reduce_logsumexp(x: Tensor, *, axis: Axis) -> Tensor:
+    """``log(sum(exp(x)))`` of the valid values, without overflow; -inf for an empty sequence.
+
+    >>> x = rfx.from_list([[1000.0], []])
+    >>> reduce_logsumexp(x, axis=x.dim("time")).to_list()
+    [1000.0, -inf]
+    """
+    return _reduce("reduce_logsumexp", "logsumexp", x, axis)
+
+
+def _reduce_bool(op: str, mode: str, x: Tensor, axis: Axis) -> Tensor:
+    if kind(op, check_tensor(op, "x", x)._dtype) != BOOL:
+        raise TypeError(f"{op}: x must be bool, got {x._dtype}. Compare it, as in `x != 0`.")
+    return _reduce(op, mode, x, axis)
+
+
+def reduce_any(x: Tensor, *, axis: Axis) -> Tensor:
+    """Whether any valid value is True; False for an empty sequence.
+
+    >>> x = rfx.from_list([[1, 5], [], [2]])
+    >>> reduce_any(x > 4, axis=x.dim("time")).to_list()
+    [True, False, False]
+    """
+    return _reduce_bool("reduce_any", "max", x, axis)
+
+
+def reduce_all(x: Tensor, *, axis: Axis) -> Tensor:
+    """Whether all valid values are True; True for an empty sequence.
+
+    >>> x = rfx.from_list([[1, 5], [], [2]])
+    >>> reduce_all(x < 4, axis=x.dim("time")).to_list()
+    [False, True, True]
+    """
+    return _reduce_bool("reduce_all", "min", x, axis)
+
+
+def reduce_argmax(x: Tensor, *, axis: Axis) -> Tensor:
+    """The first position of the largest valid value, as int64; NaN is largest, and an empty sequence gives 0.
+
+    Over one Dim, that Dim is the result's ``sparse_dim``. Over several, positions count row-major through their
+    extents, in the order given.
+
+    >>> x = rfx.from_list([[1, 5, 5], [-2]])
+    >>> reduce_argmax(x, axis=x.dim("time")).to_list()
+    [1, 0]
+    """
+    op = "reduce_argmax"
+    if isinstance(axis, (set, frozenset)) and len(axis) > 1:
+        raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
+    axes = _axes(op, x, axis)
+    kept, at = _recipe(op, "max", x, axes).kept, place(op, [x])
+    backend, dims, flat = at.backend, kept + axes, [*extents(kept), volume(axes)]
+    raw, start = ordered(backend, "max", backend.stop_gradient(at.raw(x)))
+    raw = at.masked(raw, x._dims, start)
+    if len(axes) == 1:
+        raw = backend.reduce("argmax", raw, x._dims.index(axes[0]), start)
+    else:  # padding may come first here, and must not win a tie
+        raw = at.arrange(raw, x._dims, dims)
+        best = at.arrange(backend.reduce("max", backend.reshape(raw, flat), len(kept), start), kept, dims)
+        best = backend.elementwise("or_", backend.elementwise("eq", raw, best), backend.elementwise("ne", raw, raw))
+        raw = backend.reduce(
+            "argmax", backend.reshape(at.masked(backend.cast(best, "uint8"), dims, 0), flat), len(kept), 0
+        )
+    return make(raw, kept, backend, backend._index, None, axes[0] if len(axes) == 1 else None)
+
+
+def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
+    """The mean and the population variance of the valid values; both 0 for an empty sequence.
+
+    The variance is taken around the mean, so a large mean cancels none of its digits.
+
+    >>> x = rfx.from_list([[1.0, 3.0], [], [5.0]])
+    >>> [y.to_list() for y in moments(x, axis=x.dim("time"))]
+    [[2.0, 0.0, 5.0], [1.0, 0.0, 0.0]]
+    """
+    op = "moments"
+    axes, dtype = _axes(op, x, axis), float_dtype(op, x._dtype, False)
+    x = cast(x, accumulator(op, dtype))
+    mean = _reduce(op, "mean", x, axes)
+    centred = x - mean
+    return cast(mean, dtype), cast(_reduce(op, "mean", centred * centred, axes), dtype)
+
+
+def cumsum(x: Tensor, *, spatial_dim: Dim) -> Tensor:
+    """The running sum of the valid values along a Dim. Bools and integers sum in int64.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> cumsum(x, spatial_dim=x.dim("time")).to_list()
+    [[1, 3, 6], [4]]
+    """
+    op = "cumsum"
+    _axes(op, x, [spatial_dim])
+    dtype, x = sum_dtype(op, x._dtype), masked(op, x, None)
+    backend = x._backend
+    raw = backend.cumsum(backend.cast(x._raw, accumulator(op, x._dtype)), x._dims.index(spatial_dim))
+    return fenced(op, make(backend.cast(raw, dtype), x._dims, backend, dtype, None, None, x._feature))
+
+
+def _normalize(op: str, x: Tensor, axis: Axis, log: bool) -> Tensor:
+    site, frame, axes, _, dtype, _, _ = _recipe(op, "softmax", x, axis)
+    engine = engine_at(site)
+    check_volume(op, engine, x._dims, dtype)
+    raw = gradients.softmax(engine, log, plan(op, engine, frame), False, engine.bring(x._raw), axes)
+    return make(raw, x._dims, engine.backend, dtype, None, None, x._feature)
+
+
+def softmax(x: Tensor, *, axis: Axis) -> Tensor:
+    """Softmax over the valid values of each sequence. The padding is zero, as is a sequence that is all -inf.
+
+    >>> x = rfx.from_list([[0.0, 0.0], []])
+    >>> softmax(x, axis=x.dim("time")).to_list()
+    [[0.5, 0.5], []]
+    """
+    return _normalize("softmax", x, axis, False)
+
+
+def log_softmax(x: Tensor, *, axis: Axis) -> Tensor:
+    """The logarithm of :func:`softmax`, computed without overflow. The padding is zero.
+
+    >>> x = rfx.from_list([[1000.0], []])
+    >>> log_softmax(x, axis=x.dim("time")).to_list()
+    [[0.0], []]
+    """
+    return _normalize("log_softmax", x, axis, True)

@@ -1,0 +1,296 @@
+"""Selections: which padded position each packed row is, and the moves between the two.
+
+Packing, selecting and their inverses all look at a Tensor as ``[groups, lines, width, row]``. The Dims that stay are
+the groups, the last packed Dim is the width, and the other packed Dims are the lines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends.dtypes import fill_value
+from .._core.dim import Dim, as_size, full_dim, sized_dim, trusted_dim
+from .._core.placement import (
+    Frame,
+    Site,
+    check_room,
+    check_volume,
+    engine_at,
+    frame_of,
+    nearest,
+    needs_capacity,
+    plan,
+    site_of,
+)
+from .._core.recipes import recipe
+from .._core.structure import (
+    axes_of,
+    check_dims,
+    check_has,
+    depends_on,
+    describe,
+    outer_first,
+    union,
+    without,
+)
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
+from .._engines.choice import choose
+from .._engines.interface import Engine
+from .._engines.lines import Axes, Unfixed
+from .carry import Carrier, called, carried_by, check_entries, feature_among
+
+
+class Choice(NamedTuple):
+    """What a recipe knows of a selection."""
+
+    site: Site
+    frame: Frame
+    mask: Raw
+    mask_axes: Axes
+
+
+def choice_of(op: str, dims: Any, mask: Tensor | None, longest_first: bool, given: Sequence[Dim]) -> Choice:
+    """Check ``dims`` and the mask. If the packed Dim is ``given`` and traced, the plan must be traced too."""
+    dims = check_dims(op, dims)
+    if not dims:
+        raise ValueError(f"{op}: dims is empty. Pass the Dims to pack, outermost first.")
+    if mask is None:
+        groups = without(outer_first(dims), dims)
+        check_dims(op, groups + dims)
+    else:
+        if check_tensor(op, "the mask", mask)._dtype != "bool":
+            raise TypeError(f"{op}: the mask must be bool, got {mask._dtype}. Compare it, as in `mask != 0`.")
+        if not any([dim in mask._dims for dim in dims]):  # it may lack some, but lacking all is a mistake
+            check_has(op, "the mask", mask._dims, dims)
+        groups = without(union(mask._dims, outer_first(dims)), dims)
+        check_dims(op, groups + dims)
+    for dim in groups:
+        if depends_on(dim, dims):
+            raise ValueError(
+                f"{op}: the sizes of {describe([dim])} depend on the Dims {describe(dims)}, "
+                "so it cannot stay while they are packed. Add it to dims."
+            )
+    if longest_first:
+        check_sequences(op, "enforce_sorted", groups + dims)
+    site = site_of(op, [] if mask is None else [mask], groups + dims)
+    if site.backend is NUMPY:
+        site = Site(NUMPY, site.arrays, (*site.others, *[dim._backend for dim in given if dim._backend is not NUMPY]))
+    if mask is None:
+        return Choice(site, frame_of(groups, dims), None, None)
+    return Choice(site, frame_of(groups, dims), mask._raw, axes_of(mask._dims, groups + dims))
+
+
+def has_sequences(padded: Sequence[Dim]) -> bool:
+    return not any([padded[-1] in dim._deps for dim in padded])
+
+
+def check_sequences(op: str, what: str, padded: Sequence[Dim]) -> None:
+    if not has_sequences(padded):
+        raise ValueError(
+            f"{op}: {what} needs each sequence to be contiguous, but {describe(padded)} is a time-major "
+            "order. Put the Dim with the lengths last."
+        )
+
+
+def as_capacity(op: str, capacity: Any) -> tuple[Size, tuple[Dim, ...]]:
+    """A capacity as an extent, and what to give ``choice_of`` for it."""
+    capacity, backend = as_size(op, "capacity", capacity)
+    return capacity, () if backend is NUMPY else (full_dim(None, capacity, backend),)
+
+
+class Move(NamedTuple):
+    """What a recipe knows of one Tensor's way from the padded to the packed Dims, or back."""
+
+    site: Site
+    axes: Axes
+    rest: tuple[Dim, ...]
+    carried: tuple[Dim, ...]
+    feature: Dim | None
+
+
+def _move(op: str, x: Tensor, over: tuple[Dim, ...], kept: tuple[Dim, ...], dims: Sequence[Dim], home: Backend) -> Move:
+    rest, site = without(x._dims, over), site_of(op, [x], dims, home)
+    feature = feature_among(x, kept + rest)
+    return Move(
+        Site(site.backend, (x._raw,), site.others), axes_of(x._dims, over + rest), rest, carried_by(x, over), feature
+    )
+
+
+def packing_moves(
+    op: str, entries: dict[Any, Any], padded: tuple[Dim, ...], kept: int, dim: Dim | None, home: Backend
+) -> tuple[Move, ...]:
+    """``dim`` is None if it is yet to be made, with a name that no other has."""
+    packed = padded[:kept] + (() if dim is None else (dim,))
+    held = union(*[x._dims for x in entries.values()])
+    if held and without(held, padded) == held:  # it may lack some, but lacking all is a mistake
+        check_has(op, "the source", held, padded[kept:])
+    for x in entries.values():
+        check_dims(op, union(x._dims, padded))
+        check_dims(op, packed + without(x._dims, padded))
+    return tuple([_move(op, x, padded, padded[:kept], packed, home) for x in entries.values()])
+
+
+def check_packed(op: str, entries: dict[Any, Any], dim: Dim) -> None:
+    check_entries(op, entries)
+    check_dims(op, [dim])
+    for key, x in entries.items():
+        check_has(op, called(key), x._dims, [dim])
+
+
+def padding_moves(
+    op: str, entries: dict[Any, Any], padded: tuple[Dim, ...], kept: int, dim: Dim, home: Backend
+) -> tuple[Move, ...]:
+    packed = check_dims(op, (*padded[:kept], dim))
+    for x in entries.values():
+        check_dims(op, padded + without(x._dims, packed))
+    return tuple([_move(op, x, packed, padded, packed, home) for x in entries.values()])
+
+
+@recipe
+def _moves(
+    op: str,
+    packing: bool,
+    entries: dict[Any, Any],
+    groups: tuple[Dim, ...],
+    dims: tuple[Dim, ...],
+    dim: Dim,
+    home: Backend,
+) -> tuple[tuple[Move, ...]]:
+    check_entries(op, entries) if packing else check_packed(op, entries, dim)
+    return ((packing_moves if packing else padding_moves)(op, entries, groups + dims, len(groups), dim, home),)
+
+
+def totals_of(frame: Frame, dim: Dim) -> tuple[Raw, Axes] | None:
+    """For a recipe: the sizes of a packed Dim as an engine compares them with a plan's totals, if it can."""
+    groups = frame.dims[: frame.kept]
+    if not dim._padded or dim._size is None:
+        return None, None
+    return None if without(dim._deps, groups) else (dim._size._raw, axes_of(dim._deps, groups))
+
+
+class Selection:
+    """The selected positions of some Dims. With a packed Dim, from ``create_dim`` or ``use_dim``, it can move."""
+
+    __slots__ = ("planner", "lines", "groups", "dims", "masked", "dim")
+    dim: Dim
+
+    def __init__(self, op: str, choice: Choice, longest_first: bool) -> None:
+        site, frame, mask, mask_axes = choice
+        self.planner = planner = engine_at(site)  # beside the lengths and the mask, wherever the data is
+        self.groups, self.dims, self.masked = frame.dims[: frame.kept], frame.dims[frame.kept :], mask is not None
+        check_volume(op, planner, frame.dims, "bool")
+        self.lines = plan(op, planner, frame, mask, mask_axes, longest_first)
+
+    def _totals(self) -> Tensor:
+        backend = self.planner.backend
+        return make(self.planner.bring(self.lines.totals()), self.groups, backend, backend._index)
+
+    def create_dim(self, op: str, name: str, capacity: Size | None) -> None:
+        lines = self.lines
+        if capacity is None:
+            try:
+                extent = lines.largest()
+            except Unfixed as error:
+                raise needs_capacity(op, name, error.mode) from None
+            if self.groups:
+                self.dim = trusted_dim(name, self._totals(), extent, False)
+            else:
+                self.dim = full_dim(name, extent, self.planner.backend)
+        elif lines.backend is NUMPY and type(capacity) is int:
+            check_room(op, name, lines.largest(), capacity)
+            self.dim = trusted_dim(name, self._totals(), capacity, True)
+        else:
+            self.dim = sized_dim(op, self._totals(), name, capacity)
+
+    def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str) -> None:
+        """The number of selected positions must be the size of ``dim``, in every group."""
+        self.dim = dim
+        if totals is None or not self._has(totals[0] if dim._padded else dim._extent, totals[1]):
+            self._check_totals(op, holder)
+
+    def _has(self, totals: Raw, axes: Axes) -> bool:
+        dim, planner = self.dim, self.planner
+        if not dim._padded:
+            return type(totals) is int and planner.has_totals(self.lines, totals, None)
+        engine = choose(dim._backend, [totals])
+        return engine.has_totals(self.lines, totals, axes) and self.lines.largest() <= dim._extent
+
+    def _check_totals(self, op: str, holder: str) -> None:
+        dim, lines = self.dim, self.lines
+        counts = make(lines.totals(), self.groups, lines.backend, lines.backend._index)
+        frame = union(self.groups, dim._deps)
+        at = nearest(op, [counts], [dim, *frame])
+        wanted, given = at.align(counts, frame), at.sizes(dim, frame)
+        subject = "the mask selects" if self.masked else "the lengths give"
+        remedy = f"Use the {'mask' if self.masked else 'Dims'} that '{dim._name}' was made from."
+        at.require(
+            at.backend.elementwise("eq", wanted, given),
+            frame,
+            ValueError,
+            f"{op}: {subject} another number of positions than {holder} has. {remedy}",
+            lambda position, wanted, given: (
+                f"{op}: {subject} {wanted} positions of {describe(self.dims)}{position}, "
+                f"but {holder} has {given} along {dim._name!r}. {remedy}"
+            ),
+            wanted,
+            given,
+        )
+
+    def selected(self) -> Tensor:
+        backend = self.lines.backend
+        return make(backend.reshape(self.lines.selected(), self.lines.shape), self.groups + self.dims, backend, "bool")
+
+    def engine_for(self, site: Site) -> Engine:
+        """Beside the data, unless that is on the host and the plan is not."""
+        planner, lines = self.planner, self.lines
+        if lines.backend is NUMPY:
+            return engine_at(site)
+        return choose(planner.backend, site.arrays if planner.like is None else (*site.arrays, planner.like))
+
+    def moves(self, op: str, packing: bool, entries: dict[Any, Any]) -> tuple[Move, ...]:
+        return _moves(op, packing, entries, self.groups, self.dims, self.dim, self.planner.backend)[0]
+
+    def pack(
+        self, op: str, entries: dict[Any, Tensor], moves: Sequence[Move], carrier: Carrier | None = None
+    ) -> list[Tensor]:
+        """``[padded..., rest...] -> [groups..., packed, rest...]``, from any axis order."""
+        dim, results = self.dim, []
+        packed, tight = (*self.groups, dim), len(self.groups) == 0 and not dim._padded
+        for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
+            engine, dims = self.engine_for(site), packed + rest
+            check_volume(op, engine, dims, x._dtype)
+            raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, None, tight)
+            y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
+            if carried:
+                carrier = carrier or self.carrier(op, True)
+                y = carrier.mend(y, carried, None)
+            results.append(y)
+        return results
+
+    def pad(
+        self, op: str, entries: dict[Any, Tensor], moves: Sequence[Move], value: Any, carrier: Carrier | None = None
+    ) -> list[Tensor]:
+        """``[groups..., packed, rest...] -> [padded..., rest...]``, from any axis order, with ``value`` elsewhere."""
+        padded, tight, results = self.groups + self.dims, len(self.groups) == 0 and not self.dim._padded, []
+        for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
+            fill: Number | None = fill_value(op, value, x._dtype)
+            engine, dims = self.engine_for(site), padded + rest
+            check_volume(op, engine, dims, x._dtype)
+            raw = gradients.pad(engine, self.lines, engine.bring(x._raw), axes, fill, tight)
+            y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
+            if carried:
+                carrier = carrier or self.carrier(op, False)
+                y = carrier.mend(y, carried, fill)
+            results.append(y)
+        return results
+
+    def carrier(self, op: str, packing: bool, adopt: Any = None) -> Carrier:
+        def move(sizes: Tensor, carrier: Carrier) -> Tensor:
+            entries = {None: sizes}
+            moves = self.moves(op, packing, entries)
+            return (self.pack(op, entries, moves, carrier) if packing else self.pad(op, entries, moves, 0, carrier))[0]
+
+        return Carrier(op, self.dims if packing else [self.dim], move, adopt)

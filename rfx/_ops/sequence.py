@@ -1,0 +1,373 @@
+"""Ops along a sequence. Each copies a stretch of every line to a new place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends.dtypes import fill_value, fit
+from .._core.dim import MAX_EXTENT, Dim, static_dim, trusted_dim
+from .._core.placement import (
+    Frame,
+    Site,
+    check_volume,
+    engine_at,
+    frame_of,
+    masked,
+    nearest,
+    needs_capacity,
+    plan,
+    site_of,
+)
+from .._core.recipes import recipe
+from .._core.structure import (
+    axes_of,
+    check_closed,
+    check_dims,
+    check_has,
+    describe,
+    extents,
+    fresh_name,
+    has_padding,
+    union,
+    without,
+)
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
+from .._engines.interface import FLIP_SOURCE, Engine
+from .._engines.lines import Axes, Lines, Unfixed, arranged
+from .carry import Carrier, carried_by, feature_among
+from .elementwise import where
+from .gather import as_integers, check_moves_along
+from .operands import Operand, aligned, as_operand, joint_dtype, tensors_of
+
+
+class _Copy(NamedTuple):
+    """What a recipe knows of a copy along an axis. In the result, that is between ``before`` and ``after``."""
+
+    site: Site
+    frame: Frame
+    ends: Frame  # one position for each line
+    axes: Axes
+    between: int
+    order: Axes  # of the result
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    carried: tuple[Dim, ...]
+    feature: Dim | None
+
+
+@recipe
+def _recipe(
+    op: str, x: Tensor, axis: Dim, outer: tuple[Dim, ...] | None, bounds: tuple[Any, ...], has_axis: bool
+) -> _Copy:
+    """The lines are ``outer``: by default, the Dims of the axis's sizes and of the bounds."""
+    check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
+    tensors = tensors_of(bounds)
+    if outer is None:
+        outer = check_dims(op, union(axis._deps, *[bound._dims for bound in tensors]))
+    if axis in outer:
+        raise ValueError(f"{op}: a bound has the Dim {describe([axis])} that is sliced. Give one bound per sequence.")
+    check_moves_along(op, x, axis, outer)
+    split, own = x._dims.index(axis), (axis,) if has_axis else ()
+    between, rest = without(x._dims[:split], outer), without(x._dims[split + 1 :], outer)
+    before, after = x._dims[:split] + without(outer, x._dims), x._dims[split + 1 :]
+    return _Copy(
+        site_of(op, [x, *tensors], outer),
+        frame_of(outer, (axis,)),
+        frame_of(outer, ()),
+        axes_of(x._dims, (*outer, *between, axis, *rest)),
+        len(between),
+        axes_of(outer + between + own + rest, before + own + after),
+        before,
+        after,
+        carried_by(x, (*outer, axis)),
+        feature_among(x, before + after),
+    )
+
+
+def _copied(
+    op: str,
+    x: Tensor,
+    how: _Copy,
+    engine: Engine,
+    source: Lines,
+    target: Lines,
+    dim: Dim | None,
+    first: Raw,
+    flips: int,
+    fill: Number | None,
+    carrier: Carrier | None = None,
+) -> Tensor:
+    """Row j along ``dim`` is row ``first + j`` of its sequence. Without a Dim, there is one such row and no axis."""
+    _, frame, _, axes, between, order, before, after, carried, feature = how
+    dims, axis = before + after if dim is None else (*before, dim, *after), frame.dims[-1]
+    check_volume(op, engine, dims, x._dtype)
+    raw = gradients.copy(engine, source, target, engine.bring(x._raw), axes, between, first, flips, fill)
+    raw = raw if order is None else arranged(engine.backend, raw, order)
+    y = make(
+        raw, dims, engine.backend, x._dtype, x._name, x._sparse, dim if dim is axis and x._feature == dim else feature
+    )
+    if not carried:
+        return y
+
+    def move(sizes: Tensor, carrier: Carrier) -> Tensor:
+        own = _recipe(op, sizes, axis, frame.dims[:-1], (), dim is not None)
+        beside = engine_at(own.site) if target.backend is NUMPY else engine
+        return _copied(op, sizes, own, beside, source, target, dim, first, flips, None, carrier)
+
+    return (carrier or Carrier(op, [axis], move)).mend(y, carried, fill)
+
+
+def _within(op: str, x: Tensor, axis: Dim, has_axis: bool, first: int, flips: int, default: Any) -> Tensor:
+    """A copy that makes no new Dim, with a number or a Tensor as ``default`` wherever there is no row to take."""
+    how = _recipe(op, x, axis, None, (), has_axis)
+    default = default if type(default) is int else as_operand(op, default)
+    engine = engine_at(how.site)
+    source = plan(op, engine, how.frame)
+    target, dim = (source, axis) if has_axis else (plan(op, engine, how.ends), None)
+    if not isinstance(default, Tensor):
+        return _copied(op, x, how, engine, source, target, dim, first, flips, fill_value(op, default, x._dtype))
+    y = _copied(op, x, how, engine, source, target, dim, first, flips, None)
+    check_has(op, "the result", y._dims, default._dims)
+    backend, dims = engine.backend, how.frame.dims
+    inside = engine.copy(
+        source, target, backend.full((), True, "bool", engine.like), (-1,) * len(dims), 0, first, flips, None
+    )
+    return where(make(inside, dims if has_axis else dims[:-1], backend, "bool"), y, default).copy_transpose(y._dims)
+
+
+def _new_name(axis: Dim, dims: Sequence[Dim]) -> str | None:
+    return None if axis._name is None else fresh_name(axis._name.rstrip("0123456789"), dims)
+
+
+def reverse_sequence(x: Tensor, *, axis: Dim) -> Tensor:
+    """Reverse each sequence within its own length. The padding stays at the end, and is zero.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> reverse_sequence(x, axis=x.dim("time")).to_list()
+    [[3, 2, 1], [4]]
+    """
+    return _within("reverse_sequence", x, axis, True, 0, FLIP_SOURCE, 0)
+
+
+def last(x: Tensor, *, axis: Dim, default: Operand = 0) -> Tensor:
+    """The last valid entry of each sequence, or ``default`` for an empty one: ``[B, T, F] -> [B, F]``.
+
+    >>> x = rfx.from_list([[1, 2, 3], [], [4]])
+    >>> last(x, axis=x.dim("time"), default=-1).to_list()
+    [3, -1, 4]
+    """
+    return _within("last", x, axis, False, 0, FLIP_SOURCE, default)
+
+
+def _shift(op: str, x: Tensor, axis: Dim, pad_value: Operand, amount: Any, sign: int) -> Tensor:
+    steps = as_integers(op, "amount", amount)
+    if not isinstance(steps, int) or steps < 0:
+        raise ValueError(f"{op}: amount must be an int of 0 or more, got {amount!r}. Shift the other way, or gather.")
+    return _within(op, x, axis, True, sign * steps, 0, pad_value)
+
+
+def shift_right(x: Tensor, *, axis: Dim, pad_value: Operand, amount: int = 1) -> Tensor:
+    """Delay each sequence: ``pad_value`` enters at the start, and its last entries drop out. The Dims stay.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> shift_right(x, axis=x.dim("time"), pad_value=9).to_list()
+    [[9, 1, 2], [9]]
+    """
+    return _shift("shift_right", x, axis, pad_value, amount, -1)
+
+
+def shift_left(x: Tensor, *, axis: Dim, pad_value: Operand, amount: int = 1) -> Tensor:
+    """Advance each sequence: its first entries drop out, and ``pad_value`` enters at its own end. The Dims stay.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> shift_left(x, axis=x.dim("time"), pad_value=9).to_list()
+    [[2, 3, 9], [9]]
+    """
+    return _shift("shift_left", x, axis, pad_value, amount, 1)
+
+
+def slice(
+    x: Tensor,
+    *,
+    axis: Dim,
+    start: Tensor | int | None = None,
+    end: Tensor | int | None = None,
+    size: Tensor | int | None = None,
+) -> tuple[Tensor, Dim]:
+    """``sequence[start:end]`` of each sequence, or at most ``size`` entries from ``start``. Returns it and its Dim.
+
+    Each bound is an int or a Tensor. As in Python, a negative ``start`` or ``end`` counts from the sequence's own
+    end, and bounds beyond it are cut back.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> slice(x, axis=x.dim("time"), start=-2)[0].to_list()
+    [[2, 3], [4]]
+    """
+    op = "slice"
+    if end is not None and size is not None:
+        raise ValueError(f"{op}: end and size both say where to stop. Pass only one of them.")
+    first = 0 if start is None else as_integers(op, "start", start)
+    stop = None if end is None else as_integers(op, "end", end)
+    count = None if size is None else as_integers(op, "size", size)
+    bounds = (first, stop, count)
+    how, (name, axes) = _recipe(op, x, axis, None, bounds, True), _slice_recipe(x, axis, bounds)
+    engine, outer = engine_at(how.site), how.ends.dims
+    if count is not None and (not isinstance(count, int) or count < 0):
+        _check_size(op, count, outer)
+    source, static = plan(op, engine, how.frame), axis._static and len(tensors_of(bounds)) == 0
+    if static:
+        capacity: Size = len(range(axis._extent)[first:stop][:count])  # type: ignore[index]
+    else:
+        capacity = _room(engine.backend, axis._extent, first, stop, count) if axis._capped or axis._static else None
+    raws = [bound._raw if isinstance(bound, Tensor) else bound for bound in bounds]
+    try:
+        begin, target = engine.cut(source, raws, axes, capacity)
+    except Unfixed as error:
+        raise needs_capacity(op, name, error.mode) from None
+    dim = static_dim(name, capacity) if static else _dim_of(engine, target, outer, name, capacity is not None)
+    return _copied(op, x, how, engine, source, target, dim, begin, 0, None), dim
+
+
+@recipe
+def _slice_recipe(x: Tensor, axis: Dim, bounds: tuple[Any, ...]) -> tuple[str | None, tuple[Axes, ...]]:
+    outer = union(axis._deps, *[bound._dims for bound in tensors_of(bounds)])
+    axes = [axes_of(bound._dims, outer) if isinstance(bound, Tensor) else None for bound in bounds]
+    return _new_name(axis, x._dims + outer), tuple(axes)
+
+
+def _check_size(op: str, count: Tensor | int, outer: tuple[Dim, ...]) -> None:
+    problem = f"{op}: size is negative"
+    if isinstance(count, int):
+        raise ValueError(f"{problem}. Pass 0 or more.")
+    at = nearest(op, [count], outer)
+    wanted = at.arrange(at.index(count), count._dims, outer)
+    at.require(wanted >= 0, outer, ValueError, problem, lambda position: f"{problem}{position}. Pass 0 or more.")
+
+
+def _room(backend: Backend, extent: Size, first: Any, stop: Any, count: Any) -> Size:
+    """The most entries that a slice can have of a sequence of up to ``extent``, as far as the int bounds tell."""
+
+    def smaller(a: Size, b: Size) -> Size:
+        less = backend.decide(a <= b) if type(a) is int and not backend.tracing() else None
+        return (a + b - abs(a - b)) // 2 if less is None else a if less else b  # of symbols, without a guard
+
+    limits = [count] if isinstance(count, int) else []
+    if isinstance(first, int) and first < 0:
+        limits.append(max(0, min(stop, 0) - first) if isinstance(stop, int) and stop < 0 else -first)
+    dropped = first if isinstance(first, int) and first > 0 else 0
+    if isinstance(stop, int) and stop >= 0:
+        limits.append(max(0, stop - dropped))
+    elif isinstance(stop, int):
+        dropped -= stop
+    room = extent - smaller(extent, min(dropped, MAX_EXTENT)) if dropped else extent
+    return smaller(room, min(*limits, MAX_EXTENT)) if limits else room
+
+
+def _dim_of(engine: Engine, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:
+    sizes = make(engine.bring(lines.lengths()), outer, engine.backend, engine.backend._index)
+    return trusted_dim(name, sizes, lines.width, capped)
+
+
+def concat(*sources: tuple[Operand, Dim | None]) -> tuple[Tensor, Dim]:
+    """Join sequences with no padding in between: ``[B, T], [B, U] -> [B, T+U]``. Returns the Tensor and its new Dim.
+
+    Each source is a Tensor and its Dim to join along. With None as the Dim, the Tensor or number is a single entry,
+    such as a new token. One source must hold all the other Dims of the rest.
+
+    >>> x = rfx.from_list([[1, 2], [3]])
+    >>> concat((x, x.dim("time")), (9, None))[0].to_list()
+    [[1, 2, 9], [3, 9]]
+    """
+    op = "concat"
+    if not sources or not all(isinstance(source, (tuple, list)) and len(source) == 2 for source in sources):
+        raise TypeError(f"{op}: expected pairs of a Tensor and its Dim, as in concat((a, a_time), (b, b_time)).")
+    parts = [part if type(part) is Tensor else as_operand(op, part) for part, _ in sources]
+    how = _concat_recipe(parts, [axis for _, axis in sources])
+    engine, dtype, width, joined = engine_at(how.site), how.dtype, 0, []
+    backend = engine.backend
+    for part, (frame, axes, wanted) in zip(parts, how.parts):
+        if isinstance(part, Tensor):
+            raw = aligned(engine, part, None, dtype)
+        else:
+            raw = backend.full((), fit(op, part, dtype), dtype, engine.like)
+        if wanted is not None:
+            raw, axes = backend.broadcast_to(arranged(backend, raw, axes), extents(wanted)), None
+        joined.append((plan(op, engine, frame), raw, axes))
+        width = width + joined[-1][0].width
+    try:
+        target = engine.chain([lines for lines, _, _ in joined], width if how.capped else None)
+    except Unfixed as error:
+        raise needs_capacity(op, how.name, error.mode) from None
+    dim = static_dim(how.name, width) if how.static else _dim_of(engine, target, how.outer, how.name, how.capped)
+    dims = (*how.before, dim, *how.after)
+    check_volume(op, engine, dims, dtype)
+    raw = arranged(backend, gradients.join(engine, target, joined, how.between), how.order)
+    y = make(raw, dims, backend, dtype, None, how.sparse, dim if how.joins_features else how.feature)
+    return (masked(op, y, None, how.carried) if how.carried else y), dim
+
+
+class _Join(NamedTuple):
+    site: Site
+    parts: tuple[tuple[Frame, Axes, tuple[Dim, ...] | None], ...]  # with the Dims to broadcast to, if it lacks any
+    dtype: str
+    outer: tuple[Dim, ...]
+    between: int
+    order: Axes
+    before: tuple[Dim, ...]
+    after: tuple[Dim, ...]
+    carried: tuple[Dim, ...]
+    name: str | None
+    static: bool
+    capped: bool
+    sparse: Dim | None
+    feature: Dim | None
+    joins_features: bool
+
+
+@recipe
+def _concat_recipe(parts: list[Operand], given: list[Any]) -> _Join:
+    op, tensors, axes = "concat", tensors_of(parts), [axis for axis in given if axis is not None]
+    held = [part._dims if isinstance(part, Tensor) else () for part in parts]
+    joined = [check_dims(op, [] if axis is None else [axis]) for axis in given]
+    for have, own in zip(held, joined):
+        check_has(op, "a source", have, own)
+    others = [without(have, own) for have, own in zip(held, joined)]
+    rest = check_dims(op, union(*others))
+    if not any([len(dims) == len(rest) for dims in others]) or without(rest, axes) != rest:
+        raise ValueError(
+            f"{op}: no source holds all the other Dims of the rest: {', '.join(map(describe, others))}. "
+            "Sources may differ only in the Dim that they are joined along."
+        )
+    check_closed(op, rest)
+    model = next((x for x in tensors if len(x._dims) > len(rest)), None)
+    before, after, feature = rest, union(), None if model is None else model._feature
+    if model is not None:
+        split = model._dims.index(without(model._dims, rest)[0])
+        before, after = model._dims[:split], model._dims[split + 1 :]
+    outer = union(*[axis._deps for axis in axes])
+    between, tail, layouts = without(before, outer), without(after, outer), []
+    for have, own in zip(held, joined):
+        wanted = outer + between + own + tail
+        layouts.append((frame_of(outer, own), axes_of(have, wanted), wanted if len(have) < len(wanted) else None))
+    sparse, named = union([x._sparse for x in tensors if x._sparse is not None]), [a for a in axes if a._name]
+    new: Any = None  # it stands for the new Dim
+    return _Join(
+        site_of(op, tensors),
+        tuple(layouts),
+        joint_dtype(op, parts),
+        outer,
+        len(between),
+        axes_of((*outer, *between, new, *tail), (*before, new, *after)),
+        before,
+        after,
+        between + tail if has_padding(between + tail) else (),
+        _new_name(named[0], (*rest, *axes)) if named else None,
+        all([axis._static for axis in axes]),
+        all([axis._static or axis._capped for axis in axes]),
+        sparse[0] if len(sparse) == 1 else None,
+        feature,
+        feature is not None and feature not in rest,
+    )

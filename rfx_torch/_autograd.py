@@ -1,0 +1,66 @@
+"""How the engines' adjoints become nodes of torch's graph of gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from rfx._backends import Raw
+from rfx._backends.protocol import Saved
+
+from ._hooks import is_view, is_zero, plain_apply
+
+
+def _own(result: Raw) -> Raw:
+    return result.detach() if is_view(result) else result  # such a view could not be changed in place later
+
+
+def _dense(gradient: Raw) -> Raw:
+    """sgn and a sparse embedding give gradients that have no rows in memory."""
+    return gradient.to_dense().clone() if is_zero(gradient) or gradient.is_sparse else gradient
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
+        ctx.adjoint = adjoint
+        return _own(forward(raw))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Raw) -> Any:
+        return ctx.adjoint(_dense(gradient)), None, None
+
+
+class _Nonlinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
+    ) -> Raw:
+        ctx.adjoint, result = adjoint, _own(forward(*raws))
+        if saves == "result":
+            ctx.save_for_backward(result)
+        elif saves == "operands":  # an array that was made in inference mode cannot be saved
+            ctx.save_for_backward(*[raw.clone() if raw.is_inference() else raw for raw in raws])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Raw) -> Any:
+        return None, None, None, *ctx.adjoint(_dense(gradient), ctx.needs_input_grad[3:], *ctx.saved_tensors)
+
+
+apply_linear, apply_nonlinear = plain_apply(_Linear), plain_apply(_Nonlinear)
+
+
+class Cumsum(torch.autograd.Function):
+    """torch's own gradient branches on the array's size, which torch.compile may not know."""
+
+    @staticmethod
+    def forward(ctx: Any, raw: Raw, axis: int) -> Raw:
+        ctx.axis = axis
+        return raw.cumsum(axis)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Raw) -> Any:
+        return gradient.flip(ctx.axis).cumsum(ctx.axis).flip(ctx.axis), None

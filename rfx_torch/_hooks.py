@@ -1,0 +1,75 @@
+"""Every private name of torch's that rfx relies on. A test fails when one of them goes, or changes its meaning."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+has_storage = torch._C._has_storage
+jit_tracing = torch._C._is_tracing
+transformed = torch._C._are_functorch_transforms_active
+dispatch_modes = torch._C._len_torch_dispatch_stack
+check = torch._check
+assert_async = torch._assert_async
+masked_index = torch.ops.aten._unsafe_masked_index
+# What maybe_mark_dynamic and mark_unbacked set on a tensor. torch has no call that takes them back.
+DYNAMIC, UNSEEN = "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"
+_KEYS = torch._C._TorchDispatchModeKey
+_RECORDING_MODES = (_KEYS.FAKE, _KEYS.PROXY, _KEYS.FUNCTIONAL)
+
+
+def forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def recording_graph() -> bool:
+    """Whether this thread runs under the dispatch modes by which torch exports, or traces with make_fx."""
+    return dispatch_modes() > 0 and any([torch._C._get_dispatch_mode(key) is not None for key in _RECORDING_MODES])
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Any:
+    """``function.apply`` without its preparations for torch.func, which take longer than a small move."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def is_view(raw: torch.Tensor) -> bool:
+    return raw._is_view()
+
+
+def is_zero(raw: torch.Tensor) -> bool:
+    return raw._is_zerotensor()
+
+
+def under_vmap() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
+def unwrapped(raw: torch.Tensor) -> torch.Tensor | None:
+    """The array inside torch.func's wrappers, or None if one of them is vmap's."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(raw):
+        if torch._C._functorch.is_batchedtensor(raw):
+            return None
+        raw = torch._C._functorch.get_unwrapped(raw)
+    return raw
+
+
+def dynamo_errors() -> Any:
+    return torch._dynamo.exc
+
+
+def capturing_sizes() -> Any:
+    """A context in which a size that depends on values does not break the graph."""
+    return torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+
+
+def compiling_backward_at_once() -> Any:
+    import torch._functorch.config
+
+    return torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+
+
+def mode_options(mode: str, dynamic: bool | None) -> dict[str, Any]:
+    return torch._inductor.list_mode_options(mode, dynamic)
