@@ -18,6 +18,7 @@ import rfx
 from rfx.data import Batcher
 
 BACKENDS = ("numpy", "torch", "tf")
+MOVES = ("pack", "pad", "take")  # the kernels that the six ops end in
 KNOWN = 1000  # this many of the most frequent tokens keep their own id, and the next id stands for all others
 FEATURES = 64
 MARKS = frozenset(string.punctuation + "“”„‘’«»…–—¡¿、。，！？")
@@ -150,7 +151,7 @@ def count_kernel_calls(batches: list[rfx.TensorDict]) -> Counter[str]:
     calls: Counter[str] = Counter()
 
     def watch(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and str(function.__module__).endswith("_kernels"):
+        if event == "c_call" and str(function.__module__).endswith("_kernels") and function.__name__ in MOVES:
             calls[function.__name__] += 1
 
     previous = sys.getprofile()

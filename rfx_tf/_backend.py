@@ -369,6 +369,14 @@ class TensorFlowBackend(Backend):
     def _copy(self, raw: Raw) -> Raw:
         return raw  # no tensor can be overwritten
 
+    def _gate(self, condition: Raw, raw: Raw) -> Raw:
+        if self.fixed_shapes(raw) or _hooks.vectorizing():
+            return self.where(condition, raw, None)
+        return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward
+
+    def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
+        return tf.concat(list(raws), axis) if raws[0].shape.rank <= _MAX_RANK else super()._concat_along(raws, axis)
+
     def _nonlinear(
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
     ) -> Raw:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import is_grad_enabled
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from rfx._backends import Array, Backend, Number, Raw, Size
@@ -26,6 +27,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NOT_IN_NUMPY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 _IN_NUMPY = {dtype for name, dtype in _DTYPES.items() if name not in _NOT_IN_NUMPY}
+_FROM_NUMPY = {np.dtype(name) for name in _DTYPES if name not in _NOT_IN_NUMPY}
 # torch can store these but hardly move them, so they travel as integers of the same width.
 _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -46,11 +48,17 @@ def is_compiling() -> bool:
 
 
 def _is_exporting() -> bool:
-    return torch.compiler.is_exporting() and is_compiling()
+    return is_exporting() and is_compiling()
 
 
 def _device(like: Raw) -> Any:
     return "cpu" if like is None else like.device
+
+
+def _copies_aside(raw: Raw, device: Any) -> bool:
+    """Whether an upload may return before it is done. CUDA first copies ordinary memory aside, and keeps pinned memory
+    alive. Other devices, such as Apple's, would read memory that has been freed."""
+    return raw.is_cpu and torch.device(device).type == "cuda"
 
 
 def _scalar(value: Any, like: Raw) -> Raw:
@@ -73,7 +81,7 @@ class TorchBackend(Backend):
         return isinstance(raw, torch.Tensor)
 
     def shape(self, raw: Raw) -> tuple[Size, ...]:
-        if raw.is_nested or raw.layout != torch.strided:
+        if raw.is_nested or raw.layout is not torch.strided:
             raise TypeError("A Tensor needs a dense array. Use rfx_torch.from_nested, or the array's to_dense().")
         return tuple(raw.shape)
 
@@ -92,6 +100,8 @@ class TorchBackend(Backend):
     def lend(self, raw: Raw) -> Raw | None:
         if type(raw) not in _PLAIN or not raw.is_cpu or raw.is_neg() or raw.is_conj() or not has_storage(raw):
             return None
+        if forward_mode() and _is_dual(raw):
+            return None
         return raw if _EXCHANGES else self.view(raw)
 
     def to_numpy(self, raw: Raw) -> Array:
@@ -101,16 +111,15 @@ class TorchBackend(Backend):
         return raw.numpy(force=True)
 
     def convert(self, raw: Raw, like: Raw) -> Raw:
-        if not isinstance(raw, torch.Tensor):
+        if type(raw) is np.ndarray or not isinstance(raw, torch.Tensor):
             raw = torch.as_tensor(raw) if is_dynamo_compiling() else self._from_numpy(np.asarray(raw))
         return raw if like is None or not raw.is_cpu else self.to_device(raw, like.device)
 
     def _from_numpy(self, array: Array) -> Raw:
-        if not array.flags.carray and (
-            not array.flags.writeable or any(n < 0 or n % array.itemsize for n in array.strides)
-        ):
-            array = array.copy()  # torch has no such views
-        if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
+        if not array.flags.carray:
+            if not array.flags.writeable or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+                array = array.copy()  # torch has no such views
+        if array.dtype in _FROM_NUMPY:
             return torch.from_numpy(array)
         if array.dtype.name not in _DTYPES:
             raise TypeError(f"torch cannot hold values of dtype {array.dtype}. Keep them on NumPy.")
@@ -125,10 +134,10 @@ class TorchBackend(Backend):
         return torch.arange(size, device=_device(like))
 
     def cast(self, raw: Raw, dtype: str) -> Raw:
-        return raw.to(_DTYPES[dtype])
+        return raw if raw.dtype is _DTYPES[dtype] else raw.to(_DTYPES[dtype])
 
     def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw:
-        return raw.reshape(tuple(shape))
+        return raw.reshape(*shape) if shape else raw.reshape(())
 
     def transpose(self, raw: Raw, order: Sequence[int]) -> Raw:
         return raw.permute(tuple(order))
@@ -244,12 +253,12 @@ class TorchBackend(Backend):
         return not raw.is_cpu
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
-        """CUDA copies ordinary memory aside before the call returns, so that need not wait. Other devices do not."""
-        if not raw.is_cpu or torch.device(device).type != "cuda":
-            return raw.to(device)
-        if not self.tracing() and raw.is_pinned():  # it is read later, when its owner may have used it again
-            raw = torch.empty_like(raw, pin_memory=True).copy_(raw)
-        return raw.to(device, non_blocking=True)
+        if _copies_aside(raw, device) and not self.tracing() and raw.is_pinned():
+            raw = torch.empty_like(raw, pin_memory=True).copy_(raw)  # it is read later, when its owner may use it again
+        return self._send(raw, device)
+
+    def _send(self, raw: Raw, device: Any) -> Raw:
+        return raw.to(device, non_blocking=_copies_aside(raw, device))
 
     def pin_memory(self, raw: Raw) -> Raw:
         return raw.contiguous().pin_memory() if raw.is_cpu else raw
@@ -259,7 +268,7 @@ class TorchBackend(Backend):
             return True
         if jit_tracing():
             raise RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
-        return transformed() or dispatch_modes() > 0 or forward_mode()
+        return transformed() or dispatch_modes() > 0
 
     def size(self, raw: Raw) -> Size:
         size = raw.item()
@@ -294,11 +303,13 @@ class TorchBackend(Backend):
         return counts + counts.new_zeros(1).index_select(0, (counts > limit).sum()[None])  # ONNX does check an index
 
     def gradients_enabled(self) -> bool:
-        return torch.is_grad_enabled()
+        return is_grad_enabled()
 
     def records_gradient(self, raw: Raw) -> bool:
         # Under vmap, a batched array does not show that it requires a gradient. An export may be asked for one later.
-        return torch.is_grad_enabled() and (raw.requires_grad or (_gradient_hidden() and raw.is_floating_point()))
+        if raw.requires_grad:
+            return is_grad_enabled()
+        return (transformed() or (is_exporting() and is_compiling())) and is_grad_enabled() and raw.is_floating_point()
 
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw.detach()
@@ -316,10 +327,15 @@ class TorchBackend(Backend):
     def _lends(self, arrays: Sequence[Raw]) -> bool:
         if self.tracing() or native.kernels is None:
             return False
+        if forward_mode() and any([_is_dual(raw) for raw in arrays]):
+            return False
         return native.kernels.readable(arrays, _PLAIN) if _EXCHANGES else super()._lends(arrays)
 
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone()
+
+    def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
+        return torch.cat(list(raws), axis)
 
     def _takes_adjoints(self) -> bool:
         # A mode that only watches, as one that counts does, must not change what a checkpoint saves.
@@ -329,6 +345,11 @@ class TorchBackend(Backend):
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
     ) -> Raw:
         return apply_nonlinear(forward, adjoint, saves, *raws)
+
+
+def _is_dual(raw: Raw) -> bool:
+    """Whether the array carries a tangent. The forward mode is on for all threads, or for none."""
+    return isinstance(raw, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(raw).tangent is not None
 
 
 def _gradient_hidden() -> bool:

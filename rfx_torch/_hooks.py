@@ -65,6 +65,14 @@ def capturing_sizes() -> Any:
     return torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
 
 
+def run_whole_after_a_break(function: Any) -> None:
+    """torch.compile still traces calls of this function. But if it breaks its graph in one, it runs that call eagerly,
+    instead of compiling each function on the way to the break in two more pieces."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def compiling_backward_at_once() -> Any:
     import torch._functorch.config
 

@@ -200,7 +200,9 @@ class _Call:
         self.dim_specs = [(a.name, a.extent if a.static else None, names(a.deps), a.capacity) for a in self.axes]
         self.names = [names(x.axes) for x in refs]
 
-    def function(self):
+    def function(self, poisoned=False):
+        """If ``poisoned``, further results follow, through which the padding of each float result gets NaN as gradient."""
+
         def call(*raws):
             dims, sizes = {}, list(raws[len(self.names) :])
             for name, static, deps, capacity in self.dim_specs:
@@ -225,7 +227,12 @@ class _Call:
                 )
                 for y in results
             ]
-            return [part.raw_tensor for y in results for part in (y, *[dim.get_size_tensor() for dim in y.dims])]
+            raws = [part.raw_tensor for y in results for part in (y, *[dim.get_size_tensor() for dim in y.dims])]
+            for y in results:
+                if poisoned and y.dtype == "float64":
+                    zeros = rfx.cast(rfx.where(y == y, 0, 0), "float64")
+                    raws.append(y.raw_tensor * zeros.copy_masked(math.nan).raw_tensor)
+            return raws
 
         return call
 
@@ -260,13 +267,14 @@ def check(mode, fn, plain, *refs, axes=(), exact=True):
     """``fn(dims, *tensors)`` in this mode must be ``plain(*refs)``; ``dims`` looks up the Dim of an Axis or a list.
 
     Results agree in dtype, axis order, sizes, extents and, if ``exact``, bits. Where the inputs are float64, the
-    gradient is zero in their padding, and agrees with a difference quotient of ``plain`` in a random direction.
+    gradient is zero in their padding, and agrees with a difference quotient of ``plain`` in a random direction, even
+    though NaN arrives in the padding of the results.
     """
     call, expected = _Call(mode, fn, refs, axes), _listed(plain(*refs))
     floats = [x for x in refs if "float" in x.dtype or "complex" in x.dtype]
     differentiate = mode.differentiable and floats and all(x.dtype == "float64" for x in floats)
     if differentiate:
-        arrays, gradients = mode.run_with_gradients(call.function(), call.inputs)
+        arrays, gradients = mode.run_with_gradients(call.function(poisoned=True), call.inputs)
     else:
         arrays = mode.run(call.function(), call.inputs)
     assert len(call.results) == len(expected)

@@ -141,7 +141,9 @@ def reduced_dtype(op: str, mode: str, dtype: str) -> str:
 
 def fill_value(op: str, value: Any, dtype: str) -> Number | None:
     """A number to write into an array of this dtype. Zero becomes None, which every dtype has, strings too."""
-    number = value if type(value) is int or type(value) is float else as_number(value)
+    if type(value) is int and value == 0:
+        return None
+    number = as_number(value)
     if number is None:
         raise TypeError(f"{op}: the value to fill with must be a number, got {type(value).__name__}.")
     return None if isinstance(number, int) and number == 0 else fit(op, number, dtype)

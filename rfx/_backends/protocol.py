@@ -213,6 +213,19 @@ class Backend(ABC):
         """An array that can be overwritten without changing this one."""
         return self.where(self.full((), True, "bool", raw if self.on_device(raw) else None), raw, raw)
 
+    def _send(self, raw: Raw, device: Any) -> Raw:
+        """``to_device`` of an array that its owner leaves as it is until the copy is done."""
+        return self.to_device(raw, device)
+
+    def _gate(self, condition: Raw, raw: Raw) -> Raw:
+        """While tracing: the array where the condition holds, and elsewhere anything, which passes no gradient."""
+        return self.where(condition, raw, None)
+
+    def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
+        rank = len(self.shape(raws[0]))
+        joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
+        return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
+
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         """An engine with kernels for the device of ``like`` that can read these arrays, or None."""
         return None

@@ -42,17 +42,27 @@ def backend_named(name: str) -> Backend:
 
 def backend_of(raw: object) -> Backend | None:
     """The backend whose array this is. A framework that is not loaded has made no array, so none is imported."""
-    if isinstance(raw, (np.ndarray, np.generic)):
-        return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(raw, torch.Tensor):
         return backend_named("torch")
+    if isinstance(raw, (np.ndarray, np.generic)):
+        return NUMPY
     if sys.modules.get("tensorflow") is not None and backend_named("tf").owns(raw):
         return backend_named("tf")
     for backend in _registered:
         if backend.owns(raw):
             return backend
     return None
+
+
+def is_torch_device(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    if torch is None or value in [backend.name for backend in _registered]:
+        return False
+    try:
+        return torch.device(value) is not None
+    except (RuntimeError, TypeError):
+        return False
 
 
 def unwrap(raw: Any) -> Any:

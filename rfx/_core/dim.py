@@ -11,7 +11,7 @@ from __future__ import annotations
 import threading
 from typing import TYPE_CHECKING, Any
 
-from .._backends import NUMPY, Backend, Size, backend_named, backend_of, host_backend
+from .._backends import NUMPY, Backend, Size, backend_named, backend_of, host_backend, under_dynamo
 from .._backends.dtypes import INT_RANGE
 from . import upward
 
@@ -199,7 +199,8 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
         value = backend.size(value)
         if not isinstance(value, int):
             return value, backend
-    if host_backend().decide((value < 0) | (value > MAX_EXTENT)):
+    outside = (value < 0) | (value > MAX_EXTENT)
+    if host_backend().decide(outside) if under_dynamo() else outside:
         raise ValueError(f"{op}: {what} is {value}, but must be from 0 to {MAX_EXTENT}. Check where it comes from.")
     return value, NUMPY
 

@@ -5,6 +5,7 @@
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdint.h>
 
 #define MAX_THINGS 250 /* a template names each by one byte */
 #define MAX_KEY 1000
@@ -16,7 +17,6 @@ static const char *const slot_names[SLOTS] = {"_name", "_static",  "_capped", "_
 
 static PyObject *dim_type, *tensor_type, *backend_type, *slots[SLOTS], *numbers[MAX_KEY];
 static descrgetfunc read_slot;
-static newfunc new_tuple;
 
 /* All references are borrowed: the arguments own them, and no Python code runs until the key is made. */
 typedef struct {
@@ -106,18 +106,32 @@ static PyObject *as_tuple(PyObject **items, int count) {
     return tuple;
 }
 
+/* Finds the pattern, and returns its hash; or NULL. With a hash, the things are owned until `let_go`. */
+static PyObject *hash_of(Pattern *p, PyObject *function, PyObject *arguments) {
+    p->length = p->count = 0;
+    if (!put(p, function) || !walk(p, arguments, 0)) return NULL;
+    uint64_t hash = 0;
+    for (int i = 0; i < p->length; i++) { /* all but strings are equal only to themselves */
+        PyObject *item = p->key[i];
+        hash = (hash + (PyUnicode_CheckExact(item) ? (uint64_t)PyObject_Hash(item) : (uintptr_t)item)) * 0x9e3779b97f4a7c15;
+        hash ^= hash >> 29;
+    }
+    PyObject *result = PyLong_FromLongLong(hash >> 4);
+    for (int i = 0; result && i < p->count; i++) Py_INCREF(p->things[i]); /* making a tuple may run the collector */
+    return result;
+}
+
 static void let_go(Pattern *p) {
     for (int i = 0; i < p->count; i++) Py_DECREF(p->things[i]);
 }
 
-/* The key, or NULL. With a key, the things are owned until `let_go`. */
-static PyObject *key_of(Pattern *p, PyObject *function, PyObject *arguments) {
-    p->length = p->count = 0;
-    if (!put(p, function) || !walk(p, arguments, 0)) return NULL;
-    for (int i = 0; i < p->count; i++) Py_INCREF(p->things[i]); /* making a tuple may run the collector */
-    PyObject *key = as_tuple(p->key, p->length);
-    if (!key) let_go(p);
-    return key;
+static int has_key(const Pattern *p, PyObject *key) {
+    if (!key || PyTuple_Size(key) != p->length) return 0;
+    for (int i = 0; i < p->length; i++) {
+        PyObject *a = PyTuple_GetItem(key, i), *b = p->key[i];
+        if (a != b && !(PyUnicode_CheckExact(a) && PyUnicode_CheckExact(b) && PyUnicode_Compare(a, b) == 0)) return 0;
+    }
+    return 1;
 }
 
 /* In a template, one byte is the number of a thing, and a list is a class of tuples followed by its items. */
@@ -129,17 +143,13 @@ static PyObject *instantiate(const Pattern *p, PyObject *template) {
     if (!PyList_CheckExact(template)) return Py_NewRef(template);
     PyObject *cls = PyList_GetItem(template, 0);
     Py_ssize_t count = Py_SIZE(template) - 1;
-    PyObject *items = cls ? PyTuple_New(count) : NULL;
+    if (!cls) return NULL;
+    PyObject *items = cls == (PyObject *)&PyTuple_Type ? PyTuple_New(count) : PyType_GenericAlloc((PyTypeObject *)cls, count);
     for (Py_ssize_t i = 0; items && i < count; i++) {
         PyObject *item = instantiate(p, PyList_GetItem(template, i + 1));
-        if (item) PyTuple_SetItem(items, i, item);
-        else Py_CLEAR(items);
+        if (!item || PyTuple_SetItem(items, i, item) < 0) Py_CLEAR(items);
     }
-    if (!items || cls == (PyObject *)&PyTuple_Type) return items;
-    PyObject *arguments = PyTuple_Pack(1, items);
-    PyObject *result = arguments ? new_tuple((PyTypeObject *)cls, arguments, NULL) : NULL;
-    Py_XDECREF(arguments), Py_DECREF(items);
-    return result;
+    return items;
 }
 
 static PyObject *none_unless_error(void) { return PyErr_Occurred() ? NULL : Py_NewRef(Py_None); }
@@ -147,20 +157,23 @@ static PyObject *none_unless_error(void) { return PyErr_Occurred() ? NULL : Py_N
 static PyObject *recall(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     Pattern p;
     if (given != 3 || !dim_type) return PyErr_Format(PyExc_TypeError, "expected a cache, a function and arguments");
-    PyObject *key = key_of(&p, args[1], args[2]);
-    if (!key) return none_unless_error();
-    PyObject *template = Py_XNewRef(PyDict_GetItemWithError(args[0], key));
+    PyObject *hash = hash_of(&p, args[1], args[2]);
+    if (!hash) return none_unless_error();
+    PyObject *entry = Py_XNewRef(PyDict_GetItemWithError(args[0], hash));
+    PyObject *template = entry && has_key(&p, PyTuple_GetItem(entry, 0)) ? PyTuple_GetItem(entry, 1) : NULL;
     PyObject *result = template ? instantiate(&p, template) : none_unless_error();
-    Py_XDECREF(template), Py_DECREF(key), let_go(&p);
+    Py_XDECREF(entry), Py_DECREF(hash), let_go(&p);
     return result;
 }
 
 static PyObject *describe(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     Pattern p;
     if (given != 2 || !dim_type) return PyErr_Format(PyExc_TypeError, "expected a function and arguments");
-    PyObject *key = key_of(&p, args[0], args[1]);
-    if (!key) return none_unless_error();
-    PyObject *result = Py_BuildValue("NN", key, as_tuple(p.things, p.count));
+    PyObject *hash = hash_of(&p, args[0], args[1]);
+    if (!hash) return none_unless_error();
+    for (int i = 0; i < p.length; i++) Py_INCREF(p.key[i]);
+    PyObject *result = Py_BuildValue("NNN", hash, as_tuple(p.key, p.length), as_tuple(p.things, p.count));
+    for (int i = 0; i < p.length; i++) Py_DECREF(p.key[i]);
     return let_go(&p), result;
 }
 
@@ -172,7 +185,6 @@ static PyObject *learn(PyObject *module, PyObject *args) {
     for (int i = 0; i < MAX_KEY; i++)
         if (!(numbers[i] = PyLong_FromLong(i))) return NULL;
     read_slot = (descrgetfunc)PyType_GetSlot(Py_TYPE(slots[0]), Py_tp_descr_get);
-    new_tuple = (newfunc)PyType_GetSlot(&PyTuple_Type, Py_tp_new);
     dim_type = Py_NewRef(dim), tensor_type = Py_NewRef(tensor), backend_type = Py_NewRef(backend);
     Py_RETURN_NONE;
 }

@@ -64,11 +64,16 @@ def check_volume(op: str, engine: Engine, dims: Sequence[Dim], dtype: str) -> No
     size = BYTES.get(dtype, 1)
     for dim in dims:
         size = size * dim._extent
-    if isinstance(size, int) and engine.backend.decide(size > MAX_BYTES):
+    if engine.exceeds(size, MAX_BYTES):
         raise ValueError(
             f"{op}: a result over {describe(dims)} would take more than {MAX_BYTES >> 30} GiB. "
             "Check the lengths and capacities."
         )
+
+
+def check_own_volume(op: str, x: Tensor, dtype: str) -> None:
+    """The same for a result over the Dims of an operand, which may be a view that takes no memory."""
+    check_volume(op, Engine(x._backend, None), x._dims, dtype)
 
 
 # Plans
@@ -143,8 +148,6 @@ def fenced(op: str, x: Tensor) -> Tensor:
 
 def checked_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> tuple[Tensor, Size]:
     """Check the sizes of a new Dim. Returns them and its extent. Only a missing capacity waits for a device."""
-    if size._dtype not in INT_RANGE:
-        raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
     if capacity is not None:
         capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
         if size._backend is NUMPY and symbolic is not NUMPY:
@@ -153,7 +156,9 @@ def checked_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None
 
 
 def extent_for(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
-    """Check integer sizes that have no padding, and return the extent of their Dim."""
+    """Check sizes that have no padding, and return the extent of their Dim."""
+    if size._dtype not in INT_RANGE:
+        raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
     extremes = choose(size._backend, [size._raw]).extremes(size._raw)
     if extremes is None:
         return _unread_extent(op, size, name, capacity)

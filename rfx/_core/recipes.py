@@ -26,7 +26,7 @@ from .tensor import Tensor
 MAX_PATTERNS = 4096
 Function = TypeVar("Function", bound=Callable[..., tuple[Any, ...]])
 
-_templates: dict[Any, Any] = {}
+_templates: dict[int, tuple[Any, Any]] = {}  # by the hash of its key, each key and its template
 _modules = sys.modules
 try:
     _pattern: Any = importlib.import_module("rfx._core._pattern")
@@ -55,10 +55,10 @@ def recipe(function: Function) -> Function:
 def _learn(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     result, pattern = function(*arguments), _pattern.describe(function, arguments)
     if pattern is not None:
-        key, things = pattern
+        hashed, key, things = pattern
         if len(_templates) >= MAX_PATTERNS:
             _templates.clear()  # one step, so that threads need no lock
-        _templates[key] = _template(result, {id(thing): bytes([number]) for number, thing in enumerate(things)})
+        _templates[hashed] = key, _template(result, {id(thing): bytes([number]) for number, thing in enumerate(things)})
     return result
 
 

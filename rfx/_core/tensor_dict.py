@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from .._backends import Backend, Raw, backend_named
+from .._backends.registry import is_torch_device
 from . import upward
 from .dim import Dim, full_dim, sized_dim, trusted_dim
 from .rebuild import rebuilder
@@ -74,16 +75,22 @@ class TensorDict(Mapping[str, Tensor]):
     def __reduce__(self) -> tuple[Any, ...]:
         return upward.store_tensor_dict(self)
 
-    def to(self, backend: str, device: Any = None) -> TensorDict:
+    def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> TensorDict:
         """Move all entries, and the sizes of their Dims, to ``"numpy"``, ``"torch"`` or ``"tf"``, and to a device.
 
-        Dynamic Dims are replaced by new ones, which the entries share as before. No gradient crosses frameworks.
+        A device alone, as torch's ``to`` takes it, moves them to torch there. Dynamic Dims are replaced by new ones,
+        which the entries share as before. No gradient crosses frameworks. With ``non_blocking``, pinned memory is read
+        after the call has returned, so leave it as it is until then.
         """
+        if backend is None or (device is None and is_torch_device(backend)):
+            backend, device = "torch", device if backend is None else backend
         target = backend_named(backend)
 
         def move(x: Tensor) -> Raw:
             raw = x._raw if x._backend is target else target.convert(x._backend.to_numpy(x._raw), None)
-            return raw if device is None else target.to_device(raw, device)
+            if device is None:
+                return raw
+            return target._send(raw, device) if non_blocking else target.to_device(raw, device)
 
         return self._rebuilt(target, move)
 

@@ -8,16 +8,13 @@ from .._backends import Backend, Raw
 from . import native
 from .interface import Engine
 
-_natives: dict[str, native.Native] = {}
+_natives: dict[Backend, native.Native] = {}
 
 
 def choose(backend: Backend, arrays: Sequence[Raw]) -> Engine:
     """The engine for arrays of NumPy and of this backend. If one is on a device, it works there."""
     if backend._lends(arrays) and native.kernels is not None:
-        engine = _natives.get(backend.name)
-        if engine is None or engine.backend is not backend:
-            engine = _natives[backend.name] = native.Native(backend)
-        return engine
+        return _natives.get(backend) or _natives.setdefault(backend, native.Native(backend))
     for raw in arrays:
         if backend.owns(raw) and backend.on_device(raw):
             engine = None if backend.tracing() or native.kernels is None else backend._device_engine(raw, arrays)

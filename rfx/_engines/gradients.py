@@ -20,9 +20,9 @@ from .interface import FLIP_SOURCE, FLIP_TARGET, Engine, Part
 from .lines import Axes, Lines, Picks, restored
 
 
-def _takes(engine: Engine, *all_axes: Axes) -> bool:
+def _takes(engine: Engine, axes: Axes = None) -> bool:
     """Whether to attach a move's adjoint. That of a broadcast operand is a sum, and is left to the framework."""
-    return engine.backend._takes_adjoints() and not any([axes is not None and -1 in axes for axes in all_axes])
+    return (axes is None or -1 not in axes) and engine.backend._takes_adjoints()
 
 
 def _takes_floats(engine: Engine, raw: Raw) -> bool:
@@ -32,7 +32,7 @@ def _takes_floats(engine: Engine, raw: Raw) -> bool:
 def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
     """The engine for a gradient's kernel, which has no adjoint."""
     engine = choose(backend, arrays)
-    return engine.portable if any([backend.records_gradient(raw) for raw in arrays]) else engine
+    return engine.portable if backend.gradients_enabled() and any(map(backend.records_gradient, arrays)) else engine
 
 
 def pack(engine: Engine, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
@@ -136,7 +136,7 @@ def fence(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     """The same valid values, but a gradient that arrives in the padding is dropped. It copies only if it must."""
     backend = engine.backend
     if not _takes(engine):
-        return engine.portable.keep(lines, raw, None)
+        return engine.gate(lines, raw)
     return backend.linear(raw, backend.stop_gradient, lambda gradient: _kept(backend, lines, gradient))
 
 
@@ -258,7 +258,11 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
     if not backend._takes_adjoints():
-        return engine.portable.combine(op, lines, a, b)
+        if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
+            return engine.gate(lines, backend.elementwise(op, a, b))
+        if op == "mul" and not lacking[0] and not lacking[1]:
+            return backend.elementwise(op, engine.gate(lines, a), engine.gate(lines, b))
+        return engine.combine(op, lines, a, b)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]
     shapes = [backend.shape(raw) if axes and type(raw) is not float else None for raw, axes in zip((a, b), lacking)]
@@ -292,7 +296,8 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
 
 def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, lacking: tuple[int, ...]) -> Raw:
     backend = engine.backend
-    if backend.records_gradient(gradient) or (type(other) is not float and backend.records_gradient(other)):
+    records = backend.records_gradient(gradient) or (type(other) is not float and backend.records_gradient(other))
+    if records and backend._takes_adjoints():
         return combine(engine, op, lines, gradient, other, [(), lacking])
     return engine.combine(op, lines, gradient, other)
 

@@ -33,6 +33,13 @@ class Grouping:
         """How many values count in each group, to be broadcast."""
         raise NotImplementedError
 
+    def spread_totals(self, raw: Raw) -> Raw:
+        """``spread`` of divisors, none of which may become 0."""
+        return self.spread(raw)
+
+    def summands(self, raw: Raw) -> Raw:
+        return self.masked(raw, 0)
+
     def reduce(self, mode: str, raw: Raw) -> Raw:
         backend, dtype = self.backend, self.backend.dtype(raw)
         if mode in ("max", "min"):
@@ -44,7 +51,7 @@ class Grouping:
             _, total, empty, peak = self._exponentials(raw)
             raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
         else:
-            raw = self.combine("sum", self.masked(raw, 0), 0)
+            raw = self.combine("sum", self.summands(raw), 0)
         return backend.cast(self._averaged(raw) if mode == "mean" else raw, result)
 
     def softmax(self, raw: Raw, log: bool) -> Raw:
@@ -103,7 +110,7 @@ class Grouping:
         (raw, weights), total, _, _ = self._exponentials(raw)
         if log:
             return self.masked(elementwise("sub", raw, self.spread(elementwise("log", total))), None)
-        return self.masked(elementwise("mul", weights, self.spread(elementwise("pow", total, -1.0))), None)
+        return self.masked(elementwise("truediv", weights, self.spread_totals(total)), None)
 
 
 def ordered(backend: Backend, mode: str, raw: Raw) -> tuple[Raw, Number]:
@@ -156,8 +163,16 @@ class Indexed(Grouping):
     """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``."""
 
     def __init__(
-        self, backend: Backend, like: Raw, index: Raw, over: Sequence[Size], into: Sequence[Size], row: Sequence[Size]
+        self,
+        backend: Backend,
+        like: Raw,
+        index: Raw,
+        over: Sequence[Size],
+        into: Sequence[Size],
+        row: Sequence[Size],
+        counts: Raw = None,
     ) -> None:
+        self._counts = counts
         self.backend, self._like, self._over, self._into, self._row = backend, like, over, into, row
         self._index = index = backend.convert(index, like)
         self._valid = backend.reshape(index >= 0, [*over, *[1] * len(row)])
@@ -165,6 +180,12 @@ class Indexed(Grouping):
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
         return self.backend.where(self._valid, raw, fill)
+
+    def spread_totals(self, raw: Raw) -> Raw:
+        return self.masked(self.spread(raw), 1.0)
+
+    def summands(self, raw: Raw) -> Raw:
+        return raw  # those that count for none are summed into a spare row
 
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         rows = self.backend.broadcast_to(raw, [*self._over, *self._row])
@@ -182,5 +203,8 @@ class Indexed(Grouping):
         return self.backend.reshape(self.backend.take_rows(rows, self._index, True, None), [*self._over, *self._row])
 
     def counts(self) -> Raw:
+        if self._counts is not None:
+            counts = self.backend.convert(self._counts, self._like)
+            return self.backend.reshape(counts, [*self._into, *[1] * len(self._row)])
         ones = self.backend.full([product(self._over), 1], 1, self.backend._index, self._like)
         return self._scattered("sum", ones, 0, [1] * len(self._row))

@@ -38,6 +38,10 @@ class Engine:
         """An array of NumPy or of this backend, as this engine takes it."""
         return self.backend.convert(raw, self.like)
 
+    def exceeds(self, size: Size, limit: int) -> bool:
+        """Whether a size, which may be a symbol, is known to be above a limit."""
+        return isinstance(size, int) and bool(self.backend.decide(size > limit))
+
     # Planning
 
     def plan(
@@ -157,6 +161,16 @@ class Engine:
         """The array with ``fill`` in its padding."""
         return self._chosen(lines, lines.valid(), raw, fill)
 
+    def valid(self, lines: Lines, rank: int) -> Raw:
+        """Whether a position counts, to be broadcast over an array of that rank. None stands for True throughout."""
+        valid = lines.valid()
+        return None if valid is None else self._spread(lines, valid, rank)
+
+    def gate(self, lines: Lines, raw: Raw) -> Raw:
+        """While tracing: the array with anything in its padding, which passes no gradient."""
+        valid = self.valid(lines, len(self.backend.shape(raw)))
+        return raw if valid is None else self.backend._gate(valid, raw)
+
     def stuff(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
         """The array with its first valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
         backend, planner, size = self.backend, lines.backend, product(lines.shape)
@@ -204,13 +218,11 @@ class Engine:
             shape = backend.shape(raw)
             middle, row = shape[len(outer) : last], shape[last + (not source.unit) :]
             raw = backend.reshape(raw, [*shape[:last], 1, *row]) if source.unit else raw
-            raw = backend.broadcast_to(raw, [*outer, *middle, source.width, *row])
-            raws.append(arranged(backend, raw, (last, *range(last), *range(last + 1, last + 1 + len(row)))))
+            raws.append(backend.broadcast_to(raw, [*outer, *middle, source.width, *row]))
             sources.append(source)
-        wide = backend.concat(raws)
+        wide = backend._concat_along(raws, last)
         index, inside = _past_the_gaps(target, [source.beside(target.backend, target.like) for source in sources])
-        axes = (*range(1, last + 1), 0, *range(last + 1, len(backend.shape(wide))))
-        return self._along_lines(target, wide, axes, between, [backend.shape(wide)[0]], index, inside, None)
+        return self._along_lines(target, wide, None, between, [backend.shape(wide)[last]], index, inside, None)
 
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
@@ -260,27 +272,31 @@ class Engine:
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
         backend, valid = self.backend, lines.valid()
-        if op in ("add", "sub") or isinstance(a, float) or (isinstance(b, float) and op == "mul"):
-            if op == "truediv":
+        if op in ("add", "sub") or isinstance(a, float) or isinstance(b, float):
+            if op == "truediv" and not isinstance(b, float):
                 b = self._chosen(lines, valid, b, 1.0)
             return self._chosen(lines, valid, backend.elementwise(op, a, b), None)
         # Each operand meets the other's gradient, and 0 * NaN is NaN. So both are masked, and the result need not be.
-        rank = max([len(backend.shape(raw)) for raw in (a, b) if not isinstance(raw, float)])
-        b = b if isinstance(b, float) else self._chosen(lines, valid, b, None if op == "mul" else 1.0, rank)
+        rank = max(len(backend.shape(a)), len(backend.shape(b)))
+        b = self._chosen(lines, valid, b, None if op == "mul" else 1.0, rank)
         return backend.elementwise(op, self._chosen(lines, valid, a, None, rank), b)
 
     def clip(self, lines: Lines, raw: Raw, low: float, high: float) -> Raw:
-        """Floats within ``low <= high``. On a bound, the gradient passes."""
-        backend, raw = self.backend, self.keep(lines, raw, low if low > 0 else high if high < 0 else None)
-        raw = backend.where(backend.elementwise("lt", raw, low), low, raw)
-        return backend.where(backend.elementwise("gt", raw, high), high, raw)
+        """Floats within ``low <= high``. On a bound, the gradient passes. The padding may hold anything."""
+        backend = self.backend
+        inside = backend.elementwise("invert", self._outside(raw, low, high))
+        valid = self.valid(lines, len(backend.shape(raw)))
+        inside = inside if valid is None else backend.elementwise("and_", inside, valid)
+        return backend.where(inside, raw, backend.clamp(backend.stop_gradient(raw), low, high))
 
     def clip_gradient(self, lines: Lines, raw: Raw, low: float, high: float, gradient: Raw) -> Raw:
-        elementwise = self.backend.elementwise
-        outside = elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
-        return self.keep(lines, self.backend.where(outside, None, gradient), None)
+        return self.keep(lines, self.backend.where(self._outside(raw, low, high), None, gradient), None)
 
     # What the definitions share
+
+    def _outside(self, raw: Raw, low: float, high: float) -> Raw:
+        elementwise = self.backend.elementwise
+        return elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
 
     def _together(self, a: Lines, b: Lines) -> tuple[Lines, Lines]:
         if a.backend is b.backend:
@@ -291,16 +307,19 @@ class Engine:
         """``raw`` where an aligned array of the plan's is True, and else ``other``."""
         if valid is None:
             return raw
-        backend, count = self.backend, len(lines.shape)
-        rank = len(backend.shape(raw)) if rank is None else rank
-        valid = lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)])
-        return backend.where(self.bring(valid), raw, other)
+        rank = len(self.backend.shape(raw)) if rank is None else rank
+        return self.backend.where(self._spread(lines, valid, rank), raw, other)
+
+    def _spread(self, lines: Lines, valid: Raw, rank: int) -> Raw:
+        """An aligned array of the plan's, to be broadcast over rows."""
+        count = len(lines.shape)
+        return self.bring(lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)]))
 
     def _grouping(self, lines: Lines, packed: bool, shape: Sequence[Size], axes: Axes) -> Grouping:
         if not packed:
             return Padded(self.backend, self.like, lines, axes, shape)
         over, row = shape[: lines.kept + 1], shape[lines.kept + 1 :]
-        return Indexed(self.backend, self.like, lines.owners(over[-1])[0], over, lines.outer, row)
+        return Indexed(self.backend, self.like, lines.owners(over[-1])[0], over, lines.outer, row, lines.counts())
 
     def _taken(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -102,6 +103,8 @@ class Native(Engine):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend, None)
         self.kernels = _c if backend._exchanges else _Lending(backend)
+
+    exceeds = staticmethod(operator.gt)  # no size is a symbol here
 
     # The kernels call these two.
 
@@ -213,7 +216,7 @@ class Native(Engine):
 
     def _floats(self, lines: Lines, raw: Raw, holes: bool = True) -> int | None:
         """The kernels' number for the dtype, or None if they cannot compute on this array by this plan."""
-        if lines.handle is None or (not holes and lines.masked):
+        if lines.handle is None or (not holes and _c.has_mask(lines.handle)):
             return None
         return _FLOATS.get(self.backend.dtype(raw))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._backends import Number, Raw
 from .._backends.dtypes import FLOAT_MAX, INT_RANGE, fill_value
 from .._core.dim import Dim
-from .._core.placement import Frame, Site, engine_at, fenced, masked, padding_of, plan, site_of
+from .._core.placement import Frame, Site, check_volume, engine_at, fenced, masked, padding_of, plan, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_closed, check_dims, check_has, depends_on, describe, has_padding, without
 from .._core.tensor import Tensor, check_tensor, make, take_in
@@ -42,6 +42,7 @@ def apply(
     """
     how = _recipe(x, in_dims, out_dims)
     engine, fill, given = engine_at(how.site), fill_value(_OP, pad_value, x._dtype), x._raw
+    check_volume(_OP, engine, x._dims, x._dtype)
     x = masked(_OP, x, fill, how.masked) if how.masked else x
     backend, count = engine.backend, 1
     raw = arranged(backend, engine.bring(x._raw), how.axes)

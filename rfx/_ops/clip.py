@@ -7,7 +7,18 @@ from typing import Any
 
 from .._backends import Raw
 from .._backends.dtypes import BITS, FLOAT, FLOAT_MAX, INT, INT_RANGE, KINDS, PLAIN_FLOATS, WORKING
-from .._core.placement import Frame, Place, Site, check_volume, engine_at, fenced, padding_of, plan, site_of
+from .._core.placement import (
+    Frame,
+    Place,
+    Site,
+    check_own_volume,
+    check_volume,
+    engine_at,
+    fenced,
+    padding_of,
+    plan,
+    site_of,
+)
 from .._core.recipes import recipe
 from .._core.tensor import Tensor, make
 from .._engines import gradients
@@ -46,6 +57,7 @@ def clip_by_value(
         return x
     if type(low) is Tensor or type(high) is Tensor or dtype in WORKING:
         return _clip_by_choosing(x, low, high, bool(allow_broadcast_all_sources))
+    check_own_volume(_OP, x, dtype)
     low = high if low is not None and high is not None and low > high else low
     if dtype in PLAIN_FLOATS and backend.records_gradient(x._raw):  # a framework's clamp has another gradient
         site, frame = _recipe(x)
@@ -70,7 +82,7 @@ def _joint_recipe(x: Tensor, low: Any, high: Any, allow_broadcast_all_sources: b
 def _clip_by_choosing(x: Tensor, low: Any, high: Any, allow_broadcast_all_sources: bool) -> Tensor:
     site, dims, axes, *_ = _joint_recipe(x, low, high, allow_broadcast_all_sources)
     engine, dtype = engine_at(site), x._dtype
-    check_volume(_OP, engine, dims, "bool")
+    check_volume(_OP, engine, dims, dtype)
     backend, raw = engine.backend, aligned(engine, x, axes[0], dtype)
     for bound, own, beyond in ((low, axes[1], "lt"), (high, axes[2], "gt")):
         if bound is not None:

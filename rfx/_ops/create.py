@@ -10,8 +10,8 @@ import numpy as np
 from .._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, unwrap
 from .._backends.dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from .._backends.on_numpy import exact_array, numpy_dtype
-from .._core.dim import Dim, full_dim, sized_dim
-from .._core.placement import place
+from .._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
+from .._core.placement import extent_for, place
 from .._core.structure import MAX_RANK, check_dims, describe
 from .._core.tensor import Tensor, make, take_in
 from .elementwise import cast
@@ -44,7 +44,8 @@ def as_array(op: str, value: Any, dtype: str | None = None) -> Raw:
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{op}: the lists hold something other than numbers on the host. Pass numbers.") from error
     except ValueError as error:
-        raise ValueError(f"{op}: the lists are not one block of numbers. For sequences, use from_list.") from error
+        remedy = "Nest them all equally deep." if op == "from_list" else "For sequences, use from_list."
+        raise ValueError(f"{op}: the lists are not one block of numbers. {remedy}") from error
     if host_backend() is not NUMPY:
         return array
     if array.dtype.hasobject or (dtype and array.dtype.kind in "SU"):
@@ -123,7 +124,8 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
             batch is None and holder in (backend, NUMPY) and not backend.tracing()
         ):  # all Dims are new, and fit the array
             batch = full_dim("batch", shape[0], backend, True)
-            time = sized_dim(op, make(lengths, (batch,), holder, holder.dtype(lengths)), time_name, shape[1])
+            sizes = make(lengths, (batch,), holder, holder.dtype(lengths))
+            time = trusted_dim(time_name, sizes, extent_for(op, sizes, time_name, shape[1]), True)
             features = feature_dims(shape[2:])
             dims = (batch, time, *features)
             if time_name != "time":
@@ -145,21 +147,33 @@ def _taken_in(op: str, value: Any, if_empty: str | None = None) -> tuple[Raw, Ba
 
 def feature_dims(sizes: Sequence[Any]) -> list[Dim]:
     if len(sizes) == 1:
-        return [Dim(sizes[0], name="feature")]
+        return [static_dim("feature", sizes[0]) if type(sizes[0]) is int else Dim(sizes[0], name="feature")]
     return [Dim(size, name=f"feature{i + 1}") for i, size in enumerate(sizes)]
 
 
 def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
     """Pad sequences, each ``[time, ...]``, into one Tensor with the Dims of :func:`from_padded`.
 
-    They may be arrays of any one framework, with gradients, or lists. Their dtypes are promoted.
+    They may be arrays of any one framework, with gradients, or lists. Their dtypes are promoted. Lists that are
+    ragged further in get a Dim with lengths for each such level: ``time``, ``time2`` and so on.
 
     >>> from_list([[1, 2], [], [3]]).raw_tensor.tolist()
     [[1, 2], [0, 0], [3, 0]]
+    >>> from_list([[[1, 2], [3]], [[4]]]).dims
+    (Dim(batch=2), Dim(time=[2,1]), Dim(time2=[[2,1],[1]]))
     """
     op = "from_list"
     if isinstance(arrays, (str, Tensor)) or not isinstance(arrays, Iterable):
         raise TypeError(f"{op}: expected a list of sequences, got {type(arrays).__name__}.")
+    return _from_list(op, list(arrays), batch, time_name, 1)
+
+
+def _from_list(op: str, arrays: list[Any], batch: Dim | None, name: str, depth: int) -> Tensor:
+    time_name = name if depth == 1 else f"{name}{depth}"
+    if _ragged_inside(arrays):
+        inner = _from_list(op, [entry for item in arrays for entry in item], None, name, depth + 1)
+        outer = _from_list(op, [np.zeros(len(item), bool) for item in arrays], batch, name, depth)
+        return pad_packed(inner, in_dim=inner._dims[0], dims=outer._dims)
     # An empty Python list says nothing about the dtype or the features.
     items = [None if isinstance(item, (list, tuple)) and not item else _sequence(op, item) for item in arrays]
     present = [x for x in items if x is not None] or [_sequence(op, np.zeros(0, np.float32))]
@@ -190,6 +204,20 @@ def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str
     time, packed = Dim(convert_to_tensor(lengths, dims=[every])), full_dim(None, at.backend.shape(raw)[0], at.backend)
     padded = pad_packed(make(raw, (packed, *features), at.backend, dtype), in_dim=packed, dims=[every, time])
     return _from_padded(op, padded._raw, lengths, batch, time_name)
+
+
+def _ragged_inside(items: Sequence[Any]) -> bool:
+    """Whether the entries of lists, or the entries of those, differ in length."""
+    while all([isinstance(item, (list, tuple)) for item in items]):
+        first = next((item[0] for item in items if item), None)
+        if not isinstance(first, (list, tuple)) and not (isinstance(first, np.ndarray) and first.ndim):
+            return False
+        items = [entry for item in items for entry in item]
+        if not all([isinstance(entry, (list, tuple)) or getattr(entry, "ndim", 0) for entry in items]):
+            return False
+        if len({len(entry) for entry in items}) > 1:
+            return True
+    return False
 
 
 def _sequence(op: str, item: Any) -> Tensor:

@@ -26,7 +26,19 @@ from .._backends.dtypes import (
     to_ordered,
 )
 from .._core.dim import Dim
-from .._core.placement import Place, Site, check_volume, engine_at, fenced, masked, padding_of, plan, site_of
+from .._core.placement import (
+    Frame,
+    Place,
+    Site,
+    check_own_volume,
+    check_volume,
+    engine_at,
+    fenced,
+    masked,
+    padding_of,
+    plan,
+    site_of,
+)
 from .._core.recipes import recipe
 from .._core.structure import has_padding, union
 from .._core.tensor import Tensor, check_tensor, make
@@ -40,6 +52,7 @@ _COMPARISONS = (*_ORDERINGS, "eq", "ne")
 _EXTREMA = ("minimum", "maximum")
 _BITWISE = ("and_", "or_", "invert")
 _PARTIAL = ("floordiv", "mod", "pow")  # some integers make them fail
+_EXACT = {"bool", *INT_RANGE}  # these dtypes have no gradient
 _ARITHMETIC = ("add", "sub", "mul", "truediv")  # the engines have these, with their gradients
 
 
@@ -49,7 +62,6 @@ class Joint(NamedTuple):
     site: Site
     dims: tuple[Dim, ...]
     axes: tuple[Axes, ...]  # of each operand
-    outer: bool  # no operand holds all the Dims
     sparse: Dim | None
     feature: Dim | None
 
@@ -64,7 +76,6 @@ def joint_of(op: str, operands: Sequence[Any], dtype: str | None, allow_broadcas
         site_of(op, tensors),
         dims,
         tuple([broadcast_axes(x, dims) for x in operands]),
-        not any([len(x._dims) == len(dims) for x in tensors]),
         sparse[0] if len(sparse) == 1 else None,
         feature[0] if feature else None,
     )
@@ -101,42 +112,48 @@ def compute(backend: Backend, op: str, dtype: str, *raws: Raw) -> Raw:
     return raw if op in _COMPARISONS else backend.cast(raw, dtype)
 
 
+class _Binary(NamedTuple):
+    site: Site
+    dims: tuple[Dim, ...]
+    axes: tuple[Axes, ...]
+    sparse: Dim | None
+    feature: Dim | None
+    dtype: str  # in which the operands meet
+    result: str
+    plain: bool  # without a gradient, the framework's op needs nothing more
+    frame: Frame | None  # the padding, if an engine has the op with its gradient
+    lacking: tuple[tuple[int, ...], ...]  # the axes along which each operand is broadcast
+
+
 @recipe
-def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources: bool) -> tuple[Joint, str, str, bool]:
-    """With the dtypes of the operands and the result, and whether the framework's op needs nothing more."""
-    joint_dims(op, tensors_of([a, b]), allow_broadcast_all_sources)
+def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources: bool) -> _Binary:
+    dims = joint_dims(op, tensors_of([a, b]), allow_broadcast_all_sources)
     dtype = _compute_dtype(op, joint_dtype(op, [a, b]))
     result = "bool" if op in _COMPARISONS else dtype
     plain = dtype not in WORKING and dtype != "bool" and len(tensors_of([a, b])) > 0
     plain = plain and not (op in _PARTIAL and dtype in INT_RANGE)
-    return joint_of(op, [a, b], result, allow_broadcast_all_sources), dtype, result, plain
-
-
-@recipe
-def _gradient_recipe(dims: tuple[Dim, ...], a: Any, b: Any) -> tuple[Any, ...]:
-    """The frame of the padding, and for each operand's Dims the axes that they lack."""
-    lacking = [tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in (a, b)]
-    return padding_of(dims), tuple(lacking)
+    frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and has_padding(dims) else None
+    held = [x._dims if isinstance(x, Tensor) else () for x in (a, b)]
+    lacking = tuple([tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in held])
+    return _Binary(*joint_of(op, [a, b], result, allow_broadcast_all_sources), dtype, result, plain, frame, lacking)
 
 
 def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -> Tensor:
     a, b = a if type(a) is Tensor else as_operand(op, a), b if type(b) is Tensor else as_operand(op, b)
-    joint, dtype, result, plain = _binary_recipe(op, a, b, bool(allow_broadcast_all_sources))
-    site, dims, axes, outer, sparse, feature = joint
+    how = _binary_recipe(op, a, b, bool(allow_broadcast_all_sources))
+    site, dims, axes, sparse, feature, dtype, result, plain, frame, lacking = how
     engine = engine_at(site)
-    if outer:
-        check_volume(op, engine, dims, "bool")
-    backend, gradient = engine.backend, result != "bool" and records_gradient((a, b))
+    check_volume(op, engine, dims, result)
+    backend, gradient = engine.backend, result not in _EXACT and records_gradient((a, b))
     if result == "bool" and dtype in INT_RANGE and (known := _beyond_range(op, a, b, dtype)) is not None:
         return make(Place(backend, engine.like).full(dims, known, "bool"), dims, backend, result, None, sparse, feature)
-    kept = gradient and op not in ("add", "sub")
+    kept = gradient and op != "add" and op != "sub"
     first = aligned(engine, a, axes[0], dtype, kept) if isinstance(a, Tensor) else fit(op, a, dtype)
     second = aligned(engine, b, axes[1], dtype, kept) if isinstance(b, Tensor) else fit(op, b, dtype)
-    if plain and not gradient:
-        raw = backend.elementwise(op, first, second)
-    elif gradient and op in _ARITHMETIC and dtype in PLAIN_FLOATS and has_padding(dims):
-        frame, lacking = _gradient_recipe(dims, *[x._dims if isinstance(x, Tensor) else () for x in (a, b)])
+    if gradient and frame is not None:
         raw = gradients.combine(engine, op, plan(op, engine, frame), first, second, lacking)
+    elif plain and (not gradient or (op not in _EXTREMA and not has_padding(dims))):
+        raw = backend.elementwise(op, first, second)
     else:
         raw = _guarded(op, engine, [a, b], [first, second], dims, dtype, gradient)
     return make(raw, dims, backend, result, None, sparse, feature)
@@ -150,13 +167,20 @@ def _beyond_range(op: str, a: Operand, b: Operand, dtype: str) -> bool | None:
     return None if low <= first <= high and low <= second <= high else getattr(operator, op)(first, second)
 
 
+@recipe
+def _padding_recipe(dims: tuple[Dim, ...]) -> Frame:
+    return padding_of(dims)
+
+
 def _guarded(
     op: str, engine: Engine, operands: list[Operand], raws: list[Raw], dims: tuple[Dim, ...], dtype: str, gradient: bool
 ) -> Raw:
     """The framework's op, kept from dtypes that it lacks, and from padding that fails it or spoils a gradient."""
     backend, at = engine.backend, Place(engine.backend, engine.like)
     partial = op in _PARTIAL and KINDS[dtype] == INT
-    valid = at.valid(dims) if partial or gradient else None
+    valid = None
+    if (partial or gradient) and has_padding(dims):
+        valid = engine.valid(plan(op, engine, _padding_recipe(dims)), len(dims))
     for i, x in enumerate(operands):
         if isinstance(x, Tensor):
             raws[i] = raws[i] if valid is None else backend.where(valid, raws[i], fit(op, 1, dtype))
@@ -189,6 +213,7 @@ def _check_integer_operand(op: str, at: Place, x: Any, raw: Raw, dims: Sequence[
 
 def unary(op: str, x: Tensor) -> Tensor:
     dtype = _compute_dtype(op, x._dtype)
+    check_own_volume(op, x, dtype)
     if records_gradient([x]):
         x = masked(op, x, None) if op == "abs" else fenced(op, x)
     backend = x._backend
@@ -252,10 +277,9 @@ def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_so
     """
     op = "where"
     given, a, b = as_operand(op, cond), as_operand(op, a), as_operand(op, b)
-    (site, dims, axes, outer, sparse, feature), dtype = _where_recipe(given, a, b, bool(allow_broadcast_all_sources))
+    (site, dims, axes, sparse, feature), dtype = _where_recipe(given, a, b, bool(allow_broadcast_all_sources))
     engine = engine_at(site)
-    if outer:
-        check_volume(op, engine, dims, "bool")
+    check_volume(op, engine, dims, dtype)
     backend, gradient = engine.backend, records_gradient((a, b))
     first = aligned(engine, a, axes[0], dtype) if isinstance(a, Tensor) else fit(op, a, dtype)
     second = aligned(engine, b, axes[1], dtype) if isinstance(b, Tensor) else fit(op, b, dtype)
@@ -292,5 +316,6 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     if dtype == "bool":
         return binary("ne", x, 0)
     sparse = x._sparse if KINDS[dtype] == INT else None
+    check_own_volume("cast", x, dtype)
     x = fenced("cast", x) if KINDS[dtype] >= FLOAT else x
     return make(x._backend.cast(x._raw, dtype), x._dims, x._backend, dtype, x._name, sparse, x._feature)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._backends import NUMPY, Raw
-from .._backends.dtypes import INT_RANGE, as_number
+from .._backends.dtypes import INT_RANGE
 from .._core.dim import Dim
 from .._core.placement import Frame, Site, check_volume, engine_at, frame_of, nearest, plan, site_of
 from .._core.recipes import recipe
@@ -140,7 +140,7 @@ def as_integers(op: str, what: str, value: Any) -> Tensor | int:
     value = as_operand(op, value) if value is not None else value
     if isinstance(value, Tensor) and value._dtype in INT_RANGE:
         return value
-    if isinstance(as_number(value), int) and not isinstance(value, bool):
+    if isinstance(value, int) and not isinstance(value, bool):
         return value if abs(value) < 2**62 else 2**62 if value > 0 else -(2**62)  # as far out of range, and int64
     given = value._dtype if isinstance(value, Tensor) else type(value).__name__
     raise TypeError(f"{op}: {what} must be an int or an integer Tensor, got {given}. For a mask, use masked_select.")

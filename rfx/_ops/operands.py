@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._backends import NUMPY, Backend, Number, Raw, backend_named, backend_of, host_backend, under_dynamo, unwrap
+from .._backends import NUMPY, Number, Raw, backend_named, backend_of, host_backend, under_dynamo, unwrap
 from .._backends.dtypes import as_number, promote, promote_number
 from .._core.dim import Dim
 from .._core.structure import axes_of, check_dims, describe, union
@@ -15,9 +15,11 @@ from .._engines.lines import Axes, arranged
 
 Operand = Tensor | Number
 
+_OUTER = "If every combination is meant, pass allow_broadcast_all_sources=True (to rfx.combine, for an operator)."
+
 
 def as_operand(op: str, value: Any) -> Operand:
-    if type(value) is float or isinstance(value, Tensor):
+    if type(value) is float or isinstance(value, Tensor) or (type(value) is int and not under_dynamo()):
         return value
     if type(value).__name__ == "SymInt" or (type(value) is int and host_backend().decide(value < 2**62) is None):
         torch = backend_named("torch")  # its symbol for an int, which under torch.compile passes for one
@@ -43,14 +45,11 @@ def joint_dims(op: str, tensors: Sequence[Tensor], allow_broadcast_all_sources: 
             return x._dims
     check_dims(op, dims)
     if tensors and not allow_broadcast_all_sources:
-        remedy = (
-            "If every combination is meant, pass allow_broadcast_all_sources=True (to rfx.combine, for an operator)."
-        )
+        remedy = _OUTER
         if len([dim for dim in dims if dim._deps]) > 1:
-            remedy = f"If two of them are one axis, share its Dim by collate's time_dims= or replace_dim. {remedy}"
-        raise ValueError(
-            f"{op}: no operand holds all the Dims of the others: {', '.join(describe(x._dims) for x in tensors)}. {remedy}"
-        )
+            remedy = f"To make one axis of two, see collate's time_dims= and replace_dim. {remedy}"
+        held = ", ".join([describe(x._dims) for x in tensors])
+        raise ValueError(f"{op}: no operand holds all the Dims of the others: {held}. {remedy}")
     return dims
 
 
@@ -75,7 +74,8 @@ def broadcast_axes(x: Any, dims: tuple[Dim, ...]) -> Axes:
 def aligned(engine: Engine, x: Tensor, axes: Axes, dtype: str, kept: bool = False) -> Raw:
     """A Tensor as an array of this dtype. One that is ``kept`` for a gradient is copied if it is NumPy's, since a
     framework cannot tell when such an array is overwritten."""
-    backend: Backend = engine.backend
-    raw = engine.bring(x._raw.copy() if kept and x._backend is NUMPY and not under_dynamo() else x._raw)
+    backend, raw = engine.backend, x._raw
+    if x._backend is not backend or engine.like is not None or backend.is_variable(raw):
+        raw = engine.bring(raw.copy() if kept and x._backend is NUMPY and not under_dynamo() else raw)
     raw = raw if axes is None else arranged(backend, raw, axes)
     return raw if x._dtype == dtype else backend.cast(raw, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from .._backends import NUMPY, Number, Raw
+from .._backends import NUMPY, Number, Raw, under_dynamo
 from .._backends.dtypes import reduced_dtype
 from .._core.dim import Dim
 from .._core.placement import Place, Site, check_volume, masked, site_of
@@ -60,10 +60,17 @@ class Packing:
         groups = self._selection.groups
         return f"Packing({describe(groups + self._selection.dims)} -> {describe([*groups, self.dim])})"
 
+    def _current(self) -> Selection:
+        """torch.compile cannot read a plan that was made in C, but can make that of plain lengths again."""
+        selection = self._selection
+        if under_dynamo() and selection.lines.backend is NUMPY and not selection.masked:
+            return packing_from(None, selection.dim, selection.dims)._selection
+        return selection
+
     def _sequences(self, what: str) -> Selection:
         if not self._has_sequences:
             check_sequences("Packing", what, self._selection.groups + self._selection.dims)
-        return self._selection
+        return self._current()
 
     @property
     def dim(self) -> Dim:
@@ -72,17 +79,17 @@ class Packing:
 
     def pack(self, x: Source) -> Source:
         """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
-        op, selection, entries = "Packing.pack", self._selection, entries_of(x)
+        op, selection, entries = "Packing.pack", self._current(), entries_of(x)
         return same_kind(x, selection.pack(op, entries, selection.moves(op, True, entries)))
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
         """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
-        op, selection, entries = "Packing.pad", self._selection, entries_of(y)
+        op, selection, entries = "Packing.pad", self._current(), entries_of(y)
         return same_kind(y, selection.pad(op, entries, selection.moves(op, False, entries), pad_value))
 
     def coords(self, dim: Dim) -> Tensor:
         """For each packed row, its position along one of the padded Dims."""
-        selection = self._selection
+        selection = self._current()
         padded, at = selection.groups + selection.dims, Place(selection.lines.backend, selection.lines.like)
         check_has("Packing.coords", "the Packing", padded, check_dims("Packing.coords", [dim]))
         return self.pack(

@@ -6,10 +6,11 @@ the groups, the last packed Dim is the width, and the other packed Dims are the 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import fill_value
 from .._core.dim import Dim, as_size, full_dim, sized_dim, trusted_dim
 from .._core.placement import (
@@ -208,15 +209,16 @@ class Selection:
     def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str) -> None:
         """The number of selected positions must be the size of ``dim``, in every group."""
         self.dim = dim
-        if totals is None or not self._has(totals[0] if dim._padded else dim._extent, totals[1]):
+        planner, lines = self.planner, self.lines
+        if totals is None:
+            known = False
+        elif dim._padded:
+            known = choose(dim._backend, totals[:1]).has_totals(lines, *totals)
+            known = known and (lines.backend is not NUMPY or lines.largest() <= dim._extent)
+        else:
+            known = type(dim._extent) is int and planner.has_totals(lines, dim._extent, None)
+        if not known:
             self._check_totals(op, holder)
-
-    def _has(self, totals: Raw, axes: Axes) -> bool:
-        dim, planner = self.dim, self.planner
-        if not dim._padded:
-            return type(totals) is int and planner.has_totals(self.lines, totals, None)
-        engine = choose(dim._backend, [totals])
-        return engine.has_totals(self.lines, totals, axes) and self.lines.largest() <= dim._extent
 
     def _check_totals(self, op: str, holder: str) -> None:
         dim, lines = self.dim, self.lines
@@ -265,6 +267,7 @@ class Selection:
             raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, None, tight)
             y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
             if carried:
+                self._warn_of_a_second_time_dim(op, x, carried)
                 carrier = carrier or self.carrier(op, True)
                 y = carrier.mend(y, carried, None)
             results.append(y)
@@ -286,6 +289,16 @@ class Selection:
                 y = carrier.mend(y, carried, fill)
             results.append(y)
         return results
+
+    def _warn_of_a_second_time_dim(self, op: str, x: Tensor, carried: Sequence[Dim]) -> None:
+        lacking = [dim for dim in without(self.dims, x._dims) if dim._deps]
+        own = [dim for dim in carried if depends_on(dim, self.dims)]
+        if lacking and own and not under_dynamo():
+            warnings.warn(
+                f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so every row gets a whole sequence "
+                f"along {describe(own)}. If these are one axis, share its Dim by collate's time_dims= or replace_dim.",
+                stacklevel=4 if op == "Packing.pack" else 5,
+            )
 
     def carrier(self, op: str, packing: bool, adopt: Any = None) -> Carrier:
         def move(sizes: Tensor, carrier: Carrier) -> Tensor:

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rfx
 from tests import modes
@@ -192,3 +194,41 @@ def test_a_dim_made_from_one_without_a_capacity_is_what_reads_a_value(op):
     WAITING[op](on_meta(3))
     with pytest.raises(ValueError, match=f"{op}: the meta device lets no shape depend on values"):
         WAITING[op](on_meta(None))
+
+
+@pytest.mark.parametrize("program", table.ALL, ids=str)
+def test_a_checkpoint_may_run_its_forward_pass_alone_under_a_mode_that_watches(program):
+    def counted(*raws):
+        with FlopCounterMode(display=False):
+            return checkpoint(program.bind(), *raws, use_reentrant=False)
+
+    table.check(modes.TORCH, lambda fn, raws: counted, [(program, None)], table.BATCHES[:1])
+
+
+def test_a_numpy_operand_overwritten_after_a_call_under_such_a_mode_changes_no_gradient():
+    raw, buffer = torch.ones(2, 2, dtype=torch.float64, requires_grad=True), np.array([[1.0, 2.0], [3.0, 4.0]])
+    lengths, mask, index = np.array([2, 1]), np.array([[True, False], [True, True]]), np.array([1, 0])
+    x = rfx.from_padded(raw, lengths)
+    with FlopCounterMode(display=False):
+        results = [
+            x * rfx.convert_to_tensor(buffer, dims=x.dims),
+            rfx.where(rfx.convert_to_tensor(mask, dims=x.dims), x, 0) * 10,
+            rfx.gather(x, indices=rfx.convert_to_tensor(index, dims=x.dims[:1]), axis=x.dims[1]) * 100,
+        ]
+        total = sum(rfx.reduce_sum(y, axis=y.dims).raw_tensor for y in results)
+    buffer[:] = lengths[:] = mask[:] = index[:] = 0
+    total.backward()
+    assert raw.grad.tolist() == [[11, 102], [113, 0]]
+
+
+@pytest.mark.parametrize("program", table.ALL, ids=str)
+def test_the_forward_mode_agrees_with_the_backward_pass(program):
+    values, *others = modes.TORCH.arrays(program.inputs())
+    direction = torch.linspace(-1, 1, values.numel()).reshape(values.shape)
+    with forward_ad.dual_level():
+        duals = map(torch.as_tensor, program.bind()(forward_ad.make_dual(values, direction), *others))
+        pairs = [forward_ad.unpack_dual(y) for y in duals if y.is_floating_point()]
+        slope = sum(
+            (t * torch.as_tensor(modes.weights(y.shape)))[y.isfinite()].sum() for y, t in pairs if t is not None
+        )
+    assert float(slope) == pytest.approx((program.expected_gradients()[0] * direction.numpy()).sum(), abs=1e-3)

@@ -43,3 +43,34 @@ def test_a_tensor_dict_is_an_immutable_mapping_of_tensors():
         rfx.TensorDict(y=np.zeros(2))
     with pytest.raises(ValueError, match="no backend named 'jax'"):
         batch.to("jax")
+
+
+def test_to_takes_a_device_as_torch_does():
+    import torch
+
+    batch = rfx.TensorDict(x=rfx.from_list([[1, 2], [3]]), meta={"epoch": 1})
+    for moved in (batch.to("meta"), batch.to(torch.device("meta"), non_blocking=True), batch.to(device="meta")):
+        assert moved["x"].device == moved["x"].dim("time").dyn_size_ext.device == "meta" and moved.meta["epoch"] == 1
+    assert batch.to("cpu")["x"].raw_tensor.tolist() == [[1, 2], [3, 0]]
+    with pytest.raises(ValueError, match="no backend named torch.float16"):
+        batch.to(torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("device", "pinned", "non_blocking", "expected"),
+    [
+        ("cuda", False, False, ("own", True)),
+        ("cuda", True, False, ("copy", True)),
+        ("cuda", True, True, ("own", True)),
+        ("mps", False, True, ("own", False)),
+    ],
+)
+def test_an_upload_returns_early_only_where_its_memory_is_safe(device, pinned, non_blocking, expected, monkeypatch):
+    import torch
+
+    raw, seen = torch.ones(2), []
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: pinned)
+    monkeypatch.setattr(torch, "empty_like", lambda like, pin_memory: like.clone())
+    monkeypatch.setattr(torch.Tensor, "to", lambda self, _, non_blocking: seen.append((self, non_blocking)) or self)
+    rfx.TensorDict(x=rfx.convert_to_tensor(raw, dims=[rfx.Dim(2)])).to(device, non_blocking=non_blocking)
+    assert [("own" if sent is raw else "copy", early) for sent, early in seen] == [expected]

@@ -79,7 +79,7 @@ def test_dims_cross_without_a_tensor(compiler):
         x = compiler.batch(lengths, width)
         padded, rest, best = compiled(rfx.pack_padded(x, dims=x.dims[:2])[0], x.dims[1])
         assert padded.to_list() == x.to_list() and padded.raw_tensor.shape[1] == width
-        assert (rest.dyn_size_ext.to_list(), rest.capacity) == ([n - 1 for n in lengths], width)
+        assert (rest.dyn_size_ext.to_list(), rest.capacity) == ([n - 1 for n in lengths], width - 1)
         assert best.sparse_dim is x.dims[1]
     assert compiler.graphs == 1
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import rfx
-from tests import oracle
+from tests import modes, oracle
 from tests.oracle import check, minus
 from tests.strategies import in_every_mode
 
@@ -52,3 +52,65 @@ def test_apply_checks_what_comes_back(array):
         rfx.apply(lambda rows: (rows, rows), x)
     with pytest.raises(ValueError, match="apply: the sizes of .* depend on"):
         rfx.apply(lambda rows: rows[:, 0], x, in_dims=[batch])
+
+
+@pytest.mark.parametrize("capacity", [None, 5])
+def test_nan_in_the_gradient_of_padding_never_reaches_a_weight(mode, capacity):
+    def run(raw, weight, lengths):
+        x = rfx.from_padded(raw, lengths)
+        x = rfx.pack_padded(x, dims=x.dims, capacity=capacity)[0] if capacity else x
+        y = rfx.apply(lambda rows: weight * rows, x)
+        return [y.raw_tensor * rfx.where(y == y, 1.0, 1.0).copy_masked(np.nan).raw_tensor]  # a careless raw kernel
+
+    raw, lengths = np.array([[1, 2], [3, np.nan]], np.float32), np.array([2, 1])
+    if not mode.differentiable:
+        assert np.nansum(mode.run(run, [raw, np.float32(2), lengths])) == 12
+        return
+    _, (of_raw, of_weight) = mode.run_with_gradients(run, [raw, np.float32(2), lengths])
+    seeds = modes.weights((3,)) if capacity else modes.weights((2, 2)).ravel()[:3]
+    assert of_weight == pytest.approx(seeds @ [1, 2, 3], 1e-5) and of_raw[1, 1] == 0
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize("lengths", [None, [2]])
+def test_fn_may_overwrite_its_argument(records, lengths):
+    import torch
+
+    raw = torch.tensor([[-1.0, 2.0]], requires_grad=records)
+    x = rfx.from_padded(raw, lengths) if lengths else rfx.convert_to_tensor(raw, dims=[rfx.Dim(1), rfx.Dim(2)])
+    with torch.set_grad_enabled(records):
+        assert (x + rfx.apply(torch.nn.ReLU(inplace=True), x)).to_list() == [[-1, 4]]
+    assert raw.tolist() == [[-1, 2]]
+
+
+def test_fn_may_overwrite_a_numpy_argument():
+    x = rfx.from_list([[-1.0, 2.0]])
+    assert (x + rfx.apply(lambda rows: np.maximum(rows, 0, out=rows), x)).to_list() == [[-1, 4]]
+
+
+def _halved(time):
+    return rfx.Dim((time.dyn_size_ext + 1) // 2, name="halved")
+
+
+def test_pad_value_keeps_padding_out_of_a_maximum(eager):
+    def pool(rows):
+        return eager.array(eager.numpy(rows).reshape(-1, 2, 2).max(2))
+
+    x = rfx.from_padded(eager.array([[-5, -6, -7, np.nan]]), [3])
+    time = x.dim("time")
+    assert rfx.apply(pool, x, in_dims=[time], out_dims=[_halved(time)], pad_value=-np.inf).to_list() == [[-5, -7]]
+
+
+def test_a_result_that_is_wider_than_its_dim_is_cut(mode):
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        time = x.dim("time")
+        return [rfx.apply(lambda rows: rows[:, ::2], x, in_dims=[time], out_dims=[_halved(time)]).raw_tensor]
+
+    assert mode.run(run, [np.arange(1.0, 17).reshape(2, 8), np.array([3, 1])])[0].tolist() == [[1, 3], [9, 0]]
+
+
+def test_a_result_that_is_too_narrow_is_refused(array):
+    x = rfx.from_padded(array(np.ones((1, 4))), [4])
+    with pytest.raises(ValueError, match=r"apply: fn returned the shape \(1, 1\).* \(1, 2\). Check their sizes"):
+        rfx.apply(lambda rows: rows[:, :1], x, in_dims=x.dims[1], out_dims=_halved(x.dims[1]))

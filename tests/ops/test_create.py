@@ -114,3 +114,22 @@ def test_lists_of_other_things_get_an_error_that_names_the_op():
 def test_a_dtype_does_not_make_numbers_of_what_it_cannot_hold(value, dtype, error):
     with pytest.raises(error, match="convert_to_tensor: "):
         rfx.convert_to_tensor(value, dims=[rfx.Dim(len(value))] if isinstance(value, list) else [], dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("lists", "names"),
+    [
+        ([[[1, 2], [3]], [], [[4], [], [5, 6, 7]]], "batch time time2"),
+        ([[[1, 2], [3, 4]], [[5]]], "batch time time2"),
+        ([[[[1, 2]], [[3, 4], [5, 6]]], [[[7, 8]]]], "batch time time2 feature"),
+        ([[[[1], [2, 3]]], [[[4]]]], "batch time time2 time3"),
+    ],
+)
+def test_from_list_takes_lists_that_are_ragged_further_in(lists, names):
+    x = rfx.from_list(lists)
+    assert x.to_list() == lists and [dim.name for dim in x.dims] == names.split() and x.dtype == "int64"
+
+
+def test_from_list_refuses_lists_of_uneven_depth():
+    with pytest.raises(ValueError, match="from_list: .*Nest them all equally deep"):
+        rfx.from_list([[[1, 2], 3]])

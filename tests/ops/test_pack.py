@@ -1,4 +1,5 @@
 import tracemalloc
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -413,3 +414,57 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(eager, absurd):
     ):
         with pytest.raises(ValueError, match=str(absurd)):
             call()
+
+
+def test_sequences_of_new_lengths_are_scattered_over_the_old_ones(mode):
+    def run(raw, lengths, flags):
+        x = rfx.from_padded(raw, lengths)
+        batch = x.dim("batch")
+        mask = rfx.convert_to_tensor(flags, dims=[batch])
+        picked, picks = rfx.masked_select(x, mask=mask, dims=[batch])
+        longer = rfx.concat((picked, picked.dim("time")), (9, None))[0]
+        y = rfx.masked_scatter(longer, x, mask=mask, dims=[batch], in_dim=picks)
+        return [y.raw_tensor, y.dim("time").get_size_tensor().raw_tensor]
+
+    inputs = [np.array([[1, 2], [3, np.nan], [4, np.nan]]), np.array([2, 1, 1]), np.array([True, False, True])]
+    assert [y.tolist() for y in mode.run(run, inputs)] == [[[1, 2, 9], [3, 0, 0], [4, 9, 0]], [3, 1, 2]]
+
+
+def test_a_mask_is_broadcast_over_the_dims_that_it_lacks(mode):
+    def run(raw, flags):
+        batch, time = dims = [rfx.Dim(2, name="batch"), rfx.Dim(3, name="time")]
+        x, mask = rfx.convert_to_tensor(raw, dims=dims), rfx.convert_to_tensor(flags, dims=[time])
+        picked, picks = rfx.masked_select(x, mask=mask, dims=dims)
+        return [picked.raw_tensor, rfx.masked_scatter(picked, -1, mask=mask, dims=dims, in_dim=picks).raw_tensor]
+
+    results = mode.run(run, [np.arange(6.0).reshape(2, 3), np.array([True, False, True])])
+    assert [y.tolist() for y in results] == [[0, 2, 3, 5], [[0, -1, 2], [3, -1, 5]]]
+
+
+def test_a_mask_over_whole_sequences_selects_their_valid_positions(eager):
+    x, batch, time, _ = _batch(eager)
+    mask = rfx.convert_to_tensor(eager.array([False, True, True]), dims=[batch])
+    assert rfx.masked_select(x, mask=mask, dims=[batch, time])[0].to_list() == x.to_list()[2]
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda x, dims: rfx.pack_padded(x, dims=dims)[0], lambda x, d: rfx.Packing(d).pack(x)]
+)
+def test_an_entry_with_a_time_dim_of_its_own_is_warned_of(pack):
+    samples = [{"ids": [1, 2], "labels": [3, 4]}, {"ids": [5], "labels": [6]}]
+    batch = rfx.data.collate(samples)
+    with pytest.warns(UserWarning, match="lacks .ids_time.*along .labels_time.*time_dims=") as caught:
+        pack(batch, batch["ids"].dims)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(ValueError, match="no operand holds all.*time_dims="):
+        batch["ids"] + batch["labels"]
+    shared = rfx.data.collate(samples, time_dims={"ids": "time", "labels": "time"})
+    with warnings.catch_warnings(action="error"):
+        assert pack(shared, shared["ids"].dims)["labels"].to_list() == [3, 4, 6]
+
+
+def test_a_frameworks_own_tensor_is_named_with_its_package():
+    import torch
+
+    with pytest.raises(TypeError, match="must be an rfx.Tensor, got torch.Tensor"):
+        rfx.pack_padded(torch.ones(2), dims=[rfx.Dim(2)])

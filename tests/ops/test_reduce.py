@@ -172,3 +172,20 @@ def test_a_reduction_refuses_to_orphan_the_lengths_of_another_dim(array):
         rfx.reduce_sum(x, axis=1)
     with pytest.raises(TypeError, match="reduce_any: x must be bool"):
         rfx.reduce_any(x, axis=x.dims)
+
+
+@in_every_mode
+def test_moments_are_the_mean_and_the_population_variance(mode, draw):
+    x = draw.ref(draw.order(draw.axes()))
+    axes, mean = draw.removable(x.axes), oracle.REDUCTIONS["mean"]
+
+    def plain(x):
+        return oracle.reduce(x, axes, mean), oracle.reduce(x, axes, lambda v: mean([(a - mean(v)) ** 2 for a in v]))
+
+    check(mode, lambda d, x: rfx.moments(x, axis=d(axes)), plain, x, exact=False)
+
+
+def test_moments_of_packed_rows_leave_out_the_unused_tail(eager):
+    x = rfx.from_padded(eager.array([[1.0, 3.0], [5.0, np.nan]]), [2, 1])
+    packed, frames = rfx.pack_padded(x, dims=x.dims, capacity=8)
+    assert [y.to_list() for y in rfx.moments(packed, axis=frames)] == pytest.approx([3, 8 / 3])

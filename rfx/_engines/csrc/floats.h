@@ -35,13 +35,14 @@ INLINE uint16_t narrow(float value, int dtype) {
 
 /* exp(x) = 2^n exp(r), with r small enough for eight terms of the series. It is right to about one last place. */
 INLINE float exp_float(float x) {
-    float c = x > 89 ? 89 : x < -104 ? 0 : x;
-    float shifted = c * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f; /* the addition rounds to an integer */
-    float r = c - n * 0.693359375f + n * 2.12194440e-4f;                  /* log 2, in two parts */
-    float sum = 1.f / 720 + r * (1.f / 5040);
-    sum = 1 + r * (1 + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * sum)))));
+    float shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f; /* the addition rounds to an integer */
+    float r = x - n * 0.693359375f + n * 2.12194440e-4f, square = r * r;  /* log 2, in two parts */
+    float high = (1.f / 24 + r * (1.f / 120)) + square * (1.f / 720 + r * (1.f / 5040));
+    float sum = 1 + (r + square * ((1.f / 2 + r * (1.f / 6)) + square * high));
     uint32_t power = to_bits(shifted) - 0x4b400000 + 254, half = power >> 1; /* 2^n itself may not be a float */
-    return x < -104 ? 0 : sum * from_bits(half << 23) * from_bits((power - half) << 23);
+    uint32_t bits = to_bits(sum * from_bits(half << 23) * from_bits((power - half) << 23));
+    uint32_t over = -(uint32_t)(x > 89), under = -(uint32_t)(x < -104); /* as masks, they make no branch */
+    return from_bits((bits & ~(over | under)) | (over & 0x7f800000));
 }
 
 /* Rows whose values are evenly spaced. */

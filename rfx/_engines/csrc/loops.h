@@ -4,9 +4,15 @@
  * do, and floats of 16 bits are widened a tile at a time. A sum runs in T for a block of tiles, and then in double.
  */
 #ifndef FOLDED
-#define FOLDED 128 /* rows of at most this many columns share a tile */
+#define FOLDED 256 /* rows of at most this many columns share a tile */
 #define BLOCK 64   /* tiles in a block */
+#define LANES 16
 #define EACH(n) for (int64_t i = 0; i < (n); i++)
+#define EACH_LANE(n) _Pragma("GCC unroll 1") EACH(n) /* unrolled, it would not be vectorized */
+#define COLUMNS EACH(one ? 1 : s->w)
+#define OWN(values) values[one ? 0 : i] /* what belongs to the column of a tile's value i */
+#define log_float logf
+#define log_double log
 
 /* One task's columns of one sequence. */
 typedef struct {
@@ -53,6 +59,9 @@ static void zero_padding(const Sequence *s) {
         zero_rows(out, to, out->rows.width - used, s->w);
     }
 }
+#define CLONED_float VECTORIZED
+#define CLONED_double
+#define CLONED F(CLONED)
 #endif
 
 /* ---- Tiles ---- */
@@ -63,7 +72,7 @@ INLINE void F(read_as)(int dtype, T *restrict to, const char *restrict from, int
     else EACH(n) memcpy(&half, from + i * stride, 2), to[i] = widen(half, dtype);
 }
 
-VECTORIZED static void F(read_tile)(const Floats *f, T *to, const char *from, int64_t k, int64_t w) {
+CLONED static void F(read_tile)(const Floats *f, T *to, const char *from, int64_t k, int64_t w) {
     int64_t stride = f->across;
     if (w == 1) w = k, k = 1, stride = f->rows.step;
     else if (f->rows.step == w * stride) w *= k, k = 1;
@@ -84,7 +93,7 @@ INLINE void F(write_as)(int dtype, char *restrict to, const T *restrict from, in
     EACH(n) half = narrow(from[i], dtype), memcpy(to + 2 * i, &half, 2);
 }
 
-VECTORIZED static void F(write_tile)(const Floats *f, char *to, const T *from, int64_t k, int64_t w) {
+CLONED static void F(write_tile)(const Floats *f, char *to, const T *from, int64_t k, int64_t w) {
     if (f->rows.step == w * f->itemsize) w *= k, k = 1;
     for (int64_t row = 0; row < k; row++, from += w, to += f->rows.step) {
         if (f->dtype == BFLOAT16) F(write_as)(BFLOAT16, to, from, w);
@@ -109,7 +118,17 @@ INLINE void F(store)(const Floats *f, char *at, int64_t k, int64_t w, const T *t
     if ((const char *)tile != at) F(write_tile)(f, at, tile, k, w);
 }
 
-/* ---- Sums and extrema for each column ---- */
+/* exp(v - peak), where the peak is one number or one for each value. */
+CLONED static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
+    if (one) EACH(n) y[i] = F(exp)(v[i] - *peak);
+    else EACH(n) y[i] = F(exp)(v[i] - peak[i]);
+}
+
+/* ---- Sums and extrema for each column ----
+ *
+ * `one` is a constant that says whether a row is a single value. Then a tile is a long run of them, which is folded into
+ * a few lanes, and what belongs to the column is one number. Otherwise each of a tile's values has its own lane.
+ */
 
 typedef struct {
     T part[TILE];
@@ -117,56 +136,77 @@ typedef struct {
     int64_t tiles;
 } F(Sum);
 
-INLINE void F(start)(F(Sum) *sum, int64_t size) {
-    EACH(size) sum->part[i] = 0, sum->whole[i] = 0;
+INLINE void F(start)(int one, F(Sum) *sum, int64_t size) {
+    if (one) sum->whole[0] = 0;
+    else EACH(size) sum->part[i] = 0, sum->whole[i] = 0;
     sum->tiles = 0;
 }
 
-INLINE void F(count_tile)(F(Sum) *sum, int64_t size) {
+INLINE void F(add_tile)(int one, F(Sum) *sum, const T *restrict v, int64_t n, int64_t size) {
+    if (one) {
+        T lanes[LANES] = {0}, rest = 0;
+        int64_t done = 0;
+        for (; done + LANES <= n; done += LANES) EACH_LANE(LANES) lanes[i] += v[done + i];
+        for (; done < n; done++) rest += v[done];
+        EACH_LANE(LANES / 2) lanes[i] += lanes[LANES / 2 + i];
+        EACH_LANE(LANES / 4) lanes[i] += lanes[LANES / 4 + i];
+        sum->whole[0] += (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]) + rest;
+        return;
+    }
+    EACH(n) sum->part[i] += v[i];
     if (++sum->tiles % BLOCK == 0) EACH(size) sum->whole[i] += sum->part[i], sum->part[i] = 0;
 }
 
 /* Leaves the sum of each of the w columns in `whole`. */
-INLINE void F(close)(F(Sum) *sum, int64_t size, int64_t w) {
+INLINE void F(close)(int one, F(Sum) *sum, int64_t size, int64_t w) {
+    if (one) return;
     EACH(size) sum->whole[i] += sum->part[i];
     for (int64_t half = size / 2; half >= w; half /= 2) EACH(half) sum->whole[i] += sum->whole[half + i];
 }
 
 /* Repeats a value for each column over all rows of a tile. */
-INLINE void F(repeat)(const Sequence *s, T *values) {
-    T first = *values;
-    if (s->w == 1) EACH(s->size) values[i] = first;
-    else for (int64_t done = s->w; done < s->size; done *= 2) memcpy(values + done, values, done * sizeof(T));
+INLINE void F(repeat)(int one, const Sequence *s, T *values) {
+    if (!one) for (int64_t done = s->w; done < s->size; done *= 2) memcpy(values + done, values, done * sizeof(T));
 }
 
-INLINE T F(better)(int largest, T best, T value) { return ((largest ? value > best : value < best) | (value != value)) ? value : best; }
+INLINE T F(larger)(T best, T value) { return ((value > best) | (value != value)) ? value : best; }
 
-INLINE void F(extremum)(int largest, const Sequence *s, T *restrict best, T *buffer) {
+/* The largest of sign * x. NaN wins. */
+INLINE void F(maximum)(int one, const Sequence *s, T sign, T *restrict best, T *buffer) {
     const Floats *x = &s->job->x;
-    EACH(s->size) best[i] = largest ? -INFINITY : INFINITY;
+    EACH(one ? 1 : s->size) best[i] = -INFINITY;
     FOR_TILES(s, x, x, {
         const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-        EACH(n) best[i] = F(better)(largest, best[i], v[i]);
+        if (one) {
+            T lanes[LANES];
+            int64_t done = 0;
+            EACH_LANE(LANES) lanes[i] = *best;
+            for (; done + LANES <= n; done += LANES) EACH_LANE(LANES) lanes[i] = F(larger)(lanes[i], sign * v[done + i]);
+            EACH_LANE(LANES / 2) lanes[i] = F(larger)(lanes[i], lanes[LANES / 2 + i]);
+            EACH_LANE(LANES / 4) lanes[i] = F(larger)(lanes[i], lanes[LANES / 4 + i]);
+            *best = F(larger)(F(larger)(lanes[0], lanes[1]), F(larger)(lanes[2], lanes[3]));
+            for (; done < n; done++) *best = F(larger)(*best, sign * v[done]);
+        } else
+            EACH(n) best[i] = F(larger)(best[i], sign * v[i]);
     })
-    for (int64_t half = s->size / 2; half >= s->w; half /= 2) EACH(half) best[i] = F(better)(largest, best[i], best[half + i]);
+    if (!one) for (int64_t half = s->size / 2; half >= s->w; half /= 2) EACH(half) best[i] = F(larger)(best[i], best[half + i]);
 }
 
 /* Finds each column's `peak`, which is its maximum if that is finite and else 0, and the sum of exp(x - peak).
  * With `keeps`, those terms are left in the result. */
-INLINE void F(sum_exp)(const Sequence *s, T *restrict peak, F(Sum) *sum, int keeps, T *buffer, T *other) {
+INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum, int keeps, T *buffer, T *other) {
     const Floats *x = &s->job->x, *out = keeps ? &s->job->out : x;
-    F(extremum)(1, s, peak, buffer);
-    EACH(s->w) peak[i] = peak[i] - peak[i] == 0 ? peak[i] : 0;
-    F(repeat)(s, peak);
-    F(start)(sum, s->size);
+    F(maximum)(one, s, 1, peak, buffer);
+    COLUMNS peak[i] = peak[i] - peak[i] == 0 ? peak[i] : 0;
+    F(repeat)(one, s, peak);
+    F(start)(one, sum, s->size);
     FOR_TILES(s, x, out, {
-        const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-        T *restrict terms = keeps ? F(place)(out, in_b, k, s->w, other) : other;
-        EACH(n) sum->part[i] += terms[i] = F(exp)(v[i] - peak[i]);
+        T *terms = keeps ? F(place)(out, in_b, k, s->w, other) : other;
+        F(exponentials)(terms, F(load)(x, in_a, k, s->w, buffer), peak, one, n);
+        F(add_tile)(one, sum, terms, n, s->size);
         if (keeps) F(store)(out, in_b, k, s->w, terms);
-        F(count_tile)(sum, s->size);
     })
-    F(close)(sum, s->size, s->w);
+    F(close)(one, sum, s->size, s->w);
 }
 
 /* ---- Along sequences ---- */
@@ -180,124 +220,130 @@ INLINE void F(sum_exp)(const Sequence *s, T *restrict peak, F(Sum) *sum, int kee
         F(store)(out, in_b, k, s->w, y);                         \
     })
 
-INLINE void F(reduce)(const Sequence *s, char *result) {
+INLINE void F(reduce)(int one, const Sequence *s, char *result) {
     const Floats *x = &s->job->x;
     int64_t mode = s->job->mode;
-    T values[TILE], buffer[TILE], other[TILE];
+    T values[TILE], buffer[TILE], other[TILE], sign = mode == MINIMUM ? -1 : 1;
     F(Sum) sum;
-    if (mode == MAXIMUM) F(extremum)(1, s, values, buffer);
-    else if (mode == MINIMUM) F(extremum)(0, s, values, buffer);
-    else if (mode == LOGSUMEXP) {
-        F(sum_exp)(s, values, &sum, 0, buffer, other);
-        EACH(s->w) values[i] += log(sum.whole[i]);
+    if (mode == MAXIMUM || mode == MINIMUM) {
+        F(maximum)(one, s, sign, values, buffer);
+        COLUMNS values[i] *= sign;
+    } else if (mode == LOGSUMEXP) {
+        F(sum_exp)(one, s, values, &sum, 0, buffer, other);
+        COLUMNS values[i] += F(log)(sum.whole[i]);
     } else {
-        F(start)(&sum, s->size);
-        FOR_TILES(s, x, x, {
-            const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-            EACH(n) sum.part[i] += v[i];
-            F(count_tile)(&sum, s->size);
-        })
-        F(close)(&sum, s->size, s->w);
+        F(start)(one, &sum, s->size);
+        FOR_TILES(s, x, x, F(add_tile)(one, &sum, F(load)(x, in_a, k, s->w, buffer), n, s->size);)
+        F(close)(one, &sum, s->size, s->w);
         double count = mode == MEAN ? MAX(1, s->count) : 1;
-        EACH(s->w) values[i] = sum.whole[i] / count;
+        COLUMNS values[i] = sum.whole[i] / count;
     }
     F(write_tile)(&s->job->totals, result, values, 1, s->w);
 }
 
 /* The softmax or its logarithm; or with `gradient`, that of logsumexp, which is the softmax times it. */
-INLINE void F(normalize)(const Sequence *s, const T *gradient) {
+INLINE void F(normalize)(int one, const Sequence *s, const T *gradient) {
     const Floats *x = &s->job->x, *out = &s->job->out;
     int logs = s->job->mode == LOG_SOFTMAX, keeps = !logs && out->dtype <= FLOAT64;
     T peak[TILE], scale[TILE], buffer[TILE], other[TILE];
     F(Sum) sum;
-    F(sum_exp)(s, peak, &sum, keeps, buffer, other);
-    EACH(s->w) sum.whole[i] = sum.whole[i] == 0 ? 1 : sum.whole[i];
-    if (logs) EACH(s->w) scale[i] = log(sum.whole[i]);
-    else EACH(s->w) scale[i] = (gradient ? gradient[i] : 1) / sum.whole[i];
-    F(repeat)(s, scale);
-    if (logs) WRITE_TILES(s, x, EACH(n) y[i] = v[i] - peak[i] - scale[i])
-    else if (!keeps) WRITE_TILES(s, x, EACH(n) y[i] = F(exp)(v[i] - peak[i]) * scale[i])
-    else FOR_TILES(s, out, out, {
-        T *restrict y = F(load)(out, in_a, k, s->w, buffer);
-        EACH(n) y[i] *= scale[i];
-        F(store)(out, in_a, k, s->w, y);
+    F(sum_exp)(one, s, peak, &sum, keeps, buffer, other);
+    COLUMNS scale[i] = sum.whole[i] == 0 ? 1 : sum.whole[i];
+    if (logs) COLUMNS scale[i] = F(log)(scale[i]);
+    else COLUMNS scale[i] = (gradient ? gradient[i] : 1) / scale[i];
+    F(repeat)(one, s, scale);
+    if (logs) WRITE_TILES(s, x, EACH(n) y[i] = v[i] - OWN(peak) - OWN(scale))
+    else FOR_TILES(s, x, out, {
+        T *y = keeps ? F(load)(out, in_b, k, s->w, other) : other;
+        if (!keeps) F(exponentials)(y, F(load)(x, in_a, k, s->w, buffer), peak, one, n);
+        EACH(n) y[i] *= OWN(scale);
+        F(store)(out, in_b, k, s->w, y);
     })
 }
 
-INLINE void F(reduce_gradient)(const Sequence *s, char *given) {
+/* Of a sum, a mean, a maximum or a minimum. */
+INLINE void F(reduce_gradient)(int one, const Sequence *s, T *restrict gradient) {
     const Floats *x = &s->job->x, *out = &s->job->out;
     int64_t mode = s->job->mode;
-    T gradient[TILE], best[TILE], buffer[TILE], other[TILE];
-    F(read_tile)(&s->job->totals, gradient, given, 1, s->w);
-    if (mode == LOGSUMEXP) return F(normalize)(s, gradient);
+    T best[TILE], buffer[TILE], other[TILE], sign = mode == MINIMUM ? -1 : 1;
     if (mode <= MEAN) {
-        if (mode == MEAN) EACH(s->w) gradient[i] /= MAX(1, s->count);
-        F(repeat)(s, gradient);
-        FOR_TILES(s, out, out, {
-            T *restrict y = F(place)(out, in_a, k, s->w, gradient);
-            if (y != gradient) memcpy(y, gradient, n * sizeof(T));
-            F(store)(out, in_a, k, s->w, y);
-        })
+        if (mode == MEAN) COLUMNS gradient[i] /= MAX(1, s->count);
+        if (one) EACH(MIN(TILE, s->count)) gradient[i] = gradient[0];
+        F(repeat)(one, s, gradient);
+        FOR_TILES(s, out, out, (void)n; F(write_tile)(out, in_a, gradient, k, s->w);)
         return;
     }
     F(Sum) ties;
-    if (mode == MAXIMUM) F(extremum)(1, s, best, buffer);
-    else F(extremum)(0, s, best, buffer);
-    F(repeat)(s, best);
-    F(start)(&ties, s->size);
+    F(maximum)(one, s, sign, best, buffer);
+    F(repeat)(one, s, best);
+    F(start)(one, &ties, s->size);
     FOR_TILES(s, x, x, {
         const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-        EACH(n) ties.part[i] += ((v[i] == best[i]) | (v[i] != v[i])) ? 1 : 0;
-        F(count_tile)(&ties, s->size);
+        EACH(n) other[i] = ((sign * v[i] == OWN(best)) | (v[i] != v[i])) ? 1 : 0;
+        F(add_tile)(one, &ties, other, n, s->size);
     })
-    F(close)(&ties, s->size, s->w);
-    EACH(s->w) gradient[i] /= MAX(1, ties.whole[i]);
-    F(repeat)(s, gradient);
-    WRITE_TILES(s, x, EACH(n) { T share = gradient[i]; y[i] = ((v[i] == best[i]) | (v[i] != v[i])) ? share : 0; })
+    F(close)(one, &ties, s->size, s->w);
+    COLUMNS gradient[i] /= MAX(1, ties.whole[i]);
+    F(repeat)(one, s, gradient);
+    WRITE_TILES(s, x, EACH(n) {
+        T share = OWN(gradient);
+        y[i] = ((sign * v[i] == OWN(best)) | (v[i] != v[i])) ? share : 0;
+    })
 }
 
 /* x holds the softmax, or its logarithm. */
-INLINE void F(softmax_gradient)(const Sequence *s) {
+INLINE void F(softmax_gradient)(int one, const Sequence *s) {
     const Floats *x = &s->job->x, *given = &s->job->gradient, *out = &s->job->out;
     int logs = s->job->mode == LOG_SOFTMAX;
-    T total[TILE], buffer[TILE], other[TILE], third[TILE];
+    T total[TILE], buffer[TILE], other[TILE], third[TILE], zero = 0;
     F(Sum) sum;
-    F(start)(&sum, s->size);
+    F(start)(one, &sum, s->size);
     FOR_TILES(s, x, given, {
         const T *restrict g = F(load)(given, in_b, k, s->w, third);
-        if (logs) EACH(n) sum.part[i] += g[i];
-        else {
-            const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-            EACH(n) sum.part[i] += g[i] * v[i];
-        }
-        F(count_tile)(&sum, s->size);
+        const T *restrict v = logs ? NULL : F(load)(x, in_a, k, s->w, buffer);
+        if (!logs) EACH(n) other[i] = g[i] * v[i];
+        F(add_tile)(one, &sum, logs ? g : other, n, s->size);
     })
-    F(close)(&sum, s->size, s->w);
-    EACH(s->w) total[i] = sum.whole[i];
-    F(repeat)(s, total);
+    F(close)(one, &sum, s->size, s->w);
+    COLUMNS total[i] = sum.whole[i];
+    F(repeat)(one, s, total);
     WRITE_TILES(s, x, {
         const T *restrict g = F(load)(given, first_row(s, given, line) + t * given->rows.step, k, s->w, third);
-        if (logs) EACH(n) y[i] = g[i] - F(exp)(v[i]) * total[i];
-        else EACH(n) y[i] = v[i] * (g[i] - total[i]);
+        if (logs) F(exponentials)(y, v, &zero, 1, n);
+        if (logs) EACH(n) y[i] = g[i] - y[i] * OWN(total);
+        else EACH(n) y[i] = v[i] * (g[i] - OWN(total));
     })
 }
 
-VECTORIZED static void F(along)(void *job, int64_t first, int64_t end) {
+INLINE void F(sequence)(int one, const Sequence *s, int64_t number) {
+    const Along *j = s->job;
+    T gradient[TILE];
+    char *row = j->mode >= SOFTMAX ? NULL : line_of(&j->totals.rows, number) + s->column * j->totals.across;
+    if (row && !j->backward) return F(reduce)(one, s, row);
+    if (row && s->count) F(read_tile)(&j->totals, gradient, row, 1, s->w);
+    if (!s->count) (void)0; /* all of it is padding */
+    else if (j->mode < LOGSUMEXP) F(reduce_gradient)(one, s, gradient);
+    else if (row || !j->backward) F(normalize)(one, s, row ? gradient : NULL);
+    else F(softmax_gradient)(one, s);
+    zero_padding(s);
+}
+
+CLONED static void F(along)(void *job, int64_t first, int64_t end) {
     const Along *j = job;
     const Plan *p = j->plan;
     for (int64_t task = first; task < end; task++) {
         int64_t number = j->blocks == 1 ? task : task / j->blocks, lines = j->packed ? 1 : p->per_group;
         Sequence s = {j, number * lines, (number + 1) * lines, (task - number * j->blocks) * j->block};
         s.w = MIN(j->block, j->columns - s.column), s.count = j->packed ? p->line[number].count : p->totals[number];
-        /* The order of a sum depends on the sequence's own length and on nothing else, such as its padding. */
-        for (s.lanes = 1; s.lanes * j->columns <= FOLDED && s.lanes * (s.lanes * s.w < 16 ? 1 : 8) < s.count;) s.lanes *= 2;
-        s.size = s.lanes * s.w;
-        if (j->mode >= SOFTMAX) j->backward ? F(softmax_gradient)(&s) : F(normalize)(&s, NULL);
-        else {
-            char *row = line_of(&j->totals.rows, number) + s.column * j->totals.across;
-            j->backward ? F(reduce_gradient)(&s, row) : F(reduce)(&s, row);
+        if (j->columns == 1) {
+            s.lanes = s.size = TILE;
+            F(sequence)(1, &s, number);
+            continue;
         }
-        if (j->mode >= SOFTMAX || j->backward) zero_padding(&s);
+        /* The order of a sum depends on the sequence's own length and on nothing else, such as its padding. */
+        for (s.lanes = 1; s.lanes * j->columns <= FOLDED && s.lanes * s.lanes * 2 < s.count;) s.lanes *= 2;
+        s.size = s.lanes * s.w;
+        F(sequence)(0, &s, number);
     }
 }
 
@@ -315,7 +361,7 @@ INLINE void F(compute)(const Pointwise *j, T *restrict y, const T *restrict a, c
     }
 }
 
-VECTORIZED static void F(pointwise)(void *job, int64_t first, int64_t end) {
+CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
     const Pointwise *j = job;
     const Plan *p = j->plan;
     const Floats *a = &j->a, *b = &j->b, *out = &j->out;
@@ -353,12 +399,9 @@ INLINE void F(add_list)(const Add *j, char *to, char *const *rows, const int64_t
     if (!next[head] && source->across == source->itemsize) return (void)memcpy(to, rows[head], j->out.rows.bytes);
     for (int64_t column = 0; column < j->columns; column += TILE) {
         int64_t w = MIN(TILE, j->columns - column);
-        F(start)(&sum, w);
-        for (int64_t entry = head; entry; entry = next[entry]) {
-            const T *restrict v = F(load)(source, rows[entry] + column * source->across, 1, w, buffer);
-            EACH(w) sum.part[i] += v[i];
-            F(count_tile)(&sum, w);
-        }
+        F(start)(0, &sum, w);
+        for (int64_t entry = head; entry; entry = next[entry])
+            F(add_tile)(0, &sum, F(load)(source, rows[entry] + column * source->across, 1, w, buffer), w, w);
         EACH(w) buffer[i] = sum.whole[i] + sum.part[i];
         F(write_tile)(&j->out, to + column * j->out.across, buffer, 1, w);
     }
@@ -366,7 +409,7 @@ INLINE void F(add_list)(const Add *j, char *to, char *const *rows, const int64_t
 
 /* A task owns some rows of one line of the result. It links the rows that go to each into a list, and then sums each
  * list: so a sum is taken in one order whatever the threads, and in blocks however long it is. */
-VECTORIZED static void F(add)(void *job, int64_t first, int64_t end) {
+CLONED static void F(add)(void *job, int64_t first, int64_t end) {
     Add *j = job;
     const Plan *into = j->picks.source, *from = j->picks.target;
     int64_t bytes = j->out.rows.bytes, room = from->largest + 1; /* entry 0 ends a list */
