@@ -1,7 +1,8 @@
-"""From a list of samples to a TensorDict."""
+"""From a list of samples to a TensorDict of padded sequences."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,136 +11,121 @@ import numpy as np
 
 import rfx
 
-from . import _columns
-from ._items import EmptyBatch, batch_progress
-from ._samples import METADATA_KEYS, Sample, check_ints, check_sample, describe, epoch_continuous
+from ._collate_axes import Axis, Column, Place, copy_into, feature_dims, parse_time_dims, read
+from ._collate_fill import Fill
+from ._collate_keys import Keys
+from ._columns import Origin
+from ._samples import Sample, check_ints
 
 
 def collate(
     samples: Iterable[Sample],
     *,
     pad_to_multiple: int | Mapping[str, int] = 1,
-    time_dims: Mapping[str, str] | None = None,
+    time_dims: Mapping[str, str | Sequence[Any]] | None = None,
+    pad_value: complex | Mapping[str, complex] = 0,
+    meta_keys: Iterable[str] = (),
 ) -> rfx.TensorDict:
-    """Pad a list of samples with zeros into NumPy Tensors that share a Dim named `batch`.
+    """Pad a list of samples into NumPy Tensors that share a Dim named `batch`.
 
-    A sequence `[T, F]` becomes `[batch, <key>_time, <key>_feature]`, and a number `[batch]`. `time_dims` maps keys to
-    other names; keys with the same name share one Dim, and must have the same lengths. Each time axis is rounded up to
-    `pad_to_multiple`, an int or a dict for some keys.
+    A sequence `[T, F]` becomes `[batch, <key>_time, <key>_feature]`, and a number `[batch]`. The entries of a nested
+    dict with arrays get the keys `<key>.<entry>`. Each time axis is rounded up to `pad_to_multiple`, and filled with
+    `pad_value`. Both are a number, or a dict for some keys. A key that the dict `pad_value` names may be None in a
+    sample; for a sequence, `time_dims` must name it too.
+
+    `time_dims` maps keys to other names; keys with the same name share one Dim, and must have the same lengths. A tuple
+    says which axes are padded: `(None, "time")` for channels first, `("height", "width")` for two of them, and
+    `("words", ["chars"])` for lists of lists that each have their own length.
 
     `.meta` has `epoch`, `complete_frac` (the largest; -1 if unknown), `epoch_continuous` (None if unknown) and
-    `num_seqs`, and a list with one entry per sample for every other key, such as `dataset_idx` or a string.
+    `num_seqs`, and a list with one entry per sample for `meta_keys` and every other key, such as a string.
 
     >>> batch = collate([{"x": [1, 2], "y": 7, "text": "ab"}, {"x": [3], "y": 8, "text": "c"}])
     >>> batch["x"].to_list(), batch["y"].to_list(), batch.meta["text"]
     ([[1, 2], [3]], [7, 8], ['ab', 'c'])
+    >>> collate([{"labels": [1, 2]}, {"labels": [3]}], pad_value={"labels": -100})["labels"].raw_tensor.tolist()
+    [[1, 2], [3, -100]]
     """
     multiples = check_ints("collate", "pad_to_multiple", pad_to_multiple)
-    if time_dims is not None and (not isinstance(time_dims, Mapping) or "batch" in time_dims.values()):
-        raise ValueError(f"collate: time_dims must map keys to Dim names other than 'batch', got {time_dims!r}.")
-    if isinstance(samples, Mapping):
-        raise TypeError("collate: expected a list of samples, got a single dict. Put a Batcher before it.")
-    # An empty batch from Shard is collated from the sample that it remembers, of which no row is kept.
-    rows = samples.like if isinstance(samples, EmptyBatch) and not samples else list(samples)
-    size = len(samples) if isinstance(samples, EmptyBatch) else len(rows)
+    layouts, fill = parse_time_dims(time_dims), Fill("collate", pad_value)
+    shared = {axis.name: axis for axes in layouts.values() for axis in axes if axis}
 
-    columns = _by_key(rows)
-    meta = _progress(rows, columns)
-    sequences, scalars = {}, {}
-    for key, values in columns.items():
-        if key in METADATA_KEYS:
-            meta.setdefault(key, values[:size])
-        elif (arrays := _columns.sequences(key, values, rows)) is not None:
-            sequences[key] = arrays
-        elif (array := _columns.scalars(key, values, rows)) is not None:
-            scalars[key] = array[:size]
+    def convert(origin: Origin, values: list[Any]) -> Column | np.ndarray | None:
+        key = origin.key
+        axes = layouts.get(key) or (Axis(f"{key}_time"),)
+        column = read(origin, values, axes, optional=key in layouts and key in fill.named)
+        return fill.numbers(origin, values) if column is None else column
+
+    multiple_keys = multiples if isinstance(multiples, dict) else {}
+    keys = Keys("collate", samples, convert, meta_keys, [*layouts, *multiple_keys, *fill.named])
+    columns = {key: data for key, data in keys.data.items() if isinstance(data, Column)}
+    keys.check("time_dims", layouts, columns, "sequences")
+    keys.check("pad_to_multiple", multiple_keys, columns, "sequences")
+    keys.check("pad_value", fill.named, keys.data, "sequences and numbers")
+
+    groups: dict[Axis, dict[str, dict[Place, int]]] = {}
+    for key, column in columns.items():
+        for axis, lengths in column.lengths.items():
+            groups.setdefault(axis, {})[key] = lengths if keys.size else {}
+
+    batch: rfx.Dim | None = None
+    dims: dict[Axis, rfx.Dim] = {}
+    for axis, group in groups.items():
+        multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in group))
+        lengths = _shared_lengths(axis, group, keys)
+        extent = -(-max(lengths.values(), default=0) // multiple) * multiple
+        if batch and axis.within:
+            dims[axis] = _nested_dim(axis, [batch, *(dims[shared[name]] for name in axis.within)], lengths, extent)
         else:
-            meta.setdefault(key, values[:size])
+            sizes = list(map(lengths.get, range(keys.size), itertools.repeat(0)))
+            batch, dims[axis] = _batch_and_time(batch, axis.name, sizes, extent)
+    batch = batch or _batch_and_time(None, None, [0] * keys.size, 0)[0]
 
-    for option, named in (("time_dims", time_dims), ("pad_to_multiple", multiples)):
-        for key in named if rows and isinstance(named, Mapping) else ():
-            if key not in sequences:
-                raise ValueError(
-                    f"collate: {option} names the key {key!r}, but the sequences of {describe(rows[0], 0)} are "
-                    f"{list(sequences)}."
-                )
-    groups: dict[str, list[str]] = {}
-    for key in sequences:
-        groups.setdefault((time_dims or {}).get(key, f"{key}_time"), []).append(key)
-
-    batch, tensors = None, {}
-    for name, keys in groups.items():
-        lengths = _shared_lengths(name, {key: sequences[key][:size] for key in keys}, rows)
-        multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in keys))
-        extent = -(-max(lengths, default=0) // multiple) * multiple
-        raws = {key: _pad(sequences[key], lengths, extent) for key in keys}
-        batch, time = rfx.from_padded(raws[keys[0]], np.array(lengths, np.int64), batch=batch, time_name=name).dims[:2]
-        for key, raw in raws.items():
-            features = _feature_dims(key, raw)
-            feature_dim = features[-1] if features else None
-            tensors[key] = rfx.Tensor(key, (batch, time, *features), raw_tensor=raw, feature_dim=feature_dim)
-    batch = batch or rfx.from_padded(np.zeros((size, 0)), [0] * size).dims[0]
-    tensors.update({key: rfx.Tensor(key, (batch,), raw_tensor=array) for key, array in scalars.items()})
-    return rfx.TensorDict({key: tensors[key] for key in columns if key in tensors}, meta=meta)
-
-
-def _by_key(samples: Sequence[Sample]) -> dict[str, list[Any]]:
-    if not samples:
-        return {}
-    first = samples[0]
-    for index, sample in enumerate(samples):
-        if type(sample) is not dict:
-            check_sample("collate", sample, index)
-        if sample.keys() != first.keys():
-            key = next(key for key in (*first, *sample) if (key in first) != (key in sample))
-            has, lacks = (0, index) if key in first else (index, 0)
-            raise ValueError(
-                f"collate: {describe(samples[lacks], lacks)} has no key {key!r}, which {describe(samples[has], has)} "
-                "has. Give every sample the same keys."
-            )
-    return {key: [sample[key] for sample in samples] for key in first}
-
-
-def _progress(samples: Sequence[Sample], columns: Mapping[str, list[Any]]) -> dict[str, Any]:
-    epochs = [epoch for epoch in columns.get("epoch", ()) if epoch is not None]
-    epoch = int(max(epochs)) if epochs else None
-    fracs = columns.get("complete_frac", [])
-    if epochs and min(epochs) != epoch:
-        samples = [sample for sample in samples if sample["epoch"] == epoch]
-        fracs = [sample.get("complete_frac") for sample in samples]
-    frac = float(max([frac for frac in fracs if frac is not None], default=-1))
-    num_seqs = samples[-1].get("num_seqs") if samples else None
-    known = frac if frac >= 0 else batch_progress(samples) if num_seqs else None
-    return {
-        "epoch": epoch,
-        "complete_frac": frac,
-        "epoch_continuous": epoch_continuous(epoch, known),
-        "num_seqs": -1 if num_seqs is None else int(num_seqs),
+    tensors = {
+        key: _padded(key, data, batch, dims, fill)
+        if isinstance(data, Column)
+        else rfx.Tensor(key, (batch,), raw_tensor=data[: keys.size])
+        for key, data in keys.data.items()
     }
+    return rfx.TensorDict(tensors, meta=keys.meta)
 
 
-def _shared_lengths(name: str, sequences: Mapping[str, list[np.ndarray]], samples: Sequence[Sample]) -> list[int]:
-    (first, lengths), *others = ((key, list(map(len, arrays))) for key, arrays in sequences.items())
-    for key, other in others:
-        if other != lengths:
-            index = next(index for index, (a, b) in enumerate(zip(lengths, other)) if a != b)
-            raise ValueError(
-                f"collate: {first!r} and {key!r} are to share the Dim {name!r}, but their lengths are "
-                f"{lengths[index]} and {other[index]} in {describe(samples[index], index)}. "
-                "Give them different names in time_dims."
-            )
-    return lengths
+def _shared_lengths(axis: Axis, group: Mapping[str, dict[Place, int]], keys: Keys[Any]) -> dict[Place, int]:
+    (_, known), *others = group.items()
+    for key, lengths in others:
+        if lengths == known:
+            continue
+        for place, length in lengths.items():
+            if known.get(place, length) != length:
+                first = next(first for first in group if place in group[first])
+                raise ValueError(
+                    f"collate: {first!r} and {key!r} are to share the Dim {axis.name!r}, but their lengths are "
+                    f"{known[place]} and {length} in {keys.name(place[0] if axis.within else place)}. "
+                    "Give them different names in time_dims."
+                )
+        known = known | lengths
+    return known
 
 
-def _pad(arrays: Sequence[np.ndarray], lengths: Sequence[int], extent: int) -> np.ndarray:
-    raw = np.zeros((len(lengths), extent, *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, length in enumerate(lengths):
-        raw[row, :length] = arrays[row]
-    return raw
+def _batch_and_time(batch: rfx.Dim | None, name: Any, lengths: list[int], extent: int) -> tuple[rfx.Dim, ...]:
+    blank = np.empty((len(lengths), extent), bool)
+    return rfx.from_padded(blank, np.array(lengths, np.int64), batch=batch, time_name=name).dims
 
 
-def _feature_dims(key: str, raw: np.ndarray) -> list[rfx.Dim]:
-    """Named, so that they are equal in all batches and all workers."""
-    if raw.ndim == 3:
-        return [rfx.Dim(raw.shape[2], name=f"{key}_feature")]
-    return [rfx.Dim(size, name=f"{key}_feature{axis}") for axis, size in enumerate(raw.shape[2:], 1)]
+def _nested_dim(axis: Axis, outer: list[rfx.Dim], lengths: dict[Place, int], extent: int) -> rfx.Dim:
+    sizes = np.zeros([dim.get_dim_value() for dim in outer], np.int64)
+    for place, length in lengths.items():
+        sizes[place] = length
+    return rfx.Dim(rfx.Tensor(None, outer, raw_tensor=sizes), name=axis.name, capacity=extent)
+
+
+def _padded(key: str, column: Column, batch: rfx.Dim, times: Mapping[Axis, rfx.Dim], fill: Fill) -> rfx.Tensor:
+    features = feature_dims(key, column.features)
+    dims = [batch, *features]
+    for number, axis in enumerate(column.axes, 1):
+        if axis:
+            dims.insert(number, times[axis])
+    raw = fill.array(key, [dim.get_dim_value() for dim in dims], column.arrays[0].dtype)
+    if len(raw):
+        copy_into(raw, column)
+    return rfx.Tensor(key, dims, raw_tensor=raw, feature_dim=features[-1] if features else None)

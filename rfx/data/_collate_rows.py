@@ -1,0 +1,141 @@
+"""From a list of samples to a TensorDict of rows, in which the sequences lie end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import rfx
+
+from ._collate_axes import Axis, Column, feature_dims, read
+from ._collate_fill import Fill
+from ._collate_keys import Keys
+from ._columns import Origin
+from ._samples import Sample, check_int
+
+_OP = "collate_rows"
+_POSITION = Axis("position")
+
+
+def collate_rows(
+    samples: Iterable[Sample],
+    *,
+    length: int,
+    rows: int | None = None,
+    pad_value: complex | Mapping[str, complex] = 0,
+    meta_keys: Iterable[str] = (),
+) -> rfx.TensorDict:
+    """Lay samples end to end into NumPy Tensors over the static Dims `[row, position]`, of `rows` by `length`.
+
+    A sample goes into the row that its `row_idx` names, as `RowPacker` sets it. Without that key the rows are filled in
+    order. `rows` is by default as many as the samples need. All sequences of a sample must have the same length.
+
+    `segment_ids` numbers the samples of each row from 1, and `position_ids` restarts at 0 in each. In a row's unused
+    tail both are 0, and the sequences hold `pad_value`, a number or a dict for some keys. `.meta` is as from `collate`,
+    but lists numbers too, and always has `row_idx`.
+
+    >>> batch = collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
+    >>> batch["x"].to_list(), batch["segment_ids"].to_list(), batch["position_ids"].to_list()
+    ([[5, 6, 7, 0], [8, 9, 0, 0]], [[1, 1, 2, 0], [1, 1, 0, 0]], [[0, 1, 0, 0], [0, 1, 0, 0]])
+    """
+    length, fill = check_int(_OP, "length", length), Fill(_OP, pad_value)
+    rows = None if rows is None else check_int(_OP, "rows", rows)
+
+    def convert(origin: Origin, values: list[Any]) -> Column | None:
+        return read(origin, values, (_POSITION,), optional=origin.key in fill.named)
+
+    keys = Keys(_OP, samples, convert, meta_keys, fill.named)
+    keys.check("pad_value", fill.named, keys.data, "sequences")
+    for key in ("segment_ids", "position_ids"):
+        if key in keys.data:
+            raise ValueError(
+                f"{_OP}: the samples have the key {key!r}, which it sets itself. Rename it, or name it in meta_keys."
+            )
+    lengths = _lengths(keys, length)
+    row_idx = _row_idx(keys) if "row_idx" in keys.meta else _rows_in_order(lengths, length)
+    needed = max(row_idx, default=-1) + 1
+    if rows is not None and needed > rows:
+        raise ValueError(
+            f"{_OP}: the samples need {needed} rows, but rows={rows}. Give it the same length and rows as RowPacker."
+        )
+    dims = (rfx.Dim(rows or needed, name="row"), rfx.Dim(length, name="position"))
+    shape = (rows or needed, length)
+
+    starts, segments = _starts(keys, lengths, row_idx, shape)
+    tensors = {}
+    for key, column in keys.data.items():
+        raw = fill.array(key, (*shape, *column.features), column.arrays[0].dtype)
+        for index, array in zip(column.places if keys.size else (), column.arrays):
+            raw[row_idx[index], starts[index] : starts[index] + len(array)] = array
+        features = feature_dims(key, column.features)
+        feature_dim = features[-1] if features else None
+        tensors[key] = rfx.Tensor(key, (*dims, *features), raw_tensor=raw, feature_dim=feature_dim)
+
+    segment_ids, position_ids, counting = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.arange(length)
+    for row, start, count, segment in zip(row_idx, starts, lengths, segments):
+        segment_ids[row, start : start + count] = segment
+        position_ids[row, start : start + count] = counting[:count]
+    for key, raw in (("segment_ids", segment_ids), ("position_ids", position_ids)):
+        tensors[key] = rfx.Tensor(key, dims, raw_tensor=raw)
+    return rfx.TensorDict(tensors, meta={**keys.meta, "row_idx": row_idx})
+
+
+def _lengths(keys: Keys[Column], length: int) -> list[int]:
+    """Each sample's length, which all of its sequences share."""
+    if not keys.size:
+        return []
+    if not keys.data:
+        raise ValueError(f"{_OP}: {keys.name(0)} has no sequence. Give it an array or a list of numbers.")
+    known: dict[int, int] = {}
+    for key, column in keys.data.items():
+        for index, count in column.lengths[_POSITION].items():
+            if known.setdefault(index, count) != count:
+                first = next(first for first, other in keys.data.items() if index in other.lengths[_POSITION])
+                raise ValueError(
+                    f"{_OP}: {first!r} and {key!r} have the lengths {known[index]} and {count} in {keys.name(index)}. "
+                    "A sample's sequences share their positions in the row: name any other in meta_keys."
+                )
+            if count > length:
+                raise ValueError(
+                    f"{_OP}: {key!r} has the length {count} in {keys.name(index)}, but a row has length={length}. "
+                    "Put a RowPacker of that length before it, and choose its option overlong."
+                )
+    return [known.get(index, 0) for index in range(keys.size)]
+
+
+def _row_idx(keys: Keys[Column]) -> list[int]:
+    given = keys.meta["row_idx"]
+    if set(map(type, given)) <= {int} and min(given, default=0) >= 0:
+        return given
+    return [check_int(_OP, f"the row_idx of {keys.name(index)}", row, 0) for index, row in enumerate(given)]
+
+
+def _rows_in_order(lengths: list[int], length: int) -> list[int]:
+    row_idx, row, used = [], 0, 0
+    for count in lengths:
+        if used + count > length:
+            row, used = row + 1, 0
+        row_idx.append(row)
+        used += count
+    return row_idx
+
+
+def _starts(
+    keys: Keys[Column], lengths: list[int], row_idx: list[int], shape: tuple[int, int]
+) -> tuple[list[int], list[int]]:
+    """Where each sample starts in its row, and its number there."""
+    used, members = [0] * shape[0], [0] * shape[0]
+    starts, segments = [], []
+    for index, (row, count) in enumerate(zip(row_idx, lengths)):
+        starts.append(used[row])
+        used[row] += count
+        members[row] += 1
+        segments.append(members[row])
+        if used[row] > shape[1]:
+            raise ValueError(
+                f"{_OP}: with {keys.name(index)}, row {row} needs {used[row]} positions, but length={shape[1]}. "
+                "Give it the same length as RowPacker, and one batch at a time."
+            )
+    return starts, segments
