@@ -1,8 +1,21 @@
-"""rfx on PyTorch: the backend, and glue for compiling, other layouts and data loading."""
+"""rfx on PyTorch: the backend, and glue for compiling, other layouts, data loading and packed language models."""
 
 from . import _backend  # noqa: F401  (rfx finds the backend here)
+from ._block_mask import block_mask
 from ._compile import compile
 from ._interop import from_nested, from_packed_sequence, to_nested, to_packed_sequence
 from ._loader import data_loader
+from ._packing_safe import assert_packing_safe
+from ._transformers import transformers_inputs
 
-__all__ = ["compile", "data_loader", "from_nested", "from_packed_sequence", "to_nested", "to_packed_sequence"]
+__all__ = [
+    "assert_packing_safe",
+    "block_mask",
+    "compile",
+    "data_loader",
+    "from_nested",
+    "from_packed_sequence",
+    "to_nested",
+    "to_packed_sequence",
+    "transformers_inputs",
+]

@@ -17,7 +17,10 @@ MODULES = {
         apply merge_dims replace_dim split_dims
     """,
     "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
-    "rfx_torch": "compile data_loader from_nested from_packed_sequence to_nested to_packed_sequence",
+    "rfx_torch": """
+        compile data_loader from_nested from_packed_sequence to_nested to_packed_sequence
+        assert_packing_safe block_mask transformers_inputs
+    """,
     "rfx_tf": "dataset from_ragged function to_ragged",
 }
 

@@ -1,0 +1,99 @@
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from rfx_torch import assert_packing_safe
+from tests.rfx_torch.tiny_models import HOLD, MIX, tiny
+
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("family", [*HOLD, "mixtral"])
+def test_a_model_that_keeps_sequences_apart_passes_in_silence(family, dtype):
+    model = tiny(family, dtype=dtype).train()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_packing_safe(model, position_ids_start=2 if family == "xlm-roberta" else None)
+    assert [str(each.message) for each in caught if "assert_packing_safe" in str(each.message)] == []
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("family", MIX)
+def test_a_model_that_mixes_sequences_is_caught(family, dtype):
+    model = tiny(family, dtype=dtype)
+    with pytest.raises(AssertionError, match=f"{type(model).__name__} mixes packed sequences.* padded batches"):
+        assert_packing_safe(model)
+
+
+def test_rounding_under_autocast_is_not_taken_for_a_fault():
+    with torch.autocast("cpu"):
+        assert_packing_safe(tiny("llama"))
+        with pytest.raises(AssertionError, match="mixes packed sequences"):
+            assert_packing_safe(tiny("distilbert"))
+
+
+def test_the_first_position_of_the_model_is_named():
+    with pytest.warns(UserWarning, match="Pass position_ids_start=2 to transformers_inputs") as caught:
+        assert_packing_safe(tiny("xlm-roberta"))
+    assert caught[-1].filename == __file__
+    with pytest.raises(AssertionError, match="Pass position_ids_start=2, and not 0"):
+        assert_packing_safe(tiny("xlm-roberta"), position_ids_start=0)
+    with pytest.raises(AssertionError, match="Pass position_ids_start=0, and not 2"):
+        assert_packing_safe(tiny("bert"), position_ids_start=2)
+
+
+def test_a_model_that_mixes_only_in_several_rows_is_caught():
+    def drop_positions(module, args, kwargs):
+        return args, kwargs | {"position_ids": None} if len(kwargs["input_ids"]) > 1 else kwargs
+
+    model = tiny("llama")
+    model.register_forward_pre_hook(drop_positions, with_kwargs=True)
+    with pytest.raises(AssertionError, match="mixes packed sequences: in a batch of 2 row"):
+        assert_packing_safe(model)
+
+
+def test_a_model_whose_positions_run_through_the_row_is_caught():
+    model = tiny("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
+    with pytest.raises(AssertionError, match="gives other results for packed sequences .* ignore position_ids"):
+        assert_packing_safe(model)
+
+
+def test_a_head_that_pools_the_row_is_caught():
+    with pytest.raises(AssertionError, match="gives one result for a whole row"):
+        assert_packing_safe(tiny("bert", transformers.AutoModelForSequenceClassification))
+
+
+def test_a_model_that_refuses_the_arguments_is_caught():
+    model = tiny("bert")
+    model.forward = lambda input_ids: (model.embeddings(input_ids),)
+    with pytest.raises(AssertionError, match="refuses packed inputs: .*position_ids"):
+        assert_packing_safe(model)
+
+
+def test_an_encoder_with_a_decoder_is_caught():
+    with pytest.raises(AssertionError, match="T5Model has an encoder and a decoder"):
+        assert_packing_safe(tiny("t5"))
+
+
+def test_a_broken_model_does_not_pass():
+    model = tiny("gpt2")
+    torch.nn.init.constant_(model.transformer.ln_f.bias, torch.nan)
+    with pytest.raises(ValueError, match="gives NaN or inf for a single sequence"):
+        assert_packing_safe(model)
+    with pytest.raises(TypeError, match="expected a model of transformers"):
+        assert_packing_safe(torch.nn.Linear(1, 1))
+
+
+def test_the_model_and_the_random_numbers_are_left_as_they_were():
+    holds, mixes = tiny("bert").train(), tiny("distilbert").train()
+    holds.embeddings.eval()
+    modules = [*holds.modules(), *mixes.modules()]
+    modes, state = [module.training for module in modules], torch.get_rng_state()
+    assert_packing_safe(holds)
+    with pytest.raises(AssertionError):
+        assert_packing_safe(mixes)
+    assert [module.training for module in modules] == modes
+    assert torch.equal(torch.get_rng_state(), state)

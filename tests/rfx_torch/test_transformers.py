@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import rfx
+from rfx.data import Batcher, Shard, Source, collate
+from rfx.data._collate_rows import collate_rows
+from rfx_torch import transformers_inputs
+from tests.rfx_torch.tiny_models import CAUSAL, HOLD, tiny
+
+TOKENS = [[5, 6, 7], [], [8], [9, 10, 11, 12], [13], [14, 15]]
+SAMPLES = [{"input_ids": ids, "labels": [-100 if token == 10 else token for token in ids]} for ids in TOKENS]
+LAYOUTS = {"one row": collate, "rows": lambda samples: collate_rows(samples, length=5, rows=4)}
+
+
+def lists(inputs):
+    return {key: x.tolist() if isinstance(x, torch.Tensor) else x for key, x in inputs.items()}
+
+
+def test_a_padded_batch_becomes_one_row():
+    inputs = transformers_inputs(collate(SAMPLES, pad_value=63, pad_to_multiple={"labels": 8}))
+    assert lists(inputs) == {
+        "input_ids": [[5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]],
+        "labels": [[-100, 6, 7, -100, -100, -100, 11, 12, -100, -100, 15]],
+        "position_ids": [[0, 1, 2, 0, 0, 1, 2, 3, 0, 0, 1]],
+        "seq_idx": [[0, 0, 0, 1, 2, 2, 2, 2, 3, 4, 4]],
+        "cu_seq_lens_q": [0, 3, 4, 8, 9, 11],
+        "cu_seq_lens_k": [0, 3, 4, 8, 9, 11],
+        "max_length_q": 4,
+        "max_length_k": 4,
+        "use_cache": False,
+    }
+    kinds = [getattr(x, "dtype", type(x)) for x in inputs.values()]
+    assert kinds == [torch.int64] * 3 + [torch.int32] * 3 + [int, int, bool]
+
+
+@pytest.mark.parametrize("pad_value, token, kind", [(3, 3, 0), (-100, 0, 0)])
+def test_rows_stay_rows_and_their_tail_is_ignored(pad_value, token, kind):
+    samples = [{"input_ids": ids, "labels": ids, "token_type_ids": [1] * len(ids)} for ids in ([5, 6], [7, 8], [9, 4])]
+    batch = collate_rows(samples, length=5, pad_value=pad_value).to("torch")
+    before = {key: x.to_list() for key, x in batch.items()}
+    assert lists(transformers_inputs(batch, position_ids_start=2)) == {
+        "input_ids": [[5, 6, 7, 8, token], [9, 4, token, token, token]],
+        "token_type_ids": [[1, 1, 1, 1, kind], [1, 1, kind, kind, kind]],
+        "labels": [[-100, 6, -100, 8, -100], [-100, 4, -100, -100, -100]],
+        "position_ids": [[2, 3, 2, 3, 2], [2, 3, 2, 2, 2]],
+        "seq_idx": [[0, 0, 1, 1, 2], [3, 3, 4, 4, 4]],
+        "cu_seq_lens_q": [0, 2, 4, 5, 7, 10],
+        "cu_seq_lens_k": [0, 2, 4, 5, 7, 10],
+        "max_length_q": 3,
+        "max_length_k": 3,
+        "use_cache": False,
+    }
+    assert {key: x.to_list() for key, x in batch.items()} == before
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32"])
+def test_any_integer_dtype_backend_and_axis_order_gives_the_same(layout, dtype):
+    expected = lists(transformers_inputs(LAYOUTS[layout]([{"input_ids": ids, "labels": ids} for ids in TOKENS])))
+    batch = LAYOUTS[layout]([dict.fromkeys(["input_ids", "labels"], np.array(ids, dtype)) for ids in TOKENS])
+    transposed = {**batch, "labels": batch["labels"].copy_transpose(batch["labels"].dims[::-1])}
+    assert [lists(transformers_inputs(each)) for each in (batch, batch.to("torch"), transposed)] == [expected] * 3
+
+
+def test_a_tokenizers_output_is_taken_with_or_without_padding():
+    expected = lists(transformers_inputs(collate([{"input_ids": [7]}, {"input_ids": [8, 9]}])))
+    padded = {"input_ids": torch.tensor([[0, 7], [8, 9]]), "attention_mask": torch.tensor([[0, 1], [1, 1]])}
+    samples = [{"input_ids": ids, "attention_mask": [1] * len(ids), "segment_ids": [0, 1]} for ids in ([7], [8, 9])]
+    assert lists(transformers_inputs(rfx.from_attention_mask(padded, padded["attention_mask"]))) == expected
+    assert lists(transformers_inputs(collate(samples))) == expected
+    assert "labels" not in expected
+
+
+def loss_and_gradients(model, inputs):
+    loss = model(**inputs).loss
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "family, attention", [(family, name) for family in HOLD for name in ("eager", "sdpa")] + [("llama", "by_offsets")]
+)
+def test_loss_and_gradients_equal_those_of_the_padded_batch(family, attention, layout):
+    auto = transformers.AutoModelForCausalLM if family in CAUSAL else transformers.AutoModelForMaskedLM
+    samples = [{**sample, "labels": [-100, *sample["labels"][1:]]} for sample in SAMPLES if sample["labels"]]
+    padded = {key: x.raw_tensor for key, x in collate(samples, pad_value={"labels": -100}).to("torch").items()}
+    expected = loss_and_gradients(tiny(family, auto), padded | {"attention_mask": padded["input_ids"] != 0})
+
+    inputs = transformers_inputs(LAYOUTS[layout](SAMPLES), position_ids_start=2 if family == "xlm-roberta" else 0)
+    actual = loss_and_gradients(tiny(family, auto, attn_implementation=attention), inputs)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_tail_may_be_longer_than_the_models_positions():
+    model = tiny("gpt2")
+    losses = [
+        model(**transformers_inputs(batch)).loss for batch in (collate_rows(SAMPLES, length=99), collate(SAMPLES))
+    ]
+    torch.testing.assert_close(*losses)
+
+
+@pytest.mark.parametrize("collate_fn", [*LAYOUTS.values(), lambda samples: collate_rows(samples, length=5)])
+def test_a_rank_with_an_empty_batch_can_take_its_step(collate_fn):
+    (empty,) = Shard(Batcher(Source(SAMPLES[:1]), max_seqs=1), rank=1, world_size=2, drop_remainder=False)
+    loss, gradients = loss_and_gradients(
+        tiny("llama"), transformers_inputs(collate_fn(empty)) | {"num_items_in_batch": 3}
+    )
+    assert loss == 0 and not any(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    "batch, error, message",
+    [
+        (SAMPLES, TypeError, "expected a batch of rfx Tensors, got a list"),
+        ({"input_ids": torch.ones(1, 2)}, TypeError, "expected a batch of rfx Tensors.*from_attention_mask"),
+        (collate([{"tokens": [1]}]), ValueError, r"the batch has no 'input_ids', only \['tokens'\]"),
+        (collate([{"input_ids": [1.5]}]), TypeError, "'input_ids' has the dtype float64"),
+        (collate([{"input_ids": [1], "labels": 1}]), ValueError, r"'labels' has the Dims \['batch'\]"),
+        (collate_rows([{"input_ids": [1], "labels": 1}], length=2), ValueError, "'labels' is in the batch's .meta"),
+        (
+            collate([{"input_ids": [1, 2], "labels": [1]}, {"input_ids": [1], "labels": [1, 2]}]),
+            ValueError,
+            r"'labels' has the lengths \[1, 2\], but 'input_ids' has \[2, 1\]",
+        ),
+        (collate([{"input_ids": [1, 0], "attention_mask": [1, 0]}]), ValueError, "the attention_mask has a 0"),
+        (collate([{"input_ids": [1, 2], "position_ids": [0, 0]}]), ValueError, "the batch has position_ids that"),
+    ],
+)
+def test_a_batch_that_would_train_on_something_else_is_refused(batch, error, message):
+    with pytest.raises(error, match=f"transformers_inputs: {message}"):
+        transformers_inputs(batch)
