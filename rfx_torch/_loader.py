@@ -1,29 +1,39 @@
-"""A torch DataLoader over an `rfx.data` pipeline."""
+"""A torch DataLoader over an `rfx.data` pipeline. Without lengths, each worker runs the pipeline on its share."""
 
 from __future__ import annotations
 
-import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import rfx
-from rfx.data import _state, collate
+from rfx.data import collate
 from rfx.data._items import batch_progress, stamp
 from rfx.data._stage import Reader, Stage
+from rfx.data._state import Mark, Pass
+
+from . import _loader_callers as callers
+from ._loader_base import checked_epoch, collated, on_the_host, warn_unless_sharded
+from ._loader_planned import PlannedLoader, planned_loader
+from ._loader_streams import WholeStream
 
 
 def data_loader(
     batches: Iterable[Any], *, collate_fn: Callable[[Any], Any] = collate, stateful: bool = False, **options: Any
-) -> Loader:
+) -> Loader | PlannedLoader:
     """A `DataLoader` that yields the batches of a pipeline as TensorDicts on torch. It has `epoch` and `set_epoch`.
 
-    `options` go to the DataLoader: `num_workers`, `persistent_workers`, `pin_memory` and so on. Each worker runs the
-    pipeline over every `num_workers`-th sample, so which samples share a batch depends on their number.
-    `stateful=True` gives torchdata's `StatefulDataLoader`, whose `state_dict()` covers the workers too.
+    `options` go to the DataLoader: `num_workers`, `persistent_workers`, `pin_memory` and so on.
+
+    With `Source(lengths=)`, the workers only read and collate. The loader then has `len()`, `state_dict()` and
+    `load_state_dict()`, and suits the Hugging Face Trainer, Lightning and accelerate. Without lengths, each worker runs
+    the pipeline over every `num_workers`-th sample, so which samples share a batch depends on their number.
+    `stateful=True` then gives torchdata's `StatefulDataLoader`, whose `state_dict()` covers the workers too.
 
     >>> from rfx.data import Batcher, Source
     >>> loader = data_loader(Batcher(Source([{"x": [1, 2]}, {"x": [3]}]), max_seqs=2))
@@ -34,13 +44,19 @@ def data_loader(
         if name in options:
             raise TypeError(f"data_loader: {name} has no meaning here. The pipeline orders and batches the samples.")
     pipeline = batches if isinstance(batches, Stage) else Reader(batches, "data_loader")
+    if pipeline._is_planned():
+        if stateful:
+            options.pop("snapshot_every_n_steps", None)
+        return planned_loader(pipeline, collate_fn, options)
     _check_workers(pipeline._reader._dataset, options.get("num_workers", 0))
     cls: type[Loader] = Loader
     if stateful:
-        from torchdata.stateful_dataloader import StatefulDataLoader
+        from ._loader_stateful import StatefulLoader
 
-        cls = type("StatefulLoader", (_Resumable, StatefulDataLoader), {})
-    return cls(_Steps(pipeline, collate_fn), batch_size=None, collate_fn=_unchanged, **options)
+        cls = StatefulLoader
+    loader = cls(_Steps(pipeline, collate_fn), batch_size=None, collate_fn=_unchanged, **options)
+    loader.sampler.set_epoch = loader.dataset.set_trainers_epoch  # type: ignore[union-attr]  # where Lightning looks
+    return loader
 
 
 def _check_workers(dataset: Any, num_workers: int) -> None:
@@ -60,11 +76,17 @@ def _unchanged(step: Any) -> Any:
     return step
 
 
+@dataclass
 class _Step:
     """A batch on its way from a worker, with that worker's own progress."""
 
-    def __init__(self, worker: int, progress: float | None, batch: Any, *, opening: bool = False) -> None:
-        self.worker, self.progress, self.batch, self.opening = worker, progress, batch, opening
+    worker: int
+    progress: float | None
+    batch: Any = None
+    #: Set in the step without a batch by which each of several workers begins.
+    fingerprints: Sequence[int] | None = None
+    #: Set without workers: where the pipeline stands once this batch is delivered.
+    mark: Mark | None = None
 
     def pin_memory(self) -> _Step:
         if isinstance(self.batch, rfx.TensorDict):
@@ -80,9 +102,19 @@ class _Steps(IterableDataset):
     def __init__(self, pipeline: Stage, collate_fn: Callable[[Any], Any]) -> None:
         self.pipeline, self.collate_fn = pipeline, collate_fn
         # Persistent workers keep their copy of the pipeline, so the epoch reaches them through shared memory.
-        self.epoch = torch.tensor(pipeline.epoch).share_memory_()
+        self.epoch = _shared(pipeline.epoch)
         self._opened = self._loaded = False
-        self._before_peek: dict[str, Any] | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self.epoch.is_shared():
+            self.epoch = _shared(int(self.epoch))
+
+    def set_trainers_epoch(self, epoch: int) -> None:
+        """`epoch` counts from 0. A pass of that epoch may have begun already, and goes on."""
+        warn_unless_sharded(self.pipeline)
+        if checked_epoch(epoch) + 1 != self.pipeline.epoch:
+            self.pipeline.set_epoch(epoch + 1)
 
     def _join(self) -> tuple[int, int]:
         if info := get_worker_info():
@@ -90,27 +122,36 @@ class _Steps(IterableDataset):
         return self.pipeline._worker
 
     def __iter__(self) -> Iterator[_Step]:
+        if callers.in_accelerate_loader():
+            raise ValueError(
+                f"data_loader: accelerate can rebuild only a loader with a len(), and {self.pipeline._why_unplanned()} "
+                "Or keep this loader out of prepare(), and resume it by its own state."
+            )
         worker, num_workers = self._join()
-        self.pipeline.set_epoch(int(self.epoch))
+        self.pipeline._enter(int(self.epoch))
         self._opened = num_workers == 1 or (self._loaded and self._opened)
-        self._loaded, self._before_peek = False, None
-        return self._steps(iter(self.pipeline), worker)
+        self._loaded = False
+        stream = self.pipeline._reader._around_stream = WholeStream() if num_workers > 1 else None
+        return self._steps(self.pipeline._begin(), worker, stream.fingerprints if stream else [])
 
-    def _steps(self, batches: Iterator[Any], worker: int) -> Iterator[_Step]:
+    def _steps(self, current: Pass, worker: int, fingerprints: list[int]) -> Iterator[_Step]:
+        batches, in_worker = self.pipeline._marked(current), get_worker_info() is not None
         if not self._opened:
             # Before any batch, each worker tells whether it has one. One without would keep the progress below 1.
-            self._opened, self._before_peek = True, self.pipeline.state_dict()
-            first = list(itertools.islice(batches, 1))
-            yield _Step(worker, None if first else 1.0, None, opening=True)
-            self._before_peek, batches = None, itertools.chain(first, batches)
-        for batch in batches:
-            result = self.collate_fn(batch)
-            if isinstance(result, rfx.TensorDict):
-                result = result.to("torch")
-            yield _Step(worker, batch_progress(batch), result)
+            first, self._opened = list(itertools.islice(batches, 1)), True
+            yield _Step(worker, None if first else 1.0, fingerprints=list(fingerprints))
+            batches = itertools.chain(first, batches)
+        for batch, mark in batches:
+            step = _Step(worker, batch_progress(batch), collated(self.collate_fn, batch))
+            if in_worker:  # torchdata sends the state along with the step
+                current.delivered = mark
+            else:
+                step.mark = mark
+            yield step
+        current.delivered = current.mark()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"opened": self._opened, "pipeline": self._before_peek or self.pipeline.state_dict()}
+        return {"opened": self._opened, "pipeline": self.pipeline.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._join()
@@ -118,12 +159,33 @@ class _Steps(IterableDataset):
         self._opened, self._loaded = state["opened"], True
 
 
+def _shared(epoch: int) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(epoch, device="cpu").share_memory_()
+
+
+class Position(NamedTuple):
+    """Where a loader stands within an epoch."""
+
+    progress: tuple[float, ...]
+    ended: bool = False
+    #: torchdata's state of the workers.
+    workers: Mapping[str, Any] | None = None
+
+
+@dataclass
+class Run:
+    """One pass of a loader. `position` is replaced at one stroke, just before each batch is delivered."""
+
+    epoch: int
+    position: Position
+
+
 class Loader(DataLoader):
-    """What `data_loader` returns."""
+    """What `data_loader` returns for a pipeline without lengths."""
 
     dataset: _Steps
-    #: The latest pass: its epoch, each worker's progress, whether it has ended.
-    _position: dict[str, Any] | None = None
+    _run: Run | None = None
 
     @property
     def epoch(self) -> int:
@@ -131,14 +193,33 @@ class Loader(DataLoader):
         return self.dataset.pipeline.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the pipeline's epoch. Workers learn it when the next iterator is made."""
-        self.dataset.pipeline.set_epoch(epoch)
-        self._position = None
+        """Set the pipeline's epoch. The Trainer of transformers, which counts from 0, gets the one after."""
+        if by_trainer := callers.is_trainer():
+            warn_unless_sharded(self.dataset.pipeline)
+        self.dataset.pipeline._enter(checked_epoch(epoch) + by_trainer)
+        self._run = None
+
+    def __len__(self) -> int:
+        raise TypeError(f"data_loader: this loader has no len(): {self.dataset.pipeline._why_unplanned()}")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_iterator": None}
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self._start({"epoch": self.epoch, "progress": [0.0] * max(self.num_workers, 1), "ended": False})
+        if (epoch := callers.lightning_first_epoch()) is not None:
+            self.dataset.set_trainers_epoch(epoch)
+        return self._start(self._first_position())
 
-    def _start(self, position: dict[str, Any]) -> Iterator[Any]:
+    def _first_position(self) -> Position:
+        return Position((0.0,) * max(self.num_workers, 1))
+
+    def _workers_state(self, steps: Any) -> Mapping[str, Any] | None:
+        return None
+
+    def _start(self, position: Position) -> Iterator[Any]:
         pipeline = self.dataset.pipeline
         if self.num_workers > 0:
             advice = "Pass stateful=True to data_loader, and save and load the loader's state."
@@ -147,61 +228,47 @@ class Loader(DataLoader):
             pipeline._pass = pipeline._fresh()
             pipeline._pass.started, pipeline._pass.unknown = True, f"this pipeline runs in loader workers. {advice}"
         self.dataset.epoch.fill_(self.epoch)
-        self._position = position
-        return self._batches(iter(()) if position["ended"] else super().__iter__(), position)
+        run = self._run = Run(self.epoch, position)
+        self._started()
+        if position.ended:
+            return iter(())
+        with on_the_host():
+            steps = super().__iter__()
+        assert pipeline._pass
+        return self._batches(steps, run, pipeline._pass, callers.lightning_fetches_ahead())
 
-    def _batches(self, steps: Iterator[_Step], position: dict[str, Any]) -> Iterator[Any]:
-        progress = position["progress"]
+    def _started(self) -> None:
+        """Called once `_run` stands for the new pass."""
+
+    def _batches(self, steps: Iterator[_Step], run: Run, current: Pass, lagging: bool) -> Iterator[Any]:
+        """If `lagging`, the caller keeps one batch in hand, which counts as delivered when it takes the next."""
+        progress, fingerprints = list(run.position.progress), []
         shares = self.dataset.pipeline._reader._shares(len(progress))
+        shares = None if self.dataset.pipeline._num_planned() else shares
+        in_hand = run.position, current.delivered
         for step in steps:
-            if step.progress is not None and (shares or not step.opening):
+            if step.progress is not None and (shares or step.fingerprints is None):
                 progress[step.worker] = step.progress
-            if step.opening:
+            if step.fingerprints is not None:
+                fingerprints.append(step.fingerprints)
+                if len(fingerprints) == len(progress):
+                    _compare(fingerprints)
                 continue
-            if len(progress) > 1 and step.progress is not None and isinstance(step.batch, rfx.TensorDict):
+            batch = step.batch
+            if len(progress) > 1 and step.progress is not None and isinstance(batch, rfx.TensorDict):
                 total = sum(p * n for p, n in zip(progress, shares)) / sum(shares) if shares else max(progress)
-                yield stamp(step.batch, [{"complete_frac": total}])
-            else:
-                yield step.batch
-        position["ended"] = True
+                batch = stamp(batch, [{"complete_frac": total}])
+            reached = Position(tuple(progress), False, self._workers_state(steps)), step.mark
+            run.position, current.delivered = in_hand if lagging else reached
+            in_hand = reached
+            yield batch
+        run.position = Position(tuple(progress), ended=True)
 
 
-class _Resumable(Loader):
-    """Goes before StatefulDataLoader, and makes its states behave like a pipeline's.
-
-    Left alone, it would carry a loaded position into another epoch, and repeat an epoch that was saved at its end.
-    """
-
-    _resume: dict[str, Any] | None = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator stands, in all workers."""
-        if self._resume and self._resume["pipeline"]["epoch"] == self.epoch:
-            return copy.deepcopy(self._resume)
-        pipeline = self.dataset.pipeline
-        position = self._position if self._position and self._position["epoch"] == self.epoch else None
-        return {
-            "pipeline": _state.save(pipeline._loaded() or pipeline._fresh(), pipeline._layout()),
-            "num_workers": self.num_workers,
-            "position": copy.deepcopy(position),
-            "torchdata": super().state_dict() if position and not position["ended"] else {},  # type: ignore[misc]
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Set the epoch, and make the next iterator go on from `state`. A state that is refused changes nothing."""
-        if not isinstance(state, Mapping) or set(state) != {"pipeline", "num_workers", "position", "torchdata"}:
-            raise ValueError("data_loader: this is not the state of a loader. Pass what its state_dict() returned.")
-        if state["position"] and not state["position"]["ended"] and state["num_workers"] != self.num_workers:
-            raise ValueError(
-                f"data_loader: the state was saved within an epoch with num_workers={state['num_workers']}, and here "
-                f"num_workers={self.num_workers}. The batches depend on that number, so use the same."
-            )
-        self.dataset.pipeline.load_state_dict(state["pipeline"])
-        self._resume, self._position = copy.deepcopy(dict(state)), None
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        state, self._resume = self._resume, None
-        if not state or not state["position"] or state["position"]["epoch"] != self.epoch:
-            return super().__iter__()
-        super().load_state_dict(state["torchdata"])  # type: ignore[misc]
-        return self._start(state["position"])
+def _compare(fingerprints: Sequence[Sequence[int]]) -> None:
+    if any(len(set(each)) > 1 for each in zip(*fingerprints)):
+        warnings.warn(
+            "data_loader: the workers see different samples at the same place in the stream. If its order differs "
+            "among them, samples are lost and repeated. Seed it by the epoch alone, or use num_workers=1.",
+            stacklevel=1,
+        )

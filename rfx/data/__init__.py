@@ -7,8 +7,11 @@ before it, or any iterable. `set_epoch`, `state_dict` and `load_state_dict` on t
 from ._batchers import Batcher, BucketBatcher
 from ._chunker import Chunker
 from ._collate import collate
+from ._collate_rows import collate_rows
 from ._config import batching_from_config
+from ._map import Map
 from ._ordering import LaplaceOrdering, ShuffleBuffer
+from ._row_packer import RowPacker
 from ._shard import Shard
 from ._source import Source
 from ._stats import PaddingStats
@@ -18,10 +21,13 @@ __all__ = [
     "BucketBatcher",
     "Chunker",
     "LaplaceOrdering",
+    "Map",
     "PaddingStats",
+    "RowPacker",
     "Shard",
     "ShuffleBuffer",
     "Source",
     "batching_from_config",
     "collate",
+    "collate_rows",
 ]

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ._items import Item, edited, position_of
+from ._nested import Watch
+from ._plan import Plan, compact
 from ._samples import Sample, check_ints, check_sample, describe, length_of, lengths_of
-from ._stage import Stage
+from ._stage import Holds, Stage
 from ._state import Pass, StageState
 
 
@@ -35,18 +41,24 @@ class Chunker(Stage[Sample]):
         super().__init__(samples, size=self._size, step=self._step)
 
     def _run(self, items: Iterator[Item], state: StageState, current: Pass) -> Iterator[Item]:
-        (held,) = state.buffers
+        (held,), watch = state.buffers, Watch("Chunker", "cut")
         while item := (held[0] if held else next(items, None)):
-            held[:] = [item]
-            num_chunks, windows = self._plan(item[1], position_of(item[0]))
+            if not held:
+                held.append(item)
+            position = position_of(item[0])
+            num_chunks, windows = self._windows(item[1], position)
+            if isinstance(self._size, dict):
+                for key in self._size:
+                    watch.check_key(item[1], position, key)
+            else:
+                watch.check(item[1], position, self._size)
             for index in range(state.count, num_chunks):
-                spans = {key: [index * step, index * step + size] for key, (size, step) in windows.items()}
                 state.count += 1
-                yield edited(edited(item, "cut", spans) if spans else item, "stamp", [{"chunk_idx": index}])
+                yield _chunk(item, windows, index)
             held.clear()
             state.count = 0
 
-    def _plan(self, sample: Sample, position: int) -> tuple[int, dict[str, tuple[int, int]]]:
+    def _windows(self, sample: Sample, position: int) -> tuple[int, dict[str, tuple[int, int]]]:
         """The number of chunks, and (size, step) for each key to cut."""
         check_sample("Chunker", sample, position)
         sizes = self._size if isinstance(self._size, dict) else dict.fromkeys(lengths_of(sample), self._size)
@@ -66,6 +78,38 @@ class Chunker(Stage[Sample]):
         return count, {
             key: window for key, window in windows.items() if lengths[key] > (window[0] if count == 1 else 0)
         }
+
+    def _length_keys(self) -> list[str]:
+        return [key for each in (self._size, self._step) if isinstance(each, dict) for key in each]
+
+    def _plans(self, holds: Holds) -> Holds | None:
+        return "samples" if holds == "samples" else None
+
+    def _plan(self, plan: Plan, state: StageState) -> Plan:
+        number = len(self._stages()) - 1
+        sizes: Mapping[Any, int] = (
+            self._size if isinstance(self._size, dict) else dict.fromkeys(plan.lengths, self._size)
+        )
+        steps = self._step if isinstance(self._step, dict) else dict.fromkeys(sizes, self._step)
+        windows = {key: (np.int64(size), np.int64(steps.get(key, size))) for key, size in sizes.items()}
+        counts = np.ones(len(plan), np.int64)
+        for key, (size, step) in windows.items():
+            lengths = plan.lengths[key]
+            np.maximum(counts, np.minimum(1 - (size - lengths) // step, -(-lengths // step)), out=counts)
+        counts = compact(counts)
+        plan = plan.in_pieces(number, counts)
+        index = plan.columns[f"piece{number}"]
+        cut = {key: compact((plan.lengths[key] - index * step).clip(0, size)) for key, (size, step) in windows.items()}
+        return replace(plan, lengths={**plan.lengths, **cut})
+
+    def _piece(self, sample: Sample, position: int, index: int) -> tuple[int, Sample]:
+        count, windows = self._windows(sample, position)
+        return count, _chunk((position, sample), windows, index)[1]
+
+
+def _chunk(item: Item, windows: dict[str, tuple[int, int]], index: int) -> Item:
+    spans = {key: [index * step, index * step + size] for key, (size, step) in windows.items()}
+    return edited(edited(item, "cut", spans) if spans else item, "stamp", [{"chunk_idx": index}])
 
 
 def _num_chunks(length: int, size: int, step: int) -> int:

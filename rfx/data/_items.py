@@ -6,6 +6,7 @@ for JSON. A recipe is one of:
     7                          the 8th item that the epoch reads from the dataset
     [recipe, ...]              a batch of these
     {"of": recipe, edit: arg}  that, after one of the edits below
+    {"of": recipe, "map": 2}   that, after the function of the Map that is stage 2
 """
 
 from __future__ import annotations
@@ -31,6 +32,8 @@ class EmptyBatch(list):
 
 def samples_in(value: Any) -> Sequence[Sample]:
     """The mappings that hold the metadata of a batch, a collated batch or a single sample."""
+    if type(value) is dict:
+        return (value,)
     if isinstance(value, EmptyBatch):
         return value.like
     if isinstance(value, (list, tuple)):
@@ -46,6 +49,8 @@ def batch_progress(value: Any) -> float | None:
 
 def stamp(value: Any, updates: Sequence[Sample]) -> Any:
     """A copy of `value` with one update applied to each of `samples_in(value)`."""
+    if type(value) is dict:
+        return {**value, **updates[0]}
     samples = [{**sample, **update} for sample, update in zip(samples_in(value), updates)]
     if isinstance(value, EmptyBatch):
         return EmptyBatch(samples)
@@ -90,7 +95,7 @@ def positions_in(recipe: Recipe) -> Iterator[int]:
     if isinstance(recipe, list):
         for part in recipe:
             yield from positions_in(part)
-    elif isinstance(recipe, dict) and len(recipe.keys() & _EDITS.keys()) == 1:
+    elif isinstance(recipe, dict) and len(recipe) == 2 and ("map" in recipe or recipe.keys() & _EDITS.keys()):
         yield from positions_in(recipe["of"])
     elif isinstance(recipe, int):
         yield recipe
@@ -99,13 +104,26 @@ def positions_in(recipe: Recipe) -> Iterator[int]:
 
 
 def position_of(recipe: Recipe) -> int:
+    while type(recipe) is dict:
+        recipe = recipe["of"]
     return recipe if type(recipe) is int else next(positions_in(recipe), 0)
 
 
-def remake(recipe: Recipe, read: Mapping[int, Any]) -> Any:
-    if isinstance(recipe, int):
-        return read[recipe]
-    if isinstance(recipe, list):
-        return [remake(part, read) for part in recipe]
-    (edit,) = recipe.keys() - {"of"}
-    return _EDITS[edit](remake(recipe["of"], read), recipe[edit])
+class Remaker:
+    """Makes values from recipes, given the dataset's items by position and each stage's function by its number."""
+
+    def __init__(self, read: Mapping[int, Any], functions: Sequence[Callable[[Any], Any]]) -> None:
+        self._read, self._functions = read, functions
+        self._mapped: dict[str, Any] = {}  # the chunks of one sample come from one call
+
+    def make(self, recipe: Recipe) -> Any:
+        if isinstance(recipe, int):
+            return self._read[recipe]
+        if isinstance(recipe, list):
+            return [self.make(part) for part in recipe]
+        (edit,) = recipe.keys() - {"of"}
+        if edit != "map":
+            return _EDITS[edit](self.make(recipe["of"]), recipe[edit])
+        if (name := repr(recipe)) not in self._mapped:
+            self._mapped[name] = self._functions[recipe["map"]](self.make(recipe["of"]))
+        return self._mapped[name]

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ._items import Item, edited, position_of, samples_in, with_progress
+from ._nested import Watch
+from ._plan import Plan
 from ._samples import Sample, check_int, describe, is_sequence, length_of, progress_of
-from ._stage import Stage
+from ._stage import Holds, Stage
 from ._state import Pass, StageState
 
 T = TypeVar("T")
@@ -31,20 +36,36 @@ class LaplaceOrdering(Stage[Sample]):
         super().__init__(samples, num_seqs_per_bin=self._bin_size, length_key=length_key)
 
     def _run(self, items: Iterator[Item], state: StageState, current: Pass) -> Iterator[Item]:
-        (held,) = state.buffers
+        (held,), watch = state.buffers, Watch("LaplaceOrdering", "counted")
+
+        def length(item: Item) -> int:
+            found = length_of("LaplaceOrdering", item[1], self._key, position_of(item[0]))
+            watch.check_key(item[1], position_of(item[0]), self._key)
+            return found
+
         while True:
             while held:
                 yield with_progress(held.pop(), state.queue.popleft())
             arrived = list(islice(items, self._bin_size))
             if not arrived:
                 return
-            held.extend(reversed(sorted(arrived, key=self._length, reverse=state.count % 2 == 1)))
+            held.extend(reversed(sorted(arrived, key=length, reverse=state.count % 2 == 1)))
             state.queue.extend(progress_of(sample) for _, sample in arrived)
             state.count += 1
             del arrived  # or two bins would be alive while the next is read
 
-    def _length(self, item: Item) -> int:
-        return length_of("LaplaceOrdering", item[1], self._key, position_of(item[0]))
+    def _length_keys(self) -> list[str]:
+        return [self._key]
+
+    def _plans(self, holds: Holds) -> Holds | None:
+        return "samples" if holds == "samples" else None
+
+    def _plan(self, plan: Plan, state: StageState) -> Plan:
+        lengths, order = plan.lengths[self._key], np.empty(len(plan), np.int64)
+        for count, start in enumerate(range(0, len(plan), self._bin_size)):
+            span = slice(start, start + self._bin_size)
+            order[span] = start + np.argsort(-lengths[span] if count % 2 else lengths[span], kind="stable")
+        return plan.samples(order, staying=["complete_frac"])
 
 
 class ShuffleBuffer(Stage[T]):
@@ -79,12 +100,27 @@ class ShuffleBuffer(Stage[T]):
                 state.queue.extend(self._values(sample, item) for sample in samples_in(item[1]))
             if not held:
                 return
-            # A hash of a counter is a random generator whose whole state is that counter.
-            digest = hashlib.sha256(f"{self._seed} {current.epoch} {current.worker[0]} {state.count}".encode()).digest()
-            item = held.pop(int.from_bytes(digest, "big") % len(held))
+            item = held.pop(self._random(current.epoch, current.worker[0], state.count) % len(held))
             state.count += 1
             updates = [state.queue.popleft() for _ in samples_in(item[1])]
             yield edited(item, "stamp", updates) if any(updates) else item
+
+    def _random(self, epoch: int, worker: int, count: int) -> int:
+        """A hash of a counter is a random generator whose whole state is that counter."""
+        return int.from_bytes(hashlib.sha256(f"{self._seed} {epoch} {worker} {count}".encode()).digest(), "big")
+
+    def _plans(self, holds: Holds) -> Holds | None:
+        known = {"complete_frac", "seq_idx", "epoch", "num_seqs"}
+        return holds if known.issuperset(self._keys) and holds != "mixed" else None
+
+    def _plan(self, plan: Plan, state: StageState) -> Plan:
+        total, order = len(plan), array("q")
+        held = list(range(min(self._size - 1, total)))
+        for count in range(total):
+            if count + len(held) < total:
+                held.append(count + len(held))
+            order.append(held.pop(self._random(plan.draw, 0, count) % len(held)))
+        return plan.items(np.asarray(order), staying=self._keys)
 
     def _values(self, sample: Sample, item: Item) -> dict[str, Any]:
         values = {}

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
 
+import numpy as np
+
 from ._items import Item, batch_progress, edited, with_progress
+from ._plan import Plan, offsets_of
 from ._samples import check_int
-from ._stage import Stage
+from ._stage import Holds, Stage
 from ._state import Pass, StageState
 
 T = TypeVar("T")
@@ -58,18 +62,38 @@ class Shard(Stage[T]):
                 return
             step = held[:size]
             done = [state.queue.popleft() for _ in range(size if len(held) == 2 * size else len(held))]
-            del held[: len(done)]
+            for _ in done:
+                held.pop(0)
             incomplete = len(done) % size if self._drop else 0
             if incomplete:
-                self._report(sum(count for _, count in done[-incomplete:]), incomplete, state, current)
+                state.dropped_samples, state.dropped_batches = sum(n for _, n in done[-incomplete:]), incomplete
+                warnings.warn(self._report(state, current.epoch), stacklevel=1)
             if len(done) > incomplete:
                 item = step[self._rank] if self._rank < len(step) else edited(step[0], "empty")
                 yield with_progress(item, max((frac for frac, _ in done if frac is not None), default=None))
 
-    def _report(self, samples: int, batches: int, state: StageState, current: Pass) -> None:
-        state.dropped_samples, state.dropped_batches = samples, batches
-        warnings.warn(
-            f"Shard: dropped the last {batches} batch(es) of epoch {current.epoch}, with {samples} sample(s): too few "
-            f"for {self._world_size} ranks. Pass drop_remainder=False to keep them.",
-            stacklevel=1,
+    def _report(self, state: StageState, epoch: int) -> str:
+        return (
+            f"Shard: dropped the last {state.dropped_batches} batch(es) of epoch {epoch}, with {state.dropped_samples} "
+            f"sample(s): too few for {self._world_size} ranks. Pass drop_remainder=False to keep them."
         )
+
+    def _plans(self, holds: Holds) -> Holds | None:
+        if any(isinstance(stage, Shard) and not stage._drop for stage in self._between):
+            return None
+        return "mixed" if holds == "samples" and not self._drop else holds
+
+    def _plan(self, plan: Plan, state: StageState) -> Plan:
+        bounds, size = plan.bounds(), self._world_size
+        steps, incomplete = divmod(len(plan), size)
+        if incomplete and self._drop:
+            state.dropped_samples, state.dropped_batches = int(bounds[-1] - bounds[steps * size]), incomplete
+            plan = plan.noting(self._report(state, plan.epoch))
+        firsts = np.arange(steps + bool(incomplete and not self._drop)) * size
+        progress = np.maximum.reduceat(plan.columns["complete_frac"], bounds[firsts])
+        idle = firsts + self._rank >= len(plan)
+        plan = plan.items(np.where(idle, firsts, firsts + self._rank))
+        sizes = np.where(idle, 1, np.diff(plan.bounds()))  # an empty batch, which is the last, remembers one sample
+        offsets = None if plan.offsets is None else offsets_of(sizes)
+        plan = replace(plan.samples(slice(int(sizes.sum()))), offsets=offsets)
+        return plan.with_columns(complete_frac=np.repeat(progress, sizes), empty=np.repeat(idle, sizes))

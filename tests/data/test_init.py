@@ -5,8 +5,8 @@ import rfx.data
 
 
 def test_the_public_names_are_these():
-    names = "Batcher BucketBatcher Chunker LaplaceOrdering PaddingStats Shard ShuffleBuffer Source"
-    assert rfx.data.__all__ == [*names.split(), "batching_from_config", "collate"]
+    names = "Batcher BucketBatcher Chunker LaplaceOrdering Map PaddingStats RowPacker Shard ShuffleBuffer Source"
+    assert rfx.data.__all__ == [*names.split(), "batching_from_config", "collate", "collate_rows"]
     assert sorted(name for name in vars(rfx.data) if not name.startswith("_")) == rfx.data.__all__
 
 

@@ -108,7 +108,7 @@ def damaged(**changes):
         (lambda: Batcher(shuffled(), batch_size=21).state_dict(), "its Batcher has batch_size=21, and here .*=20"),
         (lambda: Batcher(shuffled(dataset(9)), batch_size=20).state_dict(), "its Source has length=9"),
         (lambda: Batcher(Source(dataset(), shuffle=True), batch_size=20).state_dict(), "its Source has seed=0"),
-        (lambda: {**own_state(), "version": 2}, "format version 2"),
+        (lambda: {**own_state(), "version": 3}, "format version 3"),
         (lambda: {**own_state(), "epoch": 0}, "damaged"),
         (lambda: {"model": 1}, "not the state of a pipeline"),
         (lambda: damaged(count=None), "damaged"),
@@ -131,9 +131,10 @@ def test_a_stream_that_became_shorter_is_an_error():
         list(resumed)
 
 
-def test_no_state_is_given_after_an_error_that_may_have_lost_samples():
-    pipeline = laplace([{"x": [1]}, {}])
+def test_after_an_error_the_state_is_that_of_the_last_batch():
+    data = dataset(10)
+    pipeline, resumed, delivered = laplace([*data[:9], {}]), laplace(data), []
     with pytest.raises(ValueError, match="has no key"):
-        list(pipeline)
-    with pytest.raises(ValueError, match="LaplaceOrdering.state_dict: an error stopped the pipeline"):
-        pipeline.state_dict()
+        delivered.extend(pipeline)
+    resumed.load_state_dict(pipeline.state_dict())
+    assert len(delivered) == 7 and plain([*delivered, *resumed]) == plain(laplace(data))

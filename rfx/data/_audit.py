@@ -1,0 +1,79 @@
+"""Whether a state of format 1, which has no checksum, is one that its pipeline can have been in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ._items import Recipe, positions_in
+from ._state import Pass, StageState
+
+
+def audit(loaded: Pass, layout: Sequence[dict[str, Any]]) -> None:
+    """Raise a ValueError that names the first contradiction."""
+    (worker, num_workers), count = loaded.worker, loaded.states[0].count
+    length = layout[0]["settings"]["length"]
+    share = None if length is None else len(range(worker, length, num_workers))
+    if share is not None and count > share:
+        raise ValueError(f"it has read {count} samples of {share}")
+    read = range(worker, worker + count * num_workers, num_workers)
+    recipes = [recipe for state in loaded.states for buffer in state.buffers for recipe, _ in buffer]
+    positions = list(positions_in(recipes))
+    if any(position not in read for position in positions):
+        raise ValueError(f"its buffers hold a sample that is not among the {count} that it has read")
+    if not count and any(state.count or state.queue for state in loaded.states):
+        raise ValueError("its stages have run, but it has read no sample")
+    pieces = [piece for recipe in recipes for piece in _pieces(recipe)]
+    if len(set(pieces)) < len(pieces):
+        raise ValueError("its buffers hold a sample twice")
+
+    within = share is not None and 0 < count < share
+    for number, (entry, state) in enumerate(zip(layout[1:], loaded.states[1:])):
+        first = number == 0 and bool(count)
+        problem = _problem(entry, state, read if first else None, within, layout[0]["stage"] == "Source")
+        if problem:
+            raise ValueError(f"its {entry['stage']} {problem}")
+
+
+def _problem(entry: dict[str, Any], state: StageState, read: range | None, within: bool, stamped: bool) -> str | None:
+    """`read` is given for the stage that follows the dataset. `within` says that more samples are sure to come."""
+    name, settings = entry["stage"], entry["settings"]
+    held = [recipe for buffer in state.buffers for recipe, _ in buffer]
+    if name in ("LaplaceOrdering", "BucketBatcher", "Shard") and len(state.queue) != len(held):
+        return f"holds {len(held)} items, but the progress of {len(state.queue)}"
+    if name in ("Batcher", "Chunker", "BucketBatcher") and within and not held:
+        return "holds no sample in the middle of an epoch"
+    if name in ("Batcher", "Chunker") and (len(held) > 1 or (read and held and held != [read[-1]])):
+        return "does not hold the one sample that it read last"
+    if name == "Chunker" and bool(held) != bool(state.count):
+        return f"holds {len(held)} samples, but has cut {state.count} chunks"
+    if name == "LaplaceOrdering" and read and state.count != -(-len(read) // settings["num_seqs_per_bin"]):
+        return f"has sorted {state.count} bins of {len(read)} samples"
+    if name == "LaplaceOrdering" and read and within and len(read) % settings["num_seqs_per_bin"]:
+        return f"has read {len(read)} samples, which is no whole number of bins"
+    if name == "ShuffleBuffer" and within and len(held) != settings["buffer_size"] - 1:
+        return f"holds {len(held)} items of {settings['buffer_size'] - 1}"
+    if name == "ShuffleBuffer" and read and state.count + len(held) != len(read):
+        return f"has passed on or holds {state.count + len(held)} items of {len(read)}"
+    if name == "ShuffleBuffer" and stamped and len(state.queue) != sum(map(_num_samples, held)):
+        return f"holds {sum(map(_num_samples, held))} samples, but the progress of {len(state.queue)}"
+    return None
+
+
+def _pieces(recipe: Recipe, chunks: tuple[str, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """A name for each sample or chunk that a recipe delivers."""
+    if isinstance(recipe, list):
+        for part in recipe:
+            yield from _pieces(part)
+    elif not isinstance(recipe, dict):
+        yield recipe, *chunks
+    elif "empty" not in recipe:
+        stamps = [str(stamp["chunk_idx"]) for stamp in recipe.get("stamp", ()) if "chunk_idx" in stamp]
+        cuts = [str(recipe["cut"])] if "cut" in recipe else []
+        yield from _pieces(recipe["of"], (*chunks, *stamps, *cuts))
+
+
+def _num_samples(recipe: Recipe) -> int:
+    if isinstance(recipe, dict):
+        return len(recipe["stamp"]) if "stamp" in recipe else 1
+    return len(recipe) if isinstance(recipe, list) else 1

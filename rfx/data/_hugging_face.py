@@ -1,0 +1,47 @@
+"""What Hugging Face's datasets need. They are known by their classes' names, so that nothing imports them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+
+def _is(cls: type, name: str) -> bool:
+    return cls.__name__ == name and cls.__module__.startswith("datasets.")
+
+
+def is_stream(dataset: Any) -> bool:
+    return any(_is(cls, "IterableDataset") for cls in type(dataset).__mro__)
+
+
+def stream_in_epoch(stream: Any, epoch: int) -> Iterator[Any]:
+    """The stream's samples in its `epoch`, which counts from 0. The stream itself keeps the epoch that it had."""
+    own = stream.epoch
+    stream.set_epoch(epoch % 2**31)
+    try:
+        samples = iter(stream)
+        first = list(islice(samples, 1))  # the order is settled with the first sample
+    finally:
+        stream.set_epoch(own)
+    yield from first
+    yield from samples
+
+
+def reads_in_batches(dataset: Any) -> bool:
+    """Whether `dataset.__getitems__` gives just what single reads give. It is then several times as fast."""
+    if not _is(type(dataset), "Dataset"):
+        return False
+    form = dataset.format["type"]  # a transform sees the whole batch, and one None turns a batch of ints into floats
+    if form in ("numpy", "torch"):
+        return not any(_has_nulls(chunk) for column in dataset.data.columns for chunk in column.chunks)
+    return form is None
+
+
+def _has_nulls(array: Any) -> bool:
+    array = getattr(array, "storage", array)
+    if array.null_count:
+        return True
+    if hasattr(array, "values"):
+        return _has_nulls(array.values)
+    return hasattr(array, "field") and any(_has_nulls(array.field(index)) for index in range(array.type.num_fields))
