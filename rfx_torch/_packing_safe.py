@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rfx.data._collate_rows import collate_rows
+from rfx.data import collate_rows
 
 from ._transformers import transformers_inputs
 
@@ -51,6 +51,8 @@ def _check(model: Any, start: int | None) -> None:
     if getattr(config, "is_encoder_decoder", False):
         raise AssertionError(f"{_OP}: {name} has an encoder and a decoder, whose inputs are not packed. {_PADDED}")
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    if not isinstance(getattr(config, "vocab_size", None), int):
+        raise TypeError(f"{_OP}: the config of {name} has no vocab_size. Pass a model that takes input_ids.")
     rows, others = _sequences(config)
     alone = torch.cat([_run(model, {"input_ids": torch.tensor([ids])})[0] for row in rows for ids in row[1::2]])
     if not alone.isfinite().all():

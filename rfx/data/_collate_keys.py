@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from ._columns import Origin
 from ._items import EmptyBatch, batch_progress
 from ._samples import METADATA_KEYS, Sample, check_sample, describe, epoch_continuous, is_sequence
@@ -81,6 +83,9 @@ class Keys(Generic[_Data]):
                 self._warn(f"{path!r} is both a key and an entry of {key!r}, so that entry", "Rename one of them", key)
                 continue
             self._seen.add(path)
+            if any(map(_is_foreign, values)):
+                self.meta[path] = values[: self.size]
+                continue
             try:
                 self._add(path, values)
             except ValueError:
@@ -98,6 +103,11 @@ class Keys(Generic[_Data]):
 
 def _holds_sequence(entries: Mapping[Any, Any]) -> bool:
     return any(_holds_sequence(each) if isinstance(each, Mapping) else is_sequence(each) for each in entries.values())
+
+
+def _is_foreign(value: Any) -> bool:
+    """Whether it is an array of dates or records, with which the batch could not move to a framework."""
+    return isinstance(value, np.ndarray) and (value.dtype.kind in "mM" or value.dtype.names is not None)
 
 
 def _check_meta_keys(op: str, meta_keys: Iterable[str]) -> tuple[str, ...]:

@@ -160,6 +160,12 @@ def test_a_nested_entry_that_makes_no_array_stays_in_the_metadata_with_a_warning
         assert list(collate(samples, meta_keys=["audio"])) == []
 
 
+@pytest.mark.parametrize("dtype", ["datetime64[D]", "i4,f4"])
+def test_nested_dates_and_records_do_not_keep_a_batch_from_moving(dtype):
+    batch = collate([audio(1, log=np.zeros(2, dtype))]).to("torch")
+    assert (list(batch), batch.meta["audio.log"][0].dtype) == (["audio.array", "audio.rate"], dtype)
+
+
 def test_a_nested_entry_does_not_replace_a_key_of_the_same_name():
     with pytest.warns(UserWarning, match="'a.b' is both a key and an entry of 'a'"):
         batch = collate([{"a": {"b": [1]}, "a.b": [2]}])

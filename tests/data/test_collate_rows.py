@@ -4,8 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rfx.data import Batcher, Shard, Source
-from rfx.data._collate_rows import collate_rows
+from rfx.data import Batcher, Shard, Source, collate_rows
 
 
 def lists(batch):

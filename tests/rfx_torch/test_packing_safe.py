@@ -85,6 +85,9 @@ def test_a_broken_model_does_not_pass():
         assert_packing_safe(model)
     with pytest.raises(TypeError, match="expected a model of transformers"):
         assert_packing_safe(torch.nn.Linear(1, 1))
+    model.config = transformers.ViTConfig()
+    with pytest.raises(TypeError, match="has no vocab_size. Pass a model that takes input_ids"):
+        assert_packing_safe(model)
 
 
 def test_the_model_and_the_random_numbers_are_left_as_they_were():

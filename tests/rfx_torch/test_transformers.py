@@ -4,8 +4,7 @@ import torch
 import transformers
 
 import rfx
-from rfx.data import Batcher, Shard, Source, collate
-from rfx.data._collate_rows import collate_rows
+from rfx.data import Batcher, Shard, Source, collate, collate_rows
 from rfx_torch import transformers_inputs
 from tests.rfx_torch.tiny_models import CAUSAL, HOLD, tiny
 
