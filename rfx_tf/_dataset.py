@@ -15,6 +15,7 @@ from rfx._display import header
 from rfx._flatten import Flat, Key, Rebuilt
 from rfx._tensor_dict import Withheld
 from rfx.data import collate
+from rfx.data._passes import Advancing, one_pass
 from rfx.data._stage import Reader, Stage
 
 from ._backend import TF
@@ -23,11 +24,16 @@ from ._function import array_specs
 _OP = "rfx_tf.dataset"
 
 
-def dataset(batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate) -> tf.data.Dataset:
+def dataset(
+    batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate, advance_epoch: bool = False
+) -> tf.data.Dataset:
     """A ``tf.data.Dataset`` of a pipeline's batches, as TensorDicts that all reach one trace of a :func:`function`.
 
     Each pass gives the pipeline's current epoch: call ``set_epoch`` and ``state_dict`` on the pipeline itself. One
     batch is read at once to learn the keys and dtypes, which all others must share.
+
+    With ``advance_epoch=True`` each pass gives the next epoch, as Keras's ``fit`` needs. If the pipeline has lengths,
+    every pass then has the number of batches of the first epoch, and the dataset knows that number.
 
     >>> from rfx.data import Batcher, Source
     >>> batches = dataset(Batcher(Source([{"x": [1, 2]}, {"x": [3]}, {"x": [4]}]), max_seqs=2))
@@ -37,27 +43,33 @@ def dataset(batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] =
     pipeline = batches if isinstance(batches, Stage) else Reader(batches, _OP)
     once = isinstance(pipeline._reader._dataset, Iterator)
     # A pass of its own leaves the pipeline's position as it is. Of data that can be read once, that pass is kept.
-    probe = iter(pipeline) if once else pipeline._iterate(pipeline._fresh())
+    probe: Iterator[Any] = one_pass(pipeline) if once else pipeline._marked(pipeline._fresh())
     head = list(itertools.islice(probe, 1))
     if not head:
         raise ValueError(f"{_OP}: the pipeline has no batch to learn the keys and dtypes from. Check its input.")
-    first, flat = _collated(collate_fn, head[0])
+    first, flat = _collated(collate_fn, head[0][0])
     spec, layout = _BatchSpec(flat.key), _layout(first)
     started = [itertools.chain(head, probe)] if once else []
+    advancing = Advancing(pipeline) if advance_epoch else None
 
     def elements() -> Iterator[tuple[Raw, ...]]:
-        for number, samples in enumerate(started.pop() if started else pipeline):
+        steps = started.pop() if started else advancing or one_pass(pipeline)
+        for number, (samples, current, mark) in enumerate(steps):
             batch, flat = _collated(collate_fn, samples)
             if flat.key != spec.key:
                 raise ValueError(
                     f"{_OP}: batch {number} is {_layout(batch)}, but the first was {layout}. "
                     "Give all samples the same keys, dtypes and feature shapes."
                 )
-            yield (*flat.arrays, pickle.dumps(dict(batch.meta)))
+            element = (*flat.arrays, pickle.dumps(dict(batch.meta)))
+            current.delivered = mark
+            yield element
 
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # it would move the pipeline's state ahead of the loop
     arrays = tf.data.Dataset.from_generator(elements, output_signature=spec._component_specs)
+    if advancing and advancing.steps is not None:
+        arrays = arrays.apply(tf.data.experimental.assert_cardinality(advancing.steps))
     return arrays.map(tf.autograph.experimental.do_not_convert(lambda *raws: _Element(spec, raws))).with_options(
         options
     )

@@ -55,7 +55,7 @@ def data_loader(
 
         cls = StatefulLoader
     loader = cls(_Steps(pipeline, collate_fn), batch_size=None, collate_fn=_unchanged, **options)
-    loader.sampler.set_epoch = loader.dataset.set_trainers_epoch  # type: ignore[union-attr]  # where Lightning looks
+    loader.sampler.set_epoch = loader.dataset.set_trainers_epoch  # type: ignore[attr-defined]  # where Lightning looks
     return loader
 
 

@@ -51,8 +51,13 @@ def lightning_fetches_ahead() -> bool:
 def lightning_first_epoch() -> int | None:
     """Where Lightning fetches a batch before it has set any epoch: the epoch that it is about to run, from 0."""
     for frame in _lightning_frames() if is_lightning() else ():
-        if frame.f_code.co_name == "setup_data" and hasattr(loop := frame.f_locals.get("self"), "epoch_progress"):
-            return loop.epoch_progress.current.processed  # type: ignore[union-attr]
+        loop: Any = frame.f_locals.get("self")
+        if frame.f_code.co_name == "setup_data" and hasattr(loop, "epoch_progress"):
+            epochs, batches = loop.epoch_progress, loop.epoch_loop.batch_progress
+            # After a checkpoint from the end of an epoch's last batch, Lightning goes straight on to the next epoch.
+            at_batch_end = batches.total.completed < batches.total.processed
+            over = batches.is_last_batch and at_batch_end and epochs.total.processed < epochs.total.started
+            return epochs.current.processed + over
     return None
 
 
@@ -63,9 +68,9 @@ def _lightning_frames() -> Iterator[FrameType]:
 def accelerate_ranks(sampler: Any) -> tuple[int, int] | None:
     """(rank, world size), if the caller is the wrapper by which accelerate deals out the batches of `sampler`."""
     if _caller_is("accelerate."):
-        wrapper = next(_frames()).f_locals.get("self")
+        wrapper: Any = next(_frames()).f_locals.get("self")
         if getattr(wrapper, "batch_sampler", None) is sampler and hasattr(wrapper, "num_processes"):
-            return wrapper.process_index, wrapper.num_processes  # type: ignore[union-attr]
+            return wrapper.process_index, wrapper.num_processes
     return None
 
 

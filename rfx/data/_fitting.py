@@ -39,18 +39,19 @@ def fitted_plan(pipeline: Stage, epoch: int, ranks: int) -> tuple[Plan, list[Sta
     if any(isinstance(stage, Shard) for stage in whole._stages()):
         raise ValueError("A trainer needs the same number of steps on all ranks and in all epochs. Put Shard last.")
 
-    for draw in (*(epoch + 2**32 * attempt for attempt in range(_DRAWS)), 1):
+    def fitting(draw: int) -> tuple[Plan, list[StageState]] | None:
         plan, counted = whole._make_plan(epoch, draw)
         may_drop = shard._drop if shard else (steps + 1) * width > plan.num_samples
-        if len(plan) < steps * width + (width if may_drop else 1):
-            break
-        del plan
-    else:
+        return (plan, counted) if len(plan) < steps * width + (width if may_drop else 1) else None
+
+    draws = (*(epoch + 2**32 * attempt for attempt in range(_DRAWS)), 1)
+    plan, counted = next(filter(None, map(fitting, draws)), (None, []))
+    if plan is None:
         raise ValueError(
             f"A trainer takes {steps} steps in every epoch, as in the first, but epoch {epoch} has more. Let no limit "
             "of the Batcher shrink from epoch to epoch, or write the loop over epochs yourself."
         )
-    if draw == 1 != epoch:
+    if plan.draw == 1 != epoch:
         plan = plan.items(permutation(0, epoch, len(plan)), staying=["complete_frac"])
     if len(plan) <= (steps - 1) * width or not shard or shard._drop:
         plan = _halved(plan, steps * width)

@@ -94,5 +94,5 @@ class Queue(deque[Any]):
             self._log.append(("__setitem__", -1, value))
             self[-1] = value
 
-    def __reduce__(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def __reduce__(self) -> tuple[Any, ...]:
         return Queue, (list(self),)

@@ -76,7 +76,10 @@ def _name(key: str | None) -> str:
 def _array(name: str, given: Any) -> np.ndarray:
     if hasattr(given, "__getitem__") and not hasattr(given, "__array__"):
         given = given[:]  # a column of a Hugging Face dataset is slow to read entry by entry
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except ValueError:  # lists of unequal lengths
+        array = np.asarray(given, object)
     if array.ndim != 1 or array.dtype.kind not in "iuf":
         raise TypeError(
             f"Source: {name} must be an array or a list with one int for each sample, got {given!r:.60}. "

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rfx.data import Batcher, BucketBatcher, Source
+from rfx.data import Batcher, BucketBatcher, Source, collate
 from tests.data.helpers import Stream, lengths_in, samples_of
 
 
@@ -112,3 +112,21 @@ def test_long_samples_are_dropped_counted_and_warned_of_and_progress_still_ends_
 def test_bad_buckets_are_refused(buckets):
     with pytest.raises((ValueError, TypeError), match="BucketBatcher: .*max_"):
         BucketBatcher([], buckets=buckets, length_key="x")
+
+
+@pytest.mark.parametrize("multiple, sizes", [(1, [4]), (8, [3, 1]), ({"x": 16}, [1, 1, 1, 1]), ({"y": 2}, [4])])
+def test_the_budget_counts_the_padding_to_a_multiple(multiple, sizes):
+    batches = list(Batcher([{"x": [0] * 5, "y": [0]}] * 4, batch_size=24, pad_to_multiple=multiple))
+    assert list(map(len, batches)) == sizes
+    assert all(collate(batch, pad_to_multiple=multiple)["x"].raw_tensor.size <= 24 for batch in batches)
+
+
+def test_a_packed_budget_counts_no_padding():
+    assert list(map(len, Batcher([{"x": [0] * 5}] * 4, packed_batch_size=20, pad_to_multiple=8))) == [4]
+
+
+def test_pad_to_multiple_must_name_a_sequence_and_belongs_to_the_state():
+    with pytest.raises(ValueError, match="Batcher: sample 0 has no key 'y'"):
+        list(Batcher([{"x": [0]}], batch_size=8, pad_to_multiple={"y": 8}))
+    with pytest.raises(ValueError, match="its Batcher has pad_to_multiple=8, and here no pad_to_multiple"):
+        Batcher([]).load_state_dict(Batcher([], pad_to_multiple=8).state_dict())

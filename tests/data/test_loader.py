@@ -1,12 +1,16 @@
+import copy
 import io
 import itertools
+import pickle
+import random
 
+import datasets
 import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import rfx
-from rfx.data import Batcher, Shard, Source
+from rfx.data import Batcher, Map, Shard, Source
 from rfx_torch import data_loader
 from tests.data.helpers import Stream, dataset, everything, laplace, shuffled
 
@@ -178,3 +182,120 @@ def test_batches_arrive_in_pinned_memory(num_workers):
     batches = list(data_loader(Batcher(Source(dataset()), max_seqs=8), num_workers=num_workers, pin_memory=True))
     assert all(batch["x"].raw_tensor.is_pinned() for batch in batches)
     assert batches[-1].meta["complete_frac"] == 1
+
+
+class SplitsItself:
+    def __iter__(self):
+        info = torch.utils.data.get_worker_info()
+        return ({"n": n} for n in range(info.id, 400, info.num_workers))
+
+
+def hugging_face_stream():
+    return Stream(datasets.Dataset.from_dict({"n": list(range(400))}).to_iterable_dataset(num_shards=6))
+
+
+@pytest.mark.parametrize("stream", [hugging_face_stream, SplitsItself])
+def test_a_stream_that_would_split_itself_among_workers_gives_every_sample_once(stream):
+    def with_worker(samples):
+        return [(sample["n"], torch.utils.data.get_worker_info().id) for sample in samples]
+
+    loader = data_loader(Batcher(Source(stream()), max_seqs=50), num_workers=2, collate_fn=with_worker)
+    assert sorted(pair for batch in loader for pair in batch) == [(n, n % 2) for n in range(400)]
+
+
+def test_a_stream_whose_order_differs_among_workers_is_warned_of():
+    class Unseeded:
+        def __iter__(self):
+            return ({"n": n} for n in random.sample(range(100), 100))
+
+    with pytest.warns(UserWarning, match="the workers see different samples at the same place in the stream"):
+        list(data_loader(Batcher(Source(Unseeded()), max_seqs=50), num_workers=2))
+
+
+def planned(count=40):
+    data = dataset(count)
+    return Source(data, shuffle=True, seed=3, lengths=[len(sample["x"]) for sample in data])
+
+
+@pytest.mark.parametrize("source", [shuffled, planned])
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")], ids=["inference", "device"])
+def test_a_loader_may_be_built_and_run_under_torchs_modes(mode, source):
+    expected = contents(data_loader(everything(source())))
+    with mode():
+        loader = data_loader(everything(source()))
+        batches = list(loader)
+    assert contents(batches) == contents(loader) == expected
+
+
+@pytest.mark.parametrize("source", [shuffled, planned])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_running_stateful_loader_pickles_and_its_copys_workers_follow_the_epoch(duplicate, source):
+    loader = data_loader(Batcher(source(), max_seqs=9), stateful=True, num_workers=2, persistent_workers=True)
+    next(iter(loader))
+    twin = duplicate(loader)
+    assert twin.state_dict() == loader.state_dict()
+    for epoch in (1, 2):
+        twin.set_epoch(epoch)
+        assert [batch.meta["epoch"] for batch in twin] == [epoch] * (5 if source is planned else 6)
+
+
+def test_a_loader_without_lengths_says_why_it_has_no_len():
+    loader = data_loader(Batcher(shuffled()))
+    with pytest.raises(TypeError, match=r"data_loader: this loader has no len\(\).*Source\(dataset, lengths="):
+        len(loader)
+    assert loader
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 3}, {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}],
+)
+def test_with_lengths_the_batches_and_the_len_are_the_pipelines_for_any_workers(options):
+    loader, reference = data_loader(everything(planned()), **options), everything(shuffled())
+    for epoch in (1, 2, 3):
+        loader.set_epoch(epoch)
+        reference.set_epoch(epoch)
+        expected = contents(map(rfx.data.collate, reference))
+        assert (len(loader), contents(loader)) == (len(expected), expected)
+
+
+def test_with_lengths_a_state_resumes_on_another_number_of_workers_or_in_the_pipeline():
+    first, second, pipeline = (
+        data_loader(everything(planned()), num_workers=2),
+        data_loader(everything(planned())),
+        everything(planned()),
+    )
+    first.set_epoch(2)
+    running = iter(first)
+    next(running), next(running)
+    for resumed in (second, pipeline):
+        resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert contents(second) == contents(map(rfx.data.collate, pipeline)) == contents(running)
+
+
+def test_with_lengths_batches_out_of_order_have_no_state():
+    loader = data_loader(Batcher(planned(), max_seqs=20), num_workers=2, in_order=False)
+    assert sorted(indices(loader)) == list(range(40))
+    with pytest.raises(ValueError, match="in_order=False"):
+        loader.state_dict()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda source: Batcher(Map(source, dict), max_seqs=3), lambda source: Map(Batcher(source, max_seqs=3), list)],
+    ids=["of samples", "of batches"],
+)
+def test_workers_share_the_input_of_a_map(build):
+    batches = list(data_loader(build(planned()), num_workers=2))
+    progress = [batch.meta["complete_frac"] for batch in batches]
+    assert sorted(indices(batches)) == list(range(40)) and progress == sorted(progress) and progress[-1] == 1
+
+
+@pytest.mark.parametrize("source", [shuffled, planned])
+def test_a_loop_that_counts_from_0_gets_a_new_order_each_time_and_epoch_1_stays_what_it_was(source):
+    loader, orders = data_loader(Batcher(source(), max_seqs=9), stateful=True), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        loader.load_state_dict(loader.state_dict())
+        orders.append(tuple(indices(loader)))
+    assert len(set(orders)) == 3 and list(orders[1]) == [sample["dataset_idx"] for sample in shuffled()]

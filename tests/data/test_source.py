@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from rfx.data import Batcher, Source, collate
+from rfx.data import Batcher, Map, Source, collate
 from tests.data.helpers import Stream, dataset, plain, shuffled
 
 
@@ -95,3 +95,13 @@ def test_a_generator_does_not_give_a_silently_empty_second_epoch():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("first", [Source, lambda stream: Map(stream, dict)])
+def test_a_hugging_face_stream_has_its_own_order_in_epoch_1_and_is_left_as_it_was(first):
+    stream = datasets.Dataset.from_dict({"n": list(range(40))}).to_iterable_dataset(num_shards=8)
+    samples = first(stream)
+    assert [s["n"] for s in samples] == list(range(40))
+    samples.set_epoch(2)
+    next(iter(samples))
+    assert [s["n"] for s in stream] == list(range(40))
