@@ -49,10 +49,15 @@ def learning_rate(epoch_continuous: float, epochs: int) -> float:
 
 def pipelines(data: list[dict[str, np.ndarray]]) -> tuple[Iterable[Any], Iterable[Any]]:
     """The batches for training, and for evaluation on every tenth paragraph."""
-    source = Source([sample for index, sample in enumerate(data) if index % 10], shuffle=True)
-    samples = LaplaceOrdering(Chunker(source, size=128), num_seqs_per_bin=1000, length_key="targets")
+
+    def chunks(part: list[dict[str, np.ndarray]], shuffle: bool) -> Chunker:
+        lengths = [len(sample["targets"]) for sample in part]  # with these, a rank reads only its own samples
+        return Chunker(Source(part, shuffle=shuffle, lengths=lengths), size=128)
+
+    training = chunks([sample for index, sample in enumerate(data) if index % 10], shuffle=True)
+    samples = LaplaceOrdering(training, num_seqs_per_bin=1000, length_key="targets")
     train = ShuffleBuffer(Batcher(samples, batch_size=batch_size), buffer_size=100)
-    return train, Batcher(Chunker(Source(data[::10]), size=128), batch_size=2048)
+    return train, Batcher(chunks(data[::10], shuffle=False), batch_size=2048)
 
 
 def collate_pairs(samples: list[Any]) -> rfx.TensorDict:

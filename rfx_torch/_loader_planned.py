@@ -52,7 +52,7 @@ class _Batches(Dataset):
         raise TypeError("data_loader: its dataset is read only in batches. Iterate over the loader itself.")
 
     def __getitems__(self, order: _Order) -> Any:
-        return self.pipeline._reader._read_plan(order.plan, [0], self.pipeline._stages())[0]
+        return self.pipeline._reader._read_item(order.plan, self.pipeline._stages())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "task": None}

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 
@@ -15,17 +13,13 @@ def is_stream(dataset: Any) -> bool:
     return any(_is(cls, "IterableDataset") for cls in type(dataset).__mro__)
 
 
-def stream_in_epoch(stream: Any, epoch: int) -> Iterator[Any]:
-    """The stream's samples in its `epoch`, which counts from 0. The stream itself keeps the epoch that it had."""
-    own = stream.epoch
-    stream.set_epoch(epoch % 2**31)
-    try:
-        samples = iter(stream)
-        first = list(islice(samples, 1))  # the order is settled with the first sample
-    finally:
-        stream.set_epoch(own)
-    yield from first
-    yield from samples
+def stream_in_epoch(stream: Any, epoch: int) -> Any:
+    """A copy of the stream that is in its `epoch`, which counts from 0."""
+    # copy.copy would share the stream's attributes, and its epoch is a tensor that all workers share.
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream), _epoch=0)
+    twin.set_epoch(epoch % 2**31)
+    return twin
 
 
 def reads_in_batches(dataset: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._nested import nested_lengths
+from ._nested import length_at, nested_lengths
 from ._plan import compact
 from ._samples import Sample, describe, lengths_of
 
@@ -57,7 +57,10 @@ class Lengths:
         found, longest = {**lengths_of(sample), **nested_lengths(sample)}, 0
         for key, array in self.by_key(named).items():
             expected = int(array[index])
-            actual = max(found.values(), default=None) if key is None else found.get(key)
+            if key is None:
+                actual = max(found.values(), default=None)
+            else:
+                actual = found[key] if key in found else length_at(sample, key)
             if actual != expected:
                 what = "its longest sequence" if key is None else repr(key)
                 remedy = ", or give a dict of lengths by key" if None in self._arrays and len(found) > 1 else ""

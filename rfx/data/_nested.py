@@ -27,12 +27,25 @@ def nested_lengths(sample: Sample) -> dict[str, int]:
     """For each key that holds arrays but is not itself a sequence of frames, the length of the longest."""
     if not may_nest(sample):
         return {}
-    found = ((key, _inside(value)) for key, value in sample.items() if type(value) not in _FLAT)
-    return {key: length for key, length in found if length is not None and key not in METADATA_KEYS}
+    return {
+        key: length
+        for key, value in sample.items()
+        if type(value) not in _FLAT and (length := _inside(value)) and key not in METADATA_KEYS
+    }
+
+
+def length_at(sample: Sample, path: str) -> int | None:
+    """The length of the sequence that `collate` calls `path`, such as `"audio.array"`."""
+    value: Any = sample
+    for key in str(path).split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return len(value) if is_sequence(value) else None
 
 
 def _inside(value: Any) -> int | None:
     if isinstance(value, (list, tuple)):
+        if len(value) > _RECORD and type(value[0]) in (int, float):
+            return None
         parts = value if len(value) <= _RECORD else value[:1]
         if _is_frames(value, parts):
             return None

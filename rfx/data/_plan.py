@@ -73,10 +73,11 @@ class Plan:
         return replace(self.samples(places, staying=staying), offsets=offsets)
 
     def item(self, number: int) -> Plan:
-        """A plan of that one item."""
+        """A plan of that one item, with what reading it needs."""
         start, stop = (number, number + 1) if self.offsets is None else self.offsets[number : number + 2].tolist()
         offsets = None if self.offsets is None else np.array([0, stop - start])
-        return replace(self.samples(slice(start, stop)), offsets=offsets, notes=())
+        columns = {name: column[start:stop] for name, column in self.columns.items()}
+        return Plan(self.epoch, self.draw, self.num_seqs, self.total, columns, {}, offsets)
 
     def without(self, dropped: np.ndarray) -> Plan:
         """The other samples. Each takes over the progress of the dropped ones that follow it."""

@@ -10,8 +10,8 @@ from itertools import chain, islice
 
 import numpy as np
 
-from ._items import Item, batch_of, edited, position_of
-from ._nested import Watch
+from ._items import Item, edited, position_of
+from ._nested import Watch, may_nest
 from ._plan import Plan, compact, ints_in, offsets_of
 from ._samples import Sample, check_int, check_sample, describe, length_of, lengths_of, progress_of
 from ._stage import Holds, Stage
@@ -73,53 +73,65 @@ class RowPacker(Stage[list[Sample]]):
         return self._latest.cut_samples if self._latest and self._overlong == "truncate" else 0
 
     def _run(self, items: Iterator[Item], state: StageState, current: Pass) -> Iterator[Item]:
-        held = state.buffers[0]
+        held, queue = state.buffers[0], state.queue
         known = [self._measure(sample, position_of(recipe)) for recipe, sample in held]
         numbers = list(range(len(held)))  # of the items in `held`, as `_best_fit` counts them
-
-        def arrivals() -> Iterator[int]:
-            for number, (item, length) in enumerate(self._pieces(items, state), len(held)):
-                held.append(item)
-                numbers.append(number)
-                state.queue.append(progress_of(item[1]))
-                yield length
-
-        rows = _best_fit(chain(known, arrivals()), self._length, self._size)
+        rows = _best_fit(chain(known, self._arrivals(items, state, numbers)), self._length, self._size)
         while chosen := list(islice(rows, self._rows)):
-            batch = []
+            recipes, samples = [], []
             for row_idx, row in enumerate(chosen):
                 for number in row:
                     del numbers[place := bisect_left(numbers, number)]
-                    progress = state.queue.popleft()
-                    update = (
+                    (recipe, sample), progress = held.pop(place), queue.popleft()
+                    stamp = (
                         {"row_idx": row_idx} if progress is None else {"row_idx": row_idx, "complete_frac": progress}
                     )
-                    batch.append(edited(held.pop(place), "stamp", [update]))
-            yield batch_of(batch)
+                    recipes.append({"of": recipe, "stamp": [stamp]})
+                    samples.append({**sample, **stamp})
+            yield recipes, samples
 
-    def _pieces(self, items: Iterator[Item], state: StageState) -> Iterator[tuple[Item, int]]:
-        """Items that fit a row, with their lengths. A sample that is being split waits in the second buffer."""
-        cutting, watch = state.buffers[1], Watch("RowPacker", "counted")
+    def _arrivals(self, items: Iterator[Item], state: StageState, numbers: list[int]) -> Iterator[int]:
+        """Put each piece that fits a row into the buffer, and yield its length."""
+        (held, cutting), queue, watch = state.buffers, state.queue, Watch("RowPacker", "counted")
+        if cutting and self._measure(cutting[0][1], position_of(cutting[0][0])) <= self._length:
+            cutting.clear()  # it came out shorter on resuming, and its first piece has left already
+            state.count = 0
+        number, room, splits = len(numbers), self._length, self._overlong == "split"
         for item in chain(list(cutting), items):
-            position = position_of(item[0])
-            length = self._measure(item[1], position)
-            watch.check(item[1], position, length, self._length_keys() or None)
-            if length <= self._length:
-                yield self._cut(item, length, 0), length
-            elif self._overlong == "error":
-                raise self._too_long(describe(item[1], position), length)
-            elif self._overlong == "drop":
-                state.dropped_samples += 1
-                state.queue.replace_last(progress_of(item[1]))
+            recipe, sample = item
+            position = recipe if type(recipe) is int else position_of(recipe)
+            length = self._measure(sample, position)
+            if may_nest(sample):
+                watch.check(sample, position, length, self._length_keys() or None)
+            pieces: Iterable[tuple[Item, int]]
+            if length > room:
+                pieces = self._pieces(item, length, state)
             else:
-                if not cutting:
-                    cutting.append(item)
-                    state.cut_samples += 1
-                for index in range(state.count, self._num_pieces(length)):
-                    state.count += 1
-                    yield self._cut(item, length, index), min(length - index * self._length, self._length)
-                cutting.clear()
-                state.count = 0
+                pieces = ((self._cut(item, length, 0) if splits else item, length),)
+            for piece, length in pieces:
+                held.append(piece)
+                queue.append(progress_of(sample))
+                numbers.append(number)
+                number += 1
+                yield length
+
+    def _pieces(self, item: Item, length: int, state: StageState) -> Iterator[tuple[Item, int]]:
+        """What becomes of a sample that is longer than a row. While it is being cut, it waits in the second buffer."""
+        if self._overlong == "error":
+            raise self._too_long(describe(item[1], position_of(item[0])), length)
+        if self._overlong == "drop":
+            state.dropped_samples += 1
+            state.queue.replace_last(progress_of(item[1]))
+            return
+        cutting = state.buffers[1]
+        if not cutting:
+            cutting.append(item)
+            state.cut_samples += 1
+        for index in range(state.count, self._num_pieces(length)):
+            state.count += 1
+            yield self._cut(item, length, index), min(length - index * self._length, self._length)
+        cutting.clear()
+        state.count = 0
 
     def _measure(self, sample: Sample, position: int) -> int:
         if self._key is not None:

@@ -112,9 +112,6 @@ class Source(Reader[dict[str, Any]]):
         lengths = {key: array[order] for key, array in self._lengths.by_key(_named(stages)).items()}
         return Plan(epoch, draw, count, count, columns, lengths)
 
-    def _read_plan(self, plan: Plan, numbers: Sequence[int], stages: Sequence[Stage]) -> list[Any]:
-        return [self._read_item(plan.item(number), stages) for number in numbers]
-
     def _read_item(self, item: Plan, stages: Sequence[Stage]) -> Any:
         """The sample or the batch that a plan of one item stands for."""
         columns = {name: column.tolist() for name, column in item.columns.items()}
@@ -122,8 +119,14 @@ class Source(Reader[dict[str, Any]]):
             return EmptyBatch()
         values = self._read_values(list(dict.fromkeys(columns["dataset_idx"])), item.epoch)
         named, samples = _named(stages), []
+        cuts = [
+            (stage, columns[f"piece{number}"], columns[f"pieces{number}"])
+            for number, stage in enumerate(stages)
+            if f"piece{number}" in columns
+        ]
         for place, index in enumerate(columns["dataset_idx"]):
-            check_sample("Source", values[index], index)
+            if type(values[index]) is not dict:
+                check_sample("Source", values[index], index)
             sample: Sample = {
                 **values[index],
                 "epoch": item.epoch,
@@ -133,14 +136,13 @@ class Source(Reader[dict[str, Any]]):
                 "complete_frac": columns["complete_frac"][place] / item.total,
             }
             self._hold_to_lengths(sample, index, named, stages)
-            for number, stage in enumerate(stages):
-                if pieces := columns.get(f"pieces{number}"):
-                    count, sample = stage._piece(sample, index, columns[f"piece{number}"][place])
-                    if count != pieces[place]:
-                        raise ValueError(
-                            f"{stage._name()}: {describe(sample, index)} gives {count} piece(s), but {pieces[place]} "
-                            "by the lengths that Source has. Give it a dict with the lengths of all keys that are cut."
-                        )
+            for stage, piece, pieces in cuts:
+                count, sample = stage._piece(sample, index, piece[place])
+                if count != pieces[place]:
+                    raise ValueError(
+                        f"{stage._name()}: {describe(sample, index)} gives {count} piece(s), but {pieces[place]} by "
+                        "the lengths that Source has. Give it a dict with the lengths of all keys that are cut."
+                    )
             samples.append({**sample, "row_idx": columns["row_idx"][place]} if "row_idx" in columns else sample)
         if item.offsets is None:
             return samples[0]

@@ -155,9 +155,11 @@ class Stage(Generic[T]):
         wanted = set(positions_in([recipe for s in current.states for buffer in s.buffers for recipe, _ in buffer]))
         if num_planned:
             plan, planned = stages[num_planned - 1]._open_plan(current), stages[:num_planned]
-            read, rest = _open_sequence(
-                current, wanted, len(plan), lambda numbers: self._reader._read_plan(plan, numbers, planned), 1
-            )
+
+            def items(numbers: Sequence[int]) -> Iterator[Item]:
+                return ((number, self._reader._read_item(plan.item(number), planned)) for number in numbers)
+
+            read, rest = _open_sequence(current, wanted, len(plan), items)
         else:
             read, rest = self._reader._open(current, wanted)
         remaker = Remaker(read, [stage._apply for stage in stages])
@@ -243,21 +245,16 @@ def _length(dataset: Any) -> int | None:
 
 
 def _open_sequence(
-    current: Pass, wanted: set[int], length: int, read: Callable[[Sequence[int]], list[Any]], ahead: int
+    current: Pass, wanted: set[int], length: int, read: Callable[[Sequence[int]], Iterator[Item]]
 ) -> tuple[dict[int, Any], Iterator[Item]]:
     (worker, num_workers), state = current.worker, current.states[0]
 
-    def items(positions: Sequence[int]) -> Iterator[Item]:
-        for start in range(0, len(positions), ahead):
-            block = positions[start : start + ahead]
-            yield from zip(block, read(block))
-
     def rest() -> Iterator[Item]:
-        for item in items(range(worker + state.count * num_workers, length, num_workers)):
+        for item in read(range(worker + state.count * num_workers, length, num_workers)):
             state.count += 1
             yield item
 
-    return dict(items(sorted(wanted))), rest()
+    return dict(read(sorted(wanted))), rest()
 
 
 class Reader(Stage[T]):
@@ -308,7 +305,7 @@ class Reader(Stage[T]):
     def _first_plan(self, epoch: int, draw: int, stages: Sequence[Stage]) -> Plan:
         raise NotImplementedError
 
-    def _read_plan(self, plan: Plan, numbers: Sequence[int], stages: Sequence[Stage]) -> list[Any]:
+    def _read_item(self, item: Plan, stages: Sequence[Stage]) -> Any:
         raise NotImplementedError
 
     def _open(self, current: Pass, wanted: set[int]) -> tuple[dict[int, Any], Iterator[Item]]:
@@ -323,19 +320,23 @@ class Reader(Stage[T]):
         self._tell_epoch(current.epoch)
         if not self._indexed:
             return self._open_stream(current, wanted)
-        order, batched = self._order(current.epoch), _hugging_face.reads_in_batches(dataset)
+        order = self._order(current.epoch)
         length = len(order)
 
-        def read(positions: Sequence[int]) -> list[Any]:
-            if not batched:
-                index = int(order[positions[0]])
-                return [self._wrap(dataset[index], positions[0], index, length, current)]
-            indices = [int(order[position]) for position in positions]
-            return [
-                self._wrap(*each, length, current) for each in zip(dataset.__getitems__(indices), positions, indices)
-            ]
+        def one_by_one(positions: Sequence[int]) -> Iterator[Item]:
+            for position in positions:
+                index = int(order[position])
+                yield position, self._wrap(dataset[index], position, index, length, current)
 
-        return _open_sequence(current, wanted, length, read, _READ_AHEAD if batched else 1)
+        def in_batches(positions: Sequence[int]) -> Iterator[Item]:
+            for start in range(0, len(positions), _READ_AHEAD):
+                block = positions[start : start + _READ_AHEAD]
+                indices = [int(order[position]) for position in block]
+                for position, index, value in zip(block, indices, dataset.__getitems__(indices)):
+                    yield position, self._wrap(value, position, index, length, current)
+
+        read = in_batches if _hugging_face.reads_in_batches(dataset) else one_by_one
+        return _open_sequence(current, wanted, length, read)
 
     def _tell_epoch(self, epoch: int) -> None:
         if isinstance(self._dataset, Stage):

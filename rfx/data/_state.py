@@ -46,7 +46,7 @@ class Pass:
     def mark(self) -> Mark:
         return [
             (
-                [buffer.bookmark() for buffer in state.buffers],
+                list(map(Buffer.bookmark, state.buffers)),
                 state.queue.bookmark(),
                 state.count,
                 state.dropped_samples,

@@ -130,7 +130,7 @@ def test_the_dataset_is_told_the_epoch_before_it_is_read():
 
 def test_lengths_may_be_those_of_a_nested_array():
     data = [{"audio": {"array": np.zeros(n), "rate": 16}, "y": [1]} for n in (60, 30, 30)]
-    for lengths in ([60, 30, 30], {"audio": [60, 30, 30]}):
+    for lengths in ([60, 30, 30], {"audio": [60, 30, 30]}, {"audio.array": [60, 30, 30]}):
         assert [len(batch) for batch in Batcher(Source(data, lengths=lengths), batch_size=60)] == [1, 2]
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import traceback
 from random import Random
 
 import pytest
@@ -57,7 +58,8 @@ def run_until_interrupted(subject, delivered):
             delivered.append(item)
     except Preempted as error:
         return error.args[0]
-    except (KeyboardInterrupt, OSError):
+    except (KeyboardInterrupt, OSError) as error:
+        traceback.clear_frames(error.__traceback__)  # or torch's workers wait for the garbage collector
         return subject.state_dict()
     finally:
         signal.signal(signal.SIGTERM, before)
