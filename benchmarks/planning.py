@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rfx.data import Batcher, BucketBatcher, LaplaceOrdering, RowPacker, Shard, ShuffleBuffer, Source
+from rfx.data import Batcher, BucketBatcher, Chunker, LaplaceOrdering, RowPacker, Shard, ShuffleBuffer, Source
 
 PLANNED, READ = 10_000_000, 50_000
 
@@ -38,10 +38,11 @@ def sorted_batches(source: Source) -> Any:
 
 PIPELINES: dict[str, Callable[[Source], Any]] = {
     "`LaplaceOrdering`, `Batcher`, `ShuffleBuffer`": sorted_batches,
+    "the same after a `Chunker`": lambda source: sorted_batches(Chunker(source, size=512)),
     "`BucketBatcher`": lambda source: BucketBatcher(
         source, buckets=[(2**power, 4096 >> power) for power in range(5, 11)], length_key="tokens"
     ),
-    "`RowPacker`": lambda source: RowPacker(source, length=1024, rows=4),
+    "`RowPacker`, splitting": lambda source: RowPacker(source, length=512, rows=8, overlong="split"),
 }
 
 

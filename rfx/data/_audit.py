@@ -9,10 +9,11 @@ from ._items import Recipe, positions_in
 from ._state import Pass, StageState
 
 
-def audit(loaded: Pass, layout: Sequence[dict[str, Any]]) -> None:
+def audit(loaded: Pass, layout: Sequence[dict[str, Any]], indexed: bool) -> None:
     """Raise a ValueError that names the first contradiction."""
     (worker, num_workers), count = loaded.worker, loaded.states[0].count
-    length = layout[0]["settings"]["length"]
+    stamped = layout[0]["stage"] == "Source"
+    length = layout[0]["settings"]["length"] if indexed or stamped else None  # nothing holds other streams to theirs
     share = None if length is None else len(range(worker, length, num_workers))
     if share is not None and count > share:
         raise ValueError(f"it has read {count} samples of {share}")
@@ -30,7 +31,7 @@ def audit(loaded: Pass, layout: Sequence[dict[str, Any]]) -> None:
     within = share is not None and 0 < count < share
     for number, (entry, state) in enumerate(zip(layout[1:], loaded.states[1:])):
         first = number == 0 and bool(count)
-        problem = _problem(entry, state, read if first else None, within, layout[0]["stage"] == "Source")
+        problem = _problem(entry, state, read if first else None, within, stamped)
         if problem:
             raise ValueError(f"its {entry['stage']} {problem}")
 

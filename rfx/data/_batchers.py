@@ -17,7 +17,7 @@ import numpy as np
 from ._items import Item, batch_of, position_of, with_progress
 from ._journal import Buffer
 from ._nested import Watch, may_nest
-from ._plan import Plan, ints_in
+from ._plan import Plan, compact, ints_in
 from ._samples import (
     Sample,
     check_int,
@@ -312,7 +312,8 @@ class BucketBatcher(Stage[list[Sample]]):
         plan = plan.without(dropped)
 
         # A batch leaves when its last sample comes. Those that never fill follow all others.
-        buckets, leaves = np.searchsorted(self._max_lens, plan.lengths[self._key]), np.empty(len(plan), np.int64)
+        buckets = compact(np.searchsorted(self._max_lens, plan.lengths[self._key]))
+        leaves = np.empty(len(plan), compact(np.array(len(plan) + len(self._buckets))).dtype)
         for index, (_, size) in enumerate(self._buckets):
             places = np.flatnonzero(buckets == index)
             lasts = places[size - 1 :: size]
@@ -320,7 +321,8 @@ class BucketBatcher(Stage[list[Sample]]):
             leaves[places[: len(lasts) * size]] = np.repeat(lasts, size)
         del buckets
         order = np.argsort(leaves, kind="stable")
-        offsets = np.append(np.flatnonzero(np.diff(leaves[order], prepend=-1)), len(plan))
+        leaves = leaves[order]
+        offsets = np.append(np.flatnonzero(np.diff(leaves, prepend=leaves[:1] - 1)), len(plan))
         return replace(plan.samples(order, staying=["complete_frac"]), offsets=offsets)
 
 

@@ -98,7 +98,7 @@ class Chunker(Stage[Sample]):
             np.maximum(counts, np.minimum(1 - (size - lengths) // step, -(-lengths // step)), out=counts)
         counts = compact(counts)
         plan = plan.in_pieces(number, counts)
-        index = plan.columns[f"piece{number}"]
+        index = plan.columns[f"piece{number}"].astype(np.int64)
         cut = {key: compact((plan.lengths[key] - index * step).clip(0, size)) for key, (size, step) in windows.items()}
         return replace(plan, lengths={**plan.lengths, **cut})
 

@@ -89,10 +89,11 @@ class Plan:
 
     def in_pieces(self, stage: int, counts: np.ndarray) -> Plan:
         """Each sample as often as `counts` says, for the stage with that number to cut."""
-        places = np.repeat(np.arange(self.num_samples), counts)
-        piece = np.arange(len(places)) - offsets_of(counts)[places]
+        small = np.min_scalar_type(-int(counts.max(initial=0)) - 1)  # most often a byte
+        places = np.repeat(compact(np.arange(self.num_samples)), counts)
+        piece = (compact(np.arange(len(places))) - compact(offsets_of(counts))[places]).astype(small)
         return self.samples(places).with_columns(
-            **{f"piece{stage}": compact(piece), f"pieces{stage}": compact(counts)[places]}
+            **{f"piece{stage}": piece, f"pieces{stage}": counts.astype(small)[places]}
         )
 
 

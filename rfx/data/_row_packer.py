@@ -208,7 +208,9 @@ class RowPacker(Stage[list[Sample]]):
         counts = np.maximum(-(-lengths // np.int64(self._length)), 1) if self._overlong == "split" else overlong | True
         plan = plan.in_pieces(number, compact(counts))
         lengths = self._planned_lengths(plan)
-        cut = compact(np.minimum(lengths - plan.columns[f"piece{number}"] * np.int64(self._length), self._length))
+        cut = compact(
+            np.minimum(lengths - plan.columns[f"piece{number}"].astype(np.int64) * self._length, self._length)
+        )
         return replace(plan, lengths={key: np.where(each == lengths, cut, each) for key, each in plan.lengths.items()})
 
     def _piece(self, sample: Sample, position: int, index: int) -> tuple[int, Sample]:

@@ -115,7 +115,7 @@ class Stage(Generic[T]):
 
     def _checked(self, caller: str, state: Mapping[str, Any], worker: tuple[int, int]) -> Pass:
         layout, fresh = self._layout(), replace(self._fresh(), worker=worker)
-        return _saved.load(caller, state, layout, fresh, lambda loaded: audit(loaded, layout))
+        return _saved.load(caller, state, layout, fresh, lambda loaded: audit(loaded, layout, self._reader._indexed))
 
     def _begin(self, fitted: int = 0) -> Pass:
         """Start the pass that `state_dict` reports on. A loaded one stays fitted, or not, as it was."""

@@ -47,6 +47,16 @@ def test_keys_of_different_lengths_are_planned_each_by_its_own():
     assert plain(pipeline(lengths={key: [len(s[key]) for s in data] for key in data[0]})) == plain(pipeline())
 
 
+@pytest.mark.parametrize("length", [127_000, 128_000, 128_500])
+def test_a_sample_may_give_many_pieces(length):
+    for stage in (
+        lambda source: Batcher(Chunker(source, size=1000), packed_batch_size=2500),
+        lambda source: RowPacker(source, length=1000, overlong="split"),
+    ):
+        planned, streamed = (stage(Source(samples_of([length, 9]), lengths=each)) for each in ([length, 9], None))
+        assert lengths_in(planned) == lengths_in(streamed)
+
+
 class Counted(Dataset):
     def __init__(self, lengths):
         super().__init__(lengths)

@@ -97,14 +97,17 @@ def lightning_trainer(**options):
 
 
 def with_lightning(batches, folder, *, resume=None, validation=None, **options):
-    """Saves after every step as `step-N`, and after every epoch as `epoch-N`."""
+    """Saves after every step as `step-N`, and after every epoch as `epoch-N`. `batches` may be a function."""
     common = {"dirpath": folder, "save_top_k": -1, "auto_insert_metric_name": False, "enable_version_counter": False}
     savers = [
         lightning.pytorch.callbacks.ModelCheckpoint(filename="step-{step}", every_n_train_steps=1, **common),
         lightning.pytorch.callbacks.ModelCheckpoint(filename="epoch-{epoch}", every_n_epochs=1, **common),
     ]
     trainer = lightning_trainer(callbacks=[] if resume else savers, enable_checkpointing=not resume, **options)
-    trainer.fit(module := Module(), batches, validation, ckpt_path=resume and Path(folder) / f"{resume}.ckpt")
+    module = Module()
+    if callable(batches):  # Lightning rebuilds a loader that is made inside its hook in another way
+        module.train_dataloader, batches = batches, None
+    trainer.fit(module, batches, validation, ckpt_path=resume and Path(folder) / f"{resume}.ckpt")
     return dict(module.model.seen)
 
 
@@ -122,7 +125,7 @@ def main(folder):
             return with_trainer(loader(shard=shard), path, prepared=True, ddp_backend="gloo", **options)
 
         def by_lightning(path, shard=shard, **options):
-            return with_lightning(loader(shard=shard), path, **ddp, **options)
+            return with_lightning(loader(shard=True) if shard else lambda: loader(), path, **ddp, **options)
 
         def by_accelerate(_, shard=shard, **options):
             return with_accelerate(loader(shard=shard), **options)
