@@ -43,8 +43,8 @@ typedef struct {
 
 static int read_rows(Call *call, Along *j, Floats *f, Array *a, PyObject *object, PyObject *axes, PyObject *dtype) {
     const Plan *p = j->plan;
-    return j->packed ? read_packed(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->kept, 0, dtype)
-                     : read_padded(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->outer, p->unit, dtype);
+    if (j->packed) return read_packed(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->kept, 0, dtype);
+    return read_padded(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->outer, p->unit, dtype);
 }
 
 /* Makes a result over the rows, in the axis order that `axes` arranges to this shape. */
@@ -52,10 +52,11 @@ static int make_rows(Call *call, Along *j, const Array *like, const Shape *shape
     const Plan *p = j->plan;
     Array result;
     Shape own = *shape;
+    if (axes != Py_None && !require(length_of(axes, &PyTuple_Type) == shape->ndim, "the ranks do not fit")) return 0;
     for (int i = 0; axes != Py_None && i < shape->ndim; i++) {
         int64_t axis;
-        PyObject *item = PyTuple_GetItem(axes, i);
-        if (!item || !integer(item, &axis) || !require(0 <= axis && axis < shape->ndim, "no such axis")) return 0;
+        if (!integer(PyTuple_GetItem(axes, i), &axis)) return 0;
+        if (!require(0 <= axis && axis < shape->ndim, "no such axis")) return 0;
         own.size[axis] = shape->size[i];
     }
     j->zeroed = 1;
@@ -68,7 +69,8 @@ static int make_rows(Call *call, Along *j, const Array *like, const Shape *shape
 }
 
 /* `args` are the engine, the mode, the plan, whether the rows are packed, and the dtype. */
-static int begin_along(Call *call, Along *j, PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted, int low, int high) {
+static int begin_along(Call *call, Along *j, PyObject *const *args, Py_ssize_t given, Py_ssize_t wanted, int low,
+                       int high) {
     if (!begin(call, args, given, wanted) || !integer(args[1], &j->mode) || !read_plan(&j->plan, args[2])) return 0;
     j->packed = args[3] == Py_True, j->backward = 0;
     return require(low <= j->mode && j->mode <= high, "no such mode") &&
@@ -103,8 +105,9 @@ static PyObject *reduce(PyObject *module, PyObject *const *args, Py_ssize_t give
     if (!begin_along(&call, &j, args, given, 7, SUM, LOGSUMEXP)) return NULL;
     Shape shape = sequences_of(&j);
     int outer = shape.ndim;
-    if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) && append(&shape, &x.shape, leading(&j), x.shape.ndim) &&
-        make_result(&call, &result, &x, &shape, NULL) && as_floats(&call, &j.totals, &result, outer, 1, args[4]))
+    if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
+        append(&shape, &x.shape, leading(&j), x.shape.ndim) && make_result(&call, &result, &x, &shape, NULL) &&
+        as_floats(&call, &j.totals, &result, outer, 1, args[4]))
         run_along(&call, &j, &j.x);
     return finish(&call);
 }
@@ -156,14 +159,14 @@ static double rounded(void *item, double value, int dtype) {
 }
 
 /* Gives the array axes of size 1 in front, up to the rank of the shape, and the shape the array's larger sizes. */
-static int broadcast(Array *a, Shape *shape) {
+static void broadcast(Array *a, Shape *shape) {
     int missing = shape->ndim - a->shape.ndim;
     for (int i = shape->ndim - 1; i >= 0; i--) {
         a->shape.size[i] = i < missing ? 1 : a->shape.size[i - missing];
         a->stride[i] = i < missing ? 0 : a->stride[i - missing];
         if (shape->size[i] == 1) shape->size[i] = a->shape.size[i];
     }
-    return a->shape.ndim = shape->ndim, 1;
+    a->shape.ndim = shape->ndim;
 }
 
 static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
@@ -191,14 +194,17 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
         broadcast(&operands[i], &shape);
     }
     j.low = rounded(&items[2], PyFloat_AsDouble(args[6]), dtype);
+    if (PyErr_Occurred()) return finish(&call);
     j.high = rounded(&items[2], PyFloat_AsDouble(args[7]), dtype), j.zeroed = 1;
     if (!PyErr_Occurred() && require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") &&
         expand(&operands[0], &shape) && as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
         expand(&operands[1], &shape) && as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
-        make_result(&call, &result, like, &shape, &j.zeroed) && as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
+        make_result(&call, &result, like, &shape, &j.zeroed) &&
+        as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;
         j.columns = j.out.rows.bytes / like->itemsize;
-        if (bytes) run_lines(&call, dtype == FLOAT64 ? pointwise_double : pointwise_float, &j, &j.parts, p->lines, p->width, bytes);
+        Work work = dtype == FLOAT64 ? pointwise_double : pointwise_float;
+        if (bytes) run_lines(&call, work, &j, &j.parts, p->lines, p->width, bytes);
     }
     return finish(&call);
 }
@@ -222,7 +228,8 @@ static PyObject *add(PyObject *module, PyObject *const *args, Py_ssize_t given) 
         int64_t threads = threads_for(&call, bytes), count = useful_threads(threads, bytes);
         j.columns = j.out.rows.bytes / source.itemsize;
         j.parts = into->lines ? MAX(1, MIN(into->width, count / into->lines)) : 1; /* each part reads all indices */
-        run(j.out.dtype == FLOAT64 ? add_double : add_float, &j, into->lines * j.parts, threads, bytes);
+        Work work = j.out.dtype == FLOAT64 ? add_double : add_float;
+        if (into->lines) run(work, &j, into->lines * j.parts, threads, bytes);
         if (j.starved) PyErr_NoMemory();
     }
     return finish_picks(&call, &j.picks);

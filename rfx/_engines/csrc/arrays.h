@@ -41,7 +41,7 @@ typedef struct {
     int (*export_borrowed)(void *, DLTensor *);
 } DLTable;
 
-enum { DL_CPU = 1, DL_UNSIGNED = 1, DL_COMPLEX = 5 };
+enum { DL_CPU = 1, DL_SIGNED = 0, DL_UNSIGNED = 1, DL_COMPLEX = 5 };
 
 typedef struct {
     int ndim;
@@ -53,7 +53,7 @@ typedef struct {
     const DLTable *table; /* NULL for a buffer */
     DLTensor lent;
     char *data;
-    int is_unsigned;
+    int is_integer, is_unsigned; /* of a buffer, these are known only if its format was asked for */
     int64_t itemsize, stride[MAX_AXES];
     Shape shape;
 } Array;
@@ -128,6 +128,13 @@ static int integer(PyObject *object, int64_t *value) {
     return *value != -1 || !PyErr_Occurred();
 }
 
+/* The length of a tuple or a list, whichever `type` is; or -1 and a TypeError. */
+static Py_ssize_t length_of(PyObject *object, PyTypeObject *type) {
+    if (PyObject_TypeCheck(object, type)) return Py_SIZE(object);
+    PyErr_Format(PyExc_TypeError, "expected %R, got %R", type, Py_TYPE(object));
+    return -1;
+}
+
 /* ---- Reading ---- */
 
 static int borrow(Array *a) {
@@ -135,20 +142,31 @@ static int borrow(Array *a) {
     if (!capsule) return PyErr_Format(PyExc_TypeError, "expected an array, got %R", Py_TYPE(a->object)), 0;
     a->table = PyCapsule_GetPointer(capsule, "dlpack_exchange_api"); /* it lives as long as the process */
     Py_DECREF(capsule);
-    if (!require(a->table && a->table->major == 1 && a->table->export_borrowed, "this version of DLPack is not known"))
-        return 0;
+    int known = a->table && a->table->major == 1 && a->table->export_borrowed && a->table->import;
+    if (!require(known, "this version of DLPack is not known")) return 0;
     DLTensor *t = &a->lent;
     int plain = a->table->export_borrowed(a->object, t) == 0 && t->device_type == DL_CPU && t->lanes == 1;
     plain = plain && 0 <= t->ndim && t->ndim <= MAX_AXES && t->bits && t->bits % 8 == 0;
     if (!require(plain, "not a plain array on the CPU")) return 0;
     int64_t bytes = a->itemsize = t->bits / 8;
-    a->shape.ndim = t->ndim, a->is_unsigned = t->code == DL_UNSIGNED;
+    a->shape.ndim = t->ndim;
+    a->is_unsigned = t->code == DL_UNSIGNED, a->is_integer = a->is_unsigned || t->code == DL_SIGNED;
     for (int i = t->ndim - 1; i >= 0; i--) {
-        a->shape.size[i] = t->shape[i], a->stride[i] = t->strides ? t->strides[i] * a->itemsize : bytes;
+        a->shape.size[i] = t->shape[i];
+        /* The stride of an axis with one position, or of an array with none, may be any number: so it may wrap. */
+        a->stride[i] = t->strides ? (int64_t)((uint64_t)t->strides[i] * a->itemsize) : bytes;
         bytes = product(bytes, t->shape[i]);
     }
     a->data = t->data ? (char *)t->data + t->offset : (char *)a;
     return require(bytes == 0 || (bytes > 0 && t->data), "the array has no memory");
+}
+
+/* Notes whether a buffer's format is that of an integer in this processor's byte order. */
+static void read_format(Array *a, const char *format) {
+    if (!format) format = "B";
+    if (*format == '@' || *format == '=' || *format == (PY_LITTLE_ENDIAN ? '<' : '>')) format++;
+    a->is_integer = *format && strchr("bhilqnBHILQN", *format);
+    a->is_unsigned = a->is_integer && *format <= 'Z';
 }
 
 static int hold(Call *call, Array *a, int flags) {
@@ -158,7 +176,7 @@ static int hold(Call *call, Array *a, int flags) {
     if (!require(view->ndim <= MAX_AXES && (view->strides || !view->ndim), "the array has no strides, or too many"))
         return 0;
     a->table = NULL, a->data = view->buf, a->itemsize = view->itemsize, a->shape.ndim = view->ndim;
-    a->is_unsigned = flags & PyBUF_FORMAT && view->format && strpbrk(view->format, "BHILQN");
+    if (flags & PyBUF_FORMAT) read_format(a, view->format);
     for (int i = 0; i < view->ndim; i++) a->shape.size[i] = view->shape[i], a->stride[i] = view->strides[i];
     return 1;
 }
@@ -166,7 +184,7 @@ static int hold(Call *call, Array *a, int flags) {
 /* Reorders the axes. `axes` is None, or names an axis of the array for each new one, with -1 for one of size 1. */
 static int arrange(Array *a, PyObject *axes) {
     if (axes == Py_None) return 1;
-    Py_ssize_t count = PyTuple_Size(axes);
+    Py_ssize_t count = length_of(axes, &PyTuple_Type);
     if (!require(0 <= count && count <= MAX_AXES, "there are too many axes")) return 0;
     Shape shape = a->shape;
     int64_t stride[MAX_AXES], axis, unused = (1 << shape.ndim) - 1;
@@ -211,12 +229,16 @@ static void constant(Array *a, void *item, int64_t itemsize, const Shape *shape)
     memset(a->stride, 0, sizeof a->stride);
 }
 
+static int read_integer_array(Call *call, Array *a, PyObject *object, PyObject *axes) {
+    if (!read_with(call, a, object, axes, PyBUF_STRIDES | PyBUF_FORMAT)) return 0;
+    int64_t size = a->itemsize;
+    return require(a->is_integer && (size == 1 || size == 2 || size == 4 || size == 8), "expected integers");
+}
+
 /* An array of integers, or a Python int, at every position of a shape. */
 static int read_integers(Call *call, Array *a, PyObject *object, PyObject *axes, const Shape *shape) {
     if (PyLong_CheckExact(object)) return constant(a, &a->lent.offset, 8, shape), integer(object, (int64_t *)a->data);
-    if (!read_with(call, a, object, axes, PyBUF_STRIDES | PyBUF_FORMAT)) return 0;
-    int64_t size = a->itemsize;
-    return require(size == 1 || size == 2 || size == 4 || size == 8, "expected integers") && expand_wholly(a, shape);
+    return read_integer_array(call, a, object, axes) && expand_wholly(a, shape);
 }
 
 /* Those too large for int64 saturate, so they stay out of range as an index or a length. */
@@ -235,6 +257,10 @@ static int is(PyObject *expected, PyObject *answer) {
     return answer == expected;
 }
 
+static int denies(PyObject *object, PyObject *method) {
+    return is(Py_False, PyObject_CallMethodObjArgs(object, method, NULL));
+}
+
 /* Whether each of the arrays is a buffer, or of one of the types and plain memory that reads as it lies. */
 static PyObject *readable(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     if (given != 2 || !PyTuple_Check(args[1])) return PyErr_Format(PyExc_TypeError, "expected arrays and types");
@@ -249,8 +275,7 @@ static PyObject *readable(PyObject *module, PyObject *const *args, Py_ssize_t gi
                 plain |= PyTuple_GetItem(args[1], k) == (PyObject *)Py_TYPE(a.object);
             /* torch negates and conjugates lazily, by a flag that DLPack does not pass on. */
             plain = plain && is(Py_True, PyObject_GetAttr(a.object, is_cpu_name)) && borrow(&a) &&
-                    is(Py_False, PyObject_CallMethodObjArgs(a.object, is_neg_name, NULL)) &&
-                    (a.lent.code != DL_COMPLEX || is(Py_False, PyObject_CallMethodObjArgs(a.object, is_conj_name, NULL)));
+                    denies(a.object, is_neg_name) && (a.lent.code != DL_COMPLEX || denies(a.object, is_conj_name));
             PyErr_Clear();
         }
         Py_DECREF(a.object);
@@ -285,7 +310,11 @@ static int export_block(Call *call, Array *a, const Array *like, int64_t bytes, 
 
 static int ask_for_buffer(Call *call, Array *a, const Array *like, int64_t bytes, int zeroed) {
     PyObject *shape = PyTuple_New(a->shape.ndim);
-    for (int i = 0; shape && i < a->shape.ndim; i++) PyTuple_SetItem(shape, i, PyLong_FromLongLong(a->shape.size[i]));
+    for (int i = 0; shape && i < a->shape.ndim; i++) {
+        PyObject *size = PyLong_FromLongLong(a->shape.size[i]);
+        if (size) PyTuple_SetItem(shape, i, size);
+        else Py_CLEAR(shape);
+    }
     if (shape) call->result = PyObject_CallMethod(call->engine, "empty", "NOi", shape, like->object, zeroed);
     Py_buffer *view = &call->held[call->holds];
     if (!call->result || PyObject_GetBuffer(call->result, view, PyBUF_CONTIG) < 0) return 0;
@@ -300,6 +329,6 @@ static int make_result(Call *call, Array *a, const Array *like, const Shape *sha
     a->shape = *shape, a->itemsize = like->itemsize;
     for (int i = shape->ndim - 1; i >= 0; i--) a->stride[i] = stride, stride = product(stride, MAX(1, shape->size[i]));
     if (!require(bytes >= 0 && stride >= 0, "the result is too large")) return 0;
-    int zeros = zeroed && (*zeroed = *zeroed && bytes > MAPPED_BYTES);
-    return (like->table ? export_block : ask_for_buffer)(call, a, like, bytes, zeros);
+    if (zeroed && bytes <= MAPPED_BYTES) *zeroed = 0;
+    return (like->table ? export_block : ask_for_buffer)(call, a, like, bytes, zeroed && *zeroed);
 }

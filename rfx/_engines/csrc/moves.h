@@ -21,7 +21,8 @@ INLINE void rows_of_part(const Plan *p, Part part, int64_t *k, int64_t *k_end) {
 
 /* ---- pack ---- */
 
-INLINE void select_rows(int size, const Rows *s, const uint8_t *mask, int64_t t, int64_t count, char *to, const char *from) {
+INLINE void select_rows(int size, const Rows *s, const uint8_t *mask, int64_t t, int64_t count, char *to,
+                        const char *from) {
     int64_t step = s->step;
     if (size) /* a mispredicted branch costs more than a word: store each one, and keep it by moving on */
         for (int64_t k = 0; k < count; t++) {
@@ -67,9 +68,9 @@ static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t given)
         require(p->largest <= m.extent, "there are fewer packed rows than the plan has") &&
         read_fill(&m.fill, args[5], source.itemsize) && append(&shape, &p->shape, 0, p->kept) &&
         append_size(&shape, m.extent) && append(&shape, &source.shape, p->shape.ndim, source.shape.ndim) &&
-        (m.fill.zeroed = 0, make_result(&call, &result, &source, &shape, NULL))) {
+        make_result(&call, &result, &source, &shape, NULL)) {
         int64_t bytes = p->groups * m.extent * m.source.bytes;
-        m.result = result.data;
+        m.result = result.data, m.fill.zeroed = 0;
         if (!p->lines) fill_bytes(&m.fill, m.result, bytes);
         else if (bytes) run_lines(&call, pack_tasks, &m, &m.parts, p->lines, p->width, bytes);
     }
@@ -78,7 +79,7 @@ static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t given)
 
 /* ---- pad ---- */
 
-/* Writes the positions [t, end) of a line that take no packed row: the backup up to the line's length, else the fill. */
+/* Writes the positions [t, end) of a line that take no packed row: the backup within its length, else the fill. */
 INLINE void blank_rows(const Move *m, int64_t line, char *to, int64_t t, int64_t end) {
     int64_t stop = m->has_backup ? MAX(t, MIN(end, m->plan->line[line].limit)) : t;
     if (stop > t) copy_rows(&m->backup, to + t * m->bytes, line_of(&m->backup, line), t, stop - t, 1);
@@ -236,7 +237,8 @@ static void copy_tasks(void *job, int64_t first, int64_t end) {
 }
 
 /* Reads a source [lines..., between..., width, row...], and gives the result's shape. */
-static int read_lines(Call *call, Copy *c, Array *source, Shape *shape, PyObject *object, PyObject *axes, int64_t between) {
+static int read_lines(Call *call, Copy *c, Array *source, Shape *shape, PyObject *object, PyObject *axes,
+                      int64_t between) {
     const Plan *from = c->from, *to = c->to;
     *shape = to->shape, shape->ndim = to->outer;
     int fits = !from->mask && !to->mask && from->outer == to->outer && 0 <= between && between < MAX_AXES;
@@ -252,8 +254,9 @@ static int read_lines(Call *call, Copy *c, Array *source, Shape *shape, PyObject
 }
 
 static void run_copy(Call *call, Copy *c) {
-    int64_t bytes = c->source.lines * c->source.bytes * (c->fills_head ? c->to->width : MIN(c->from->width, c->to->width));
-    if (c->source.bytes) run_lines(call, copy_tasks, c, &c->parts, c->source.lines, c->to->width, bytes);
+    const Rows *s = &c->source;
+    int64_t width = c->to->width, written = c->fills_head ? width : MIN(c->from->width, width);
+    if (s->bytes && width) run_lines(call, copy_tasks, c, &c->parts, s->lines, width, s->lines * written * s->bytes);
 }
 
 static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t given) {
@@ -282,7 +285,7 @@ static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t given)
     Shape shape;
     int64_t between, *shifts;
     if (!begin(&call, args, given, 4) || !read_plan(&c.to, args[1]) || !integer(args[3], &between)) return NULL;
-    Py_ssize_t count = PyTuple_Size(args[2]);
+    Py_ssize_t count = length_of(args[2], &PyTuple_Type);
     if (!require(count > 0, "there is nothing to join") || !(shifts = scratch(&call, c.to->lines * 8)))
         return finish(&call);
     constant(&c.firsts, shifts, 8, &(Shape){1, {c.to->lines}});
@@ -290,7 +293,7 @@ static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t given)
     as_rows(&c.first, &c.firsts, 1, 1);
     for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
         PyObject *part = PyTuple_GetItem(args[2], i);
-        if (!require(PyTuple_Size(part) == 3, "a part is a plan, an array and its axes") ||
+        if (!require(length_of(part, &PyTuple_Type) == 3, "a part is a plan, an array and its axes") ||
             !read_plan(&c.from, PyTuple_GetItem(part, 0)) ||
             !read_lines(&call, &c, &source, &shape, PyTuple_GetItem(part, 1), PyTuple_GetItem(part, 2), between))
             break;
@@ -302,7 +305,8 @@ static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t given)
             break;
         c.result = result.data, c.fills_tail = i == count - 1;
         run_copy(&call, &c);
-        for (int64_t line = 0; line < c.to->lines; line++) shifts[line] -= c.from->line[line].limit;
+        for (int64_t line = 0; line < c.to->lines; line++)
+            shifts[line] = MAX(-FAR, shifts[line] - c.from->line[line].limit);
         release(&call, MIN(call.holds, 2)); /* the first part and the result stay */
     }
     return finish(&call);

@@ -18,7 +18,9 @@ static int read_picks(Call *call, Picks *k, PyObject *const *args) {
     if (!read_plan(&k->source, args[0]) || !read_plan(&k->target, args[1]) || !integer(args[4], &k->mode)) return 0;
     const Plan *s = k->source, *t = k->target;
     int fits = !s->mask && s->outer == t->kept && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
-    return require(fits, "the plans do not fit together") && read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
+    return require(fits, "the plans do not fit together") &&
+           require(STRICT <= k->mode && k->mode <= FROM_END, "no such mode") &&
+           read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
            as_rows(&k->index, &k->indices, t->outer, t->unit);
 }
 
@@ -62,7 +64,8 @@ typedef struct {
 INLINE void take_rows(int size, const Rows *s, char *to, const char *from, const int64_t *picks, int64_t n) {
     static const char zeros[8];
     int64_t step = s->step;
-    if (size) for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? zeros : from + picks[j] * step, size);
+    if (size)
+        for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? zeros : from + picks[j] * step, size);
     else if (s->bytes) copy_picked(s, to, from, picks, n);
 }
 

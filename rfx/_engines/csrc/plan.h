@@ -23,7 +23,11 @@ typedef struct {
 static const char PLAN[] = "rfx.plan";
 
 static void free_plan(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, PLAN)); }
-static int read_plan(const Plan **plan, PyObject *object) { return (*plan = PyCapsule_GetPointer(object, PLAN)) != NULL; }
+
+static int read_plan(const Plan **plan, PyObject *object) {
+    *plan = PyCapsule_GetPointer(object, PLAN);
+    return *plan != NULL;
+}
 
 /* Reads an array of the plan's shape, followed by that of a row. */
 static int read_padded(Call *call, Array *a, Rows *r, const Plan *p, PyObject *object, PyObject *axes) {
@@ -65,7 +69,7 @@ typedef struct {
 } Bound;
 
 static int read_bound(Call *call, Bound *b, const Plan *p, PyObject *given) {
-    if (!require(PyTuple_Size(given) == 3, "a bound is an axis, sizes and their axes")) return 0;
+    if (!require(length_of(given, &PyTuple_Type) == 3, "a bound is an axis, sizes and their axes")) return 0;
     if (!integer(PyTuple_GetItem(given, 0), &b->axis)) return 0;
     if (!require(0 <= b->axis && b->axis < p->shape.ndim, "no such axis")) return 0;
     b->inner = volume(&p->shape, b->axis + 1, p->outer);
@@ -116,6 +120,7 @@ static int longer_first(const void *a, const void *b) {
 }
 
 static int sort_starts(Call *call, Plan *p) {
+    if (!p->lines) return 1;
     Line **order = scratch(call, product(p->per_group, sizeof(Line *)));
     for (int64_t group = 0; order && group < p->groups; group++) {
         for (int64_t i = 0; i < p->per_group; i++) order[i] = &p->line[group * p->per_group + i];
@@ -127,7 +132,7 @@ static int sort_starts(Call *call, Plan *p) {
 
 static int read_frame(Plan *p, PyObject *shape, PyObject *kept_, PyObject *unit) {
     int64_t size, kept;
-    Py_ssize_t ndim = PyList_Size(shape);
+    Py_ssize_t ndim = length_of(shape, &PyList_Type);
     p->shape.ndim = 0, p->unit = unit == Py_True, p->largest = 0;
     for (Py_ssize_t i = 0; i < ndim; i++)
         if (!integer(PyList_GetItem(shape, i), &size) || !append_size(&p->shape, size)) return 0;
@@ -143,7 +148,9 @@ static int read_frame(Plan *p, PyObject *shape, PyObject *kept_, PyObject *unit)
 static Plan *new_plan(const Plan *frame, int holes) {
     Plan *p = malloc(sizeof(Plan) + frame->lines * (sizeof(Line) + holes * frame->width) + frame->groups * 8);
     if (!p) return (Plan *)PyErr_NoMemory();
-    *p = *frame, p->totals = (int64_t *)(p->line + p->lines), p->mask = holes ? (uint8_t *)(p->totals + p->groups) : NULL;
+    *p = *frame;
+    p->totals = (int64_t *)(p->line + p->lines);
+    p->mask = holes ? (uint8_t *)(p->totals + p->groups) : NULL;
     return p;
 }
 
@@ -154,7 +161,7 @@ static PyObject *plan(PyObject *module, PyObject *const *args, Py_ssize_t given)
     Array mask;
     Rows chosen;
     if (!begin(&call, args, given, 7) || !read_frame(&frame, args[0], args[1], args[2])) return finish(&call);
-    Py_ssize_t count = PyTuple_Size(args[3]);
+    Py_ssize_t count = length_of(args[3], &PyTuple_Type);
     if (!require(0 <= count && count <= MAX_AXES, "there are too many bounds")) return finish(&call);
     int masked = args[4] != Py_None, holes = masked;
     for (int i = 0; i < count; i++) {
@@ -207,7 +214,9 @@ static PyObject *with_limits(Plan *p, PyObject *width) {
 }
 
 /* A bound of a slice as a position in a line of this length. */
-INLINE int64_t position(int64_t bound, int64_t length) { return MAX(0, MIN(bound < 0 ? bound + length : bound, length)); }
+INLINE int64_t position(int64_t bound, int64_t length) {
+    return MAX(0, MIN(bound < 0 ? bound + length : bound, length));
+}
 
 static PyObject *cut(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     Call call;
@@ -217,21 +226,24 @@ static PyObject *cut(PyObject *module, PyObject *const *args, Py_ssize_t given) 
     if (!begin(&call, args, given, 4) || !read_plan(&from, args[0])) return NULL;
     Shape outer = from->shape;
     outer.ndim = from->outer;
+    int three = length_of(args[1], &PyTuple_Type) == 3 && length_of(args[2], &PyTuple_Type) == 3;
+    if (!require(three, "expected a start, a stop and a size, and their axes")) return NULL;
     for (int i = 0; i < 3; i++) {
-        PyObject *bound = PyTuple_GetItem(args[1], i), *axes = bound ? PyTuple_GetItem(args[2], i) : NULL;
+        PyObject *bound = PyTuple_GetItem(args[1], i), *axes = PyTuple_GetItem(args[2], i);
         if (bound == Py_None) constant(&bounds[i].sizes, &beyond, 8, &outer);
-        if (!axes || (bound != Py_None && !read_integers(&call, &bounds[i].sizes, bound, axes, &outer)) ||
-            !as_rows(&bounds[i].rows, &bounds[i].sizes, outer.ndim, 1))
-            return finish(&call);
+        else if (!read_integers(&call, &bounds[i].sizes, bound, axes, &outer)) return finish(&call);
+        if (!as_rows(&bounds[i].rows, &bounds[i].sizes, outer.ndim, 1)) return finish(&call);
     }
-    PyObject *firsts = PyByteArray_FromStringAndSize(NULL, 8 * from->lines), *capsule = NULL;
+    PyObject *firsts = PyByteArray_FromStringAndSize(NULL, 8 * from->lines);
     Plan *p = firsts ? new_plan(from, 0) : NULL;
-    for (int64_t line = 0, at[3], *first = p ? (int64_t *)PyByteArray_AsString(firsts) : NULL; p && line < p->lines; line++) {
+    int64_t *first = p ? (int64_t *)PyByteArray_AsString(firsts) : NULL;
+    for (int64_t line = 0, at[3]; p && line < p->lines; line++) {
         for (int i = 0; i < 3; i++) at[i] = size_at(&bounds[i], line_of(&bounds[i].rows, line));
         first[line] = position(at[0], from->line[line].limit);
         p->line[line].limit = MAX(0, MIN(position(at[1], from->line[line].limit) - first[line], at[2]));
     }
-    if (p && (capsule = with_limits(p, args[3]))) call.result = Py_BuildValue("ONL", firsts, capsule, (long long)p->width);
+    PyObject *capsule = p ? with_limits(p, args[3]) : NULL;
+    if (capsule) call.result = Py_BuildValue("ONL", firsts, capsule, (long long)p->width);
     Py_XDECREF(firsts);
     return finish(&call);
 }
@@ -239,12 +251,14 @@ static PyObject *cut(PyObject *module, PyObject *const *args, Py_ssize_t given) 
 static PyObject *chain(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     Call call;
     const Plan *from;
-    PyObject *first = begin(&call, args, given, 2) ? PyList_GetItem(args[0], 0) : NULL;
-    Plan *p = first && read_plan(&from, first) ? new_plan(from, 0) : NULL;
+    if (!begin(&call, args, given, 2) || !require(length_of(args[0], &PyList_Type) > 0, "there is nothing to chain"))
+        return NULL;
+    Plan *p = read_plan(&from, PyList_GetItem(args[0], 0)) ? new_plan(from, 0) : NULL;
     if (!p) return NULL;
     memset(p->line, 0, p->lines * sizeof(Line));
     for (Py_ssize_t i = 0; i < PyList_Size(args[0]) && read_plan(&from, PyList_GetItem(args[0], i)); i++) {
-        if (!require(from->lines == p->lines, "the plans do not fit together")) break;
+        int fits = from->outer == p->outer && !memcmp(from->shape.size, p->shape.size, 8 * p->outer);
+        if (!require(fits, "the plans do not fit together")) break;
         for (int64_t line = 0; line < p->lines; line++)
             p->line[line].limit = MIN(FAR, p->line[line].limit + from->line[line].limit);
     }
@@ -278,9 +292,10 @@ static PyObject *column(PyObject *module, PyObject *const *args, Py_ssize_t give
     PyObject *result = PyByteArray_FromStringAndSize(NULL, 8 * (p->lines + (which == OFFSETS)));
     int64_t *to = result ? (int64_t *)PyByteArray_AsString(result) : NULL, total = 0;
     if (to && which == OFFSETS) *to++ = 0;
-    for (const Line *line = p->line; to && line < p->line + p->lines; line++)
-        *to++ = which == STARTS ? line->start : which == COUNTS ? line->count : which == LIMITS ? line->limit
-                                                                                                : (total += line->count);
+    for (const Line *line = p->line; to && line < p->line + p->lines; line++) {
+        total += line->count;
+        *to++ = which == STARTS ? line->start : which == COUNTS ? line->count : which == LIMITS ? line->limit : total;
+    }
     return result;
 }
 
@@ -322,9 +337,7 @@ static PyObject *extremes(PyObject *module, PyObject *object) {
     Array a;
     Rows rows;
     begin(&call, &object, 1, 1);
-    if (!read_with(&call, &a, object, Py_None, PyBUF_STRIDES | PyBUF_FORMAT) || !as_rows(&rows, &a, a.shape.ndim, 1) ||
-        !require(a.itemsize == 1 || a.itemsize == 2 || a.itemsize == 4 || a.itemsize == 8, "expected integers"))
-        return finish(&call);
+    if (!read_integer_array(&call, &a, object, Py_None) || !as_rows(&rows, &a, a.shape.ndim, 1)) return finish(&call);
     int64_t low = 0;
     uint64_t high = 0;
     for (int64_t i = 0; i < rows.lines; i++) {
