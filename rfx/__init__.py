@@ -1,5 +1,7 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
+from types import FunctionType as _FunctionType
+
 from . import _display, _html, _stored, data, testing
 from ._backends import Backend, register_backend
 from ._core import upward as _upward
@@ -101,8 +103,13 @@ def show_config() -> None:
     print(f"rfx {__version__}\nnative kernels: {_native.status}")
 
 
+def _entry_points() -> list[_FunctionType]:
+    """The public functions, and the methods and properties of Dim, Packing and Tensor."""
+    members = [getattr(member, "fget", member) for cls in (Dim, Packing, Tensor) for member in vars(cls).values()]
+    return [function for function in [*map(globals().get, __all__), *members] if isinstance(function, _FunctionType)]
+
+
 # TensorFlow's AutoGraph rewrites every function that traced code calls, unless it has this mark. Rewriting rfx
 # would take seconds and gain nothing: it never branches on a value.
-for _function in [*map(globals().get, __all__), *[m for cls in (Dim, Packing, Tensor) for m in vars(cls).values()]]:
-    if type(_function) is type(gather):
-        vars(_function)["autograph_info__"] = None
+for _function in _entry_points():
+    vars(_function)["autograph_info__"] = None

@@ -18,7 +18,16 @@ from . import _hooks
 
 _MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
 _ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
+_WIDER = {tf.float32: tf.float64, tf.complex64: tf.complex128}
+_SHORT_SUM = 2048  # values
 _RAGGED = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+def _widely(add_up: Callable[[Raw], Raw], raw: Raw, count: int | None) -> Raw:
+    """TensorFlow adds one value after the other, so a long sum in 32 bits would lose most of its digits."""
+    if raw.dtype not in _WIDER or (count is not None and count <= _SHORT_SUM):
+        return add_up(raw)
+    return tf.cast(add_up(tf.cast(raw, _WIDER[raw.dtype])), raw.dtype)
 
 
 def _floordiv(a: Raw, b: Raw) -> Raw:
@@ -201,7 +210,7 @@ class TensorFlowBackend(Backend):
             raw, before, after = self._around(raw, axis)
             return self.reshape(self.reduce(op, raw, 1, identity), [*before, *after])
         if op == "sum":
-            return tf.reduce_sum(raw, axis)
+            return self._sum(raw, axis)
         if op != "argmax":
             result = (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
             return result if raw.shape[axis] else self.where(tf.shape(raw, tf.int64)[axis] > 0, result, identity)
@@ -214,7 +223,18 @@ class TensorFlowBackend(Backend):
         return tf.where(tf.reduce_any(nan, axis), tf.argmax(nan, axis), tf.argmax(raw, axis))
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
-        return tf.cumsum(raw, axis)
+        return _widely(lambda raw: tf.cumsum(raw, axis), raw, raw.shape[axis])
+
+    def _sum(self, raw: Raw, axis: int) -> Raw:
+        if raw.dtype not in _WIDER or self.fixed_shapes(raw):  # XLA adds in a tree
+            return tf.reduce_sum(raw, axis)
+
+        def total(count: int | None) -> Raw:
+            return _widely(lambda raw: tf.reduce_sum(raw, axis), raw, count)
+
+        if raw.shape[axis] is not None or _hooks.vectorizing():
+            return total(raw.shape[axis])
+        return tf.cond(tf.shape(raw)[axis] <= _SHORT_SUM, lambda: total(0), lambda: total(None))
 
     def argsort(self, raw: Raw) -> Raw:
         return tf.cast(tf.argsort(raw, stable=True), tf.int64)
@@ -281,7 +301,7 @@ class TensorFlowBackend(Backend):
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         size = tf.convert_to_tensor(size, tf.int64)
         if op == "sum":
-            return tf.math.unsorted_segment_sum(rows, index, size)
+            return _widely(lambda rows: tf.math.unsorted_segment_sum(rows, index, size), rows, rows.shape[0])
         # The segment ops start from the largest finite value, and may drop NaN; so count the values that they miss.
         result = (tf.math.unsorted_segment_max if op == "max" else tf.math.unsorted_segment_min)(rows, index, size)
 
@@ -334,13 +354,7 @@ class TensorFlowBackend(Backend):
         return tf.stop_gradient(raw)
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        if tf.executing_eagerly():
-            return self._nonlinear([raw], forward, lambda gradient, wanted: [adjoint(gradient)], "nothing")
-
-        def with_gradient(raw: Raw) -> tuple[Raw, Callable[[Raw], Raw]]:
-            return forward(raw), lambda gradient: adjoint(tf.convert_to_tensor(gradient))
-
-        return tf.custom_gradient(with_gradient)(tf.convert_to_tensor(raw))
+        return self._nonlinear([raw], forward, lambda gradient, wanted: [adjoint(gradient)], "nothing")
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
         memory = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
@@ -369,8 +383,11 @@ class TensorFlowBackend(Backend):
     def _copy(self, raw: Raw) -> Raw:
         return raw  # no tensor can be overwritten
 
+    def _takes_adjoints(self, sums: bool = False) -> bool:
+        return tf.executing_eagerly() or (sums and not _hooks.under_xla() and not _hooks.vectorizing())
+
     def _gate(self, condition: Raw, raw: Raw) -> Raw:
-        if self.fixed_shapes(raw) or _hooks.vectorizing():
+        if not self._takes_adjoints(True):
             return self.where(condition, raw, None)
         return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward
 
@@ -380,13 +397,19 @@ class TensorFlowBackend(Backend):
     def _nonlinear(
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
     ) -> Raw:
-        """What ``tf.custom_gradient`` does in eager mode, without its search for variables."""
-        raws = [self.convert(raw, None) for raw in raws]
-        with _hooks.stop_recording():
+        raws, wanted = [self.convert(raw, None) for raw in raws], [True] * len(raws)
+
+        def with_gradient(*raws: Raw) -> tuple[Raw, Callable[[Raw], Sequence[Raw]]]:
             result = forward(*raws)
             result = tf.identity(result) if any(result is raw for raw in raws) else result
-        saved, wanted = raws if saves == "operands" else [result] if saves == "result" else [], [True] * len(raws)
-        _hooks.record_operation("rfx", [result], raws, lambda g: adjoint(tf.convert_to_tensor(g), wanted, *saved))
+            saved = raws if saves == "operands" else [result] if saves == "result" else []
+            return result, lambda gradient: adjoint(tf.convert_to_tensor(gradient), wanted, *saved)
+
+        if not tf.executing_eagerly():
+            return tf.custom_gradient(with_gradient)(*raws)
+        with _hooks.stop_recording():  # as tf.custom_gradient does, but without its slow search for variables
+            result, backward = with_gradient(*raws)
+        _hooks.record_operation("rfx", [result], raws, backward)
         return result
 
 

@@ -337,7 +337,7 @@ class TorchBackend(Backend):
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return torch.cat(list(raws), axis)
 
-    def _takes_adjoints(self) -> bool:
+    def _takes_adjoints(self, sums: bool = False) -> bool:
         # A mode that only watches, as one that counts does, must not change what a checkpoint saves.
         return not (is_dynamo_compiling() or transformed() or forward_mode() or _hooks.recording_graph())
 

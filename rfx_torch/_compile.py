@@ -25,12 +25,9 @@ _OP = "rfx_torch.compile"
 _CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
 
-# These may read an extent from values, which breaks the graph of a plain torch.compile.
-for _op in "from_list gather concat masked_scatter masked_select pack_padded pad_packed slice".split():
-    _hooks.run_whole_after_a_break(getattr(rfx, _op))
-for _member in [rfx.Dim.__init__, *[getattr(member, "fget", member) for member in vars(rfx.Packing).values()]]:
-    if isinstance(_member, types.FunctionType):
-        _hooks.run_whole_after_a_break(_member)
+# An op that reads an extent from values breaks the graph of a plain torch.compile.
+for _function in rfx._entry_points():
+    _hooks.run_whole_after_a_break(_function)
 
 
 def compile(fn: Any = None, /, **options: Any) -> Any:

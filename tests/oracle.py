@@ -201,7 +201,7 @@ class _Call:
         self.names = [names(x.axes) for x in refs]
 
     def function(self, poisoned=False):
-        """If ``poisoned``, further results follow, through which the padding of each float result gets NaN as gradient."""
+        """If ``poisoned``, more results follow, by which the padding of each float result gets NaN as gradient."""
 
         def call(*raws):
             dims, sizes = {}, list(raws[len(self.names) :])

@@ -230,8 +230,11 @@ class Backend(ABC):
         """An engine with kernels for the device of ``like`` that can read these arrays, or None."""
         return None
 
-    def _takes_adjoints(self) -> bool:
-        """Whether ``linear`` may be called now. If not, the framework differentiates the ops that it is shown."""
+    def _takes_adjoints(self, sums: bool = False) -> bool:
+        """Whether ``linear`` is to be called now. If not, the framework differentiates the ops that it is shown.
+
+        ``sums`` says that the gradient adds up many values, which the framework's own might do imprecisely.
+        """
         return not self.tracing()
 
     def _nonlinear(

@@ -85,7 +85,8 @@ def pad_over(engine: Engine, lines: Lines, raw: Raw, axes: Axes, backup: Raw, ba
     def forward(raw: Raw, backup: Raw) -> Raw:
         return engine.pad(lines, raw, axes, None, False, backup, backup_axes)
 
-    result = backend._nonlinear([raw, backup], forward, adjoint, "nothing") if _takes(engine, axes) else None
+    takes = (axes is None or -1 not in axes) and backend._takes_adjoints(backup_axes is not None and -1 in backup_axes)
+    result = backend._nonlinear([raw, backup], forward, adjoint, "nothing") if takes else None
     return engine.portable.pad(lines, raw, axes, None, False, backup, backup_axes) if result is None else result
 
 
@@ -104,6 +105,18 @@ def _summed(backend: Backend, raw: Raw, axes: Sequence[int]) -> Raw:
     for axis in reversed(axes):
         raw = backend.reduce("sum", raw, axis, 0)
     return backend.cast(raw, dtype)
+
+
+def expand(backend: Backend, raw: Raw, shape: Sequence[Size], lacking: Sequence[int]) -> Raw:
+    """Broadcast an array along the axes that it is ``lacking``."""
+    if len(lacking) == 0 or not backend.records_gradient(raw) or not backend._takes_adjoints(True):
+        return backend.broadcast_to(raw, shape)
+    own = backend.shape(raw)
+    return backend.linear(
+        raw,
+        lambda raw: backend.broadcast_to(raw, shape),
+        lambda gradient: _unbroadcast(backend, gradient, lacking, own),
+    )
 
 
 def keep(engine: Engine, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
@@ -257,12 +270,14 @@ def clip(engine: Engine, lines: Lines, raw: Raw, low: float, high: float) -> Raw
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> Raw:
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
-    if not backend._takes_adjoints():
+    if not backend._takes_adjoints(
+        any([len(axes) > 0 and type(raw) is not float for raw, axes in zip((a, b), lacking)])
+    ):
         if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
             return engine.gate(lines, backend.elementwise(op, a, b))
         if op == "mul" and not lacking[0] and not lacking[1]:
             return backend.elementwise(op, engine.gate(lines, a), engine.gate(lines, b))
-        return engine.combine(op, lines, a, b)
+        return engine.portable.combine(op, lines, a, b)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]
     shapes = [backend.shape(raw) if axes and type(raw) is not float else None for raw, axes in zip((a, b), lacking)]
@@ -290,17 +305,22 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
         return results
 
     saves: Saved = "operands" if (op == "mul" and len(raws) == 2) or (op == "truediv" and second is None) else "nothing"
-    result = backend._nonlinear(raws, lambda *raws: engine.combine(op, lines, *operands(raws)), adjoint, saves)
+
+    def forward(*raws: Raw) -> Raw:
+        return backend.elementwise(op, *operands(raws)) if lean else engine.combine(op, lines, *operands(raws))
+
+    lean = backend.tracing()  # in a graph, zeros in the padding would take a pass of their own
+    result = backend._nonlinear(raws, forward, adjoint, saves)
     return engine.portable.combine(op, lines, a, b) if result is None else result
 
 
 def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, lacking: tuple[int, ...]) -> Raw:
     backend = engine.backend
     records = backend.records_gradient(gradient) or (type(other) is not float and backend.records_gradient(other))
-    if records and backend._takes_adjoints():
+    if records and not backend.tracing():
         return combine(engine, op, lines, gradient, other, [(), lacking])
     return engine.combine(op, lines, gradient, other)
 
 
-def _unbroadcast(backend: Backend, gradient: Raw, axes: tuple[int, ...], shape: Sequence[Size] | None) -> Raw:
+def _unbroadcast(backend: Backend, gradient: Raw, axes: Sequence[int], shape: Sequence[Size] | None) -> Raw:
     return gradient if shape is None else backend.reshape(_summed(backend, gradient, axes), shape)

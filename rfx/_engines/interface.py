@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
-from .._backends.dtypes import BITS, FLOAT_MAX, INT_RANGE, to_index
+from .._backends.dtypes import INT_RANGE, accumulator, to_index
 from .grouping import Grouping, Indexed, Padded
 from .lines import Axes, Bound, Lines, Picks, arranged, product, restored, take_vector
 
@@ -226,10 +226,9 @@ class Engine:
 
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
-        backend, source, target, dtype = self.backend, picks.source, picks.target, self.backend.dtype(raw)
-        if dtype in FLOAT_MAX and BITS[dtype] == 16 and backend.tracing() and backend.records_gradient(raw):
-            return backend.cast(self.take(picks, backend.cast(raw, "float32"), axes), dtype)  # the gradient is a sum
-        return self._taken(target, raw, axes, source.shape, target.shape, picks.flat(), True, None)
+        return self._taken(
+            picks.target, raw, axes, picks.source.shape, picks.target.shape, picks.flat(), True, None, True
+        )
 
     # Computing
 
@@ -331,6 +330,7 @@ class Engine:
         index: Raw,
         holes: bool,
         fill: Number | None,
+        repeats: bool = False,
     ) -> Raw:
         """``[over..., row...] -> [into..., row...]``: by an index of the plan's into the flat ``over``.
 
@@ -348,7 +348,24 @@ class Engine:
             index = take_vector(planner, numbers, index, holes, -1)
         holes = holes and (planner is not NUMPY or bool((index < 0).any()))
         rows = backend.reshape(arranged(backend, raw, own + rest), [product(sizes), product(row)])
-        return backend.reshape(backend.take_rows(rows, self.bring(index), holes, fill), [*into, *row])
+        index = self.bring(index)
+        if (repeats or -1 in given) and backend.records_gradient(rows):
+            return backend.reshape(self._taken_often(rows, index, holes, fill), [*into, *row])
+        return backend.reshape(backend.take_rows(rows, index, holes, fill), [*into, *row])
+
+    def _taken_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        """``take_rows``, where a row's gradient is a sum. A framework's own would add it up in the rows' dtype."""
+        backend, dtype = self.backend, self.backend.dtype(rows)
+        if not backend._takes_adjoints(True):
+            return backend.cast(
+                backend.take_rows(backend.cast(rows, accumulator("rfx", dtype)), index, holes, fill), dtype
+            )
+        (size, columns), count = backend.shape(rows), backend.shape(index)
+        return backend.linear(
+            rows,
+            lambda rows: backend.take_rows(rows, index, holes, fill),
+            lambda gradient: Indexed(backend, self.like, index, count, [size], [columns]).reduce("sum", gradient),
+        )
 
     def _along_lines(
         self,

@@ -26,7 +26,7 @@ from .._engines.interface import Engine
 from .._engines.lines import Axes
 from .create import convert_to_tensor
 from .elementwise import Joint, compute, joint_of
-from .operands import Operand, aligned, as_operand
+from .operands import Operand, aligned, as_operand, expanded
 
 _OP = "clip_by_value"
 
@@ -83,11 +83,12 @@ def _clip_by_choosing(x: Tensor, low: Any, high: Any, allow_broadcast_all_source
     site, dims, axes, *_ = _joint_recipe(x, low, high, allow_broadcast_all_sources)
     engine, dtype = engine_at(site), x._dtype
     check_volume(_OP, engine, dims, dtype)
-    backend, raw = engine.backend, aligned(engine, x, axes[0], dtype)
+    backend, raw = engine.backend, expanded(engine, aligned(engine, x, axes[0], dtype), x, dims)
     for bound, own, beyond in ((low, axes[1], "lt"), (high, axes[2], "gt")):
         if bound is not None:
             is_tensor = isinstance(bound, Tensor)
             limit = _saturated(engine, bound, own, dtype) if is_tensor else backend.full((), bound, dtype, engine.like)
+            limit = expanded(engine, limit, bound, dims)
             raw = backend.where(compute(backend, beyond, dtype, raw, limit), limit, raw)
     return fenced(_OP, x._like(raw, dims, backend))
 

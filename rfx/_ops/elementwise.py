@@ -45,7 +45,7 @@ from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import Axes
-from .operands import Operand, aligned, as_operand, broadcast_axes, joint_dims, joint_dtype, tensors_of
+from .operands import Operand, aligned, as_operand, broadcast_axes, expanded, joint_dims, joint_dtype, tensors_of
 
 _ORDERINGS = ("lt", "le", "gt", "ge")
 _COMPARISONS = (*_ORDERINGS, "eq", "ne")
@@ -132,7 +132,8 @@ def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources:
     result = "bool" if op in _COMPARISONS else dtype
     plain = dtype not in WORKING and dtype != "bool" and len(tensors_of([a, b])) > 0
     plain = plain and not (op in _PARTIAL and dtype in INT_RANGE)
-    frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and has_padding(dims) else None
+    spread = any([len(x._dims) < len(dims) for x in tensors_of([a, b])])
+    frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and (spread or has_padding(dims)) else None
     held = [x._dims if isinstance(x, Tensor) else () for x in (a, b)]
     lacking = tuple([tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in held])
     return _Binary(*joint_of(op, [a, b], result, allow_broadcast_all_sources), dtype, result, plain, frame, lacking)
@@ -183,6 +184,7 @@ def _guarded(
         valid = engine.valid(plan(op, engine, _padding_recipe(dims)), len(dims))
     for i, x in enumerate(operands):
         if isinstance(x, Tensor):
+            raws[i] = expanded(engine, raws[i], x, dims)
             raws[i] = raws[i] if valid is None else backend.where(valid, raws[i], fit(op, 1, dtype))
         elif not tensors_of(operands) or dtype in WORKING or dtype == "bool" or (gradient and op in _EXTREMA):
             raws[i] = at.full((), raws[i], dtype)
@@ -283,6 +285,8 @@ def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_so
     backend, gradient = engine.backend, records_gradient((a, b))
     first = aligned(engine, a, axes[0], dtype) if isinstance(a, Tensor) else fit(op, a, dtype)
     second = aligned(engine, b, axes[1], dtype) if isinstance(b, Tensor) else fit(op, b, dtype)
+    if gradient:
+        first, second = expanded(engine, first, a, dims), expanded(engine, second, b, dims)
     if not tensors_of([a, b]):
         first = backend.full((), first, dtype, engine.like)
     if isinstance(given, Tensor):

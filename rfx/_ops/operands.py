@@ -8,8 +8,9 @@ from typing import Any
 from .._backends import NUMPY, Number, Raw, backend_named, backend_of, host_backend, under_dynamo, unwrap
 from .._backends.dtypes import as_number, promote, promote_number
 from .._core.dim import Dim
-from .._core.structure import axes_of, check_dims, describe, union
+from .._core.structure import axes_of, check_dims, describe, extents, union
 from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import Axes, arranged
 
@@ -69,6 +70,13 @@ def broadcast_axes(x: Any, dims: tuple[Dim, ...]) -> Axes:
     if not isinstance(x, Tensor) or x._dims == dims[len(dims) - len(x._dims) :]:
         return None
     return axes_of(x._dims, dims)
+
+
+def expanded(engine: Engine, raw: Raw, x: Any, dims: tuple[Dim, ...]) -> Raw:
+    """An aligned operand, broadcast in advance if it has a gradient, so that this is summed precisely."""
+    if not isinstance(x, Tensor) or len(x._dims) == len(dims) or not engine.backend.records_gradient(raw):
+        return raw
+    return gradients.expand(engine.backend, raw, extents(dims), [i for i, dim in enumerate(dims) if dim not in x._dims])
 
 
 def aligned(engine: Engine, x: Tensor, axes: Axes, dtype: str, kept: bool = False) -> Raw:

@@ -295,7 +295,7 @@ class Selection:
         own = [dim for dim in carried if depends_on(dim, self.dims)]
         if lacking and own and not under_dynamo():
             warnings.warn(
-                f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so every row gets a whole sequence "
+                f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so each row gets a whole sequence "
                 f"along {describe(own)}. If these are one axis, share its Dim by collate's time_dims= or replace_dim.",
                 stacklevel=4 if op == "Packing.pack" else 5,
             )

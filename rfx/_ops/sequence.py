@@ -294,7 +294,8 @@ def concat(*sources: tuple[Operand, Dim | None]) -> tuple[Tensor, Dim]:
         else:
             raw = backend.full((), fit(op, part, dtype), dtype, engine.like)
         if wanted is not None:
-            raw, axes = backend.broadcast_to(arranged(backend, raw, axes), extents(wanted)), None
+            lacking = [i for i, axis in enumerate(axes or ()) if axis < 0]
+            raw, axes = gradients.expand(backend, arranged(backend, raw, axes), extents(wanted), lacking), None
         joined.append((plan(op, engine, frame), raw, axes))
         width = width + joined[-1][0].width
     try:

@@ -60,9 +60,9 @@ def paused_in(work):
 def test_another_thread_changes_no_result_and_no_error(work):
     large = 2**63 + 1
     with paused_in(work):
-        batch = rfx.data.collate([{"x": [large, 1]}, {"x": [2]}])
-        for x in (rfx.from_list([[large, 1], [2]]), batch["x"]):
-            assert type(x.raw_tensor) is np.ndarray and x.to_list() == [[large, 1], [2]]
+        batch = rfx.data.collate([{"x": [large, 1]}, {"x": [large]}])
+        for x in (rfx.from_list([[large, 1], [large]]), batch["x"]):
+            assert type(x.raw_tensor) is np.ndarray and x.to_list() == [[large, 1], [large]]
         assert type(rfx.Dim(3).get_size_tensor().raw_tensor) is np.ndarray
         for mode in (modes.NUMPY, modes.TORCH):
             for name in ("pack_and_pad", "reductions", "arithmetic"):

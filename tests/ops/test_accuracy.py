@@ -49,7 +49,7 @@ def test_sums_means_and_running_sums(mode, dtype, columns):
 
 @each_dtype
 @pytest.mark.parametrize("mode", modes.params(mode for mode in _MODES if mode.differentiable))
-@pytest.mark.parametrize("spread", ["gather", "add", "multiply", "pack", "backup", "concat"])
+@pytest.mark.parametrize("spread", ["gather", "add", "multiply", "pack", "backup", "concat", "where"])
 def test_the_gradient_of_a_row_that_is_used_a_million_times(mode, dtype, spread):
     def run(row, ones, lengths):
         x = rfx.from_padded(ones, lengths)
@@ -64,6 +64,8 @@ def test_the_gradient_of_a_row_that_is_used_a_million_times(mode, dtype, spread)
             nothing = rfx.range_over_dim(time) < 0
             picked, picks = rfx.masked_select(x, mask=nothing, dims=[time])
             y = rfx.masked_scatter(picked, row, mask=nothing, dims=[time], in_dim=picks)
+        elif spread == "where":
+            y = rfx.where(x > 0, row, x)
         elif spread == "concat":
             y = rfx.concat((x, feature), (row, feature))[0]
         else:

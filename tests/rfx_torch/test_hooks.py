@@ -87,3 +87,15 @@ def test_the_compilers_errors_and_settings_exist():
         assert torch._dynamo.config.capture_scalar_outputs and torch._dynamo.config.capture_dynamic_output_shape_ops
         assert torch._functorch.config.force_non_lazy_backward_lowering
     assert _hooks.mode_options("reduce-overhead", None) == {"triton.cudagraphs": True}
+
+
+def test_a_marked_function_is_traced_but_runs_whole_after_a_break():
+    def inner(raw):
+        raw = raw + 1
+        torch._dynamo.graph_break()
+        return raw + 2
+
+    graphs = []
+    _hooks.run_whole_after_a_break(inner)
+    compiled = torch.compile(lambda raw: inner(raw * 2) * 3, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert compiled(torch.ones(1)).tolist() == [15] and len(graphs) == 2
