@@ -13,6 +13,7 @@ from ._ops import elementwise as _elementwise
 from ._ops.apply import apply
 from ._ops.attention_mask import from_attention_mask
 from ._ops.clip import clip_by_value
+from ._ops.concat import concat
 from ._ops.create import convert_to_tensor, from_list, from_padded
 from ._ops.elementwise import cast, combine, logical_not, maximum, minimum, where
 from ._ops.gather import gather
@@ -33,7 +34,7 @@ from ._ops.reduce import (
     softmax,
 )
 from ._ops.scatter import scatter
-from ._ops.sequence import concat, last, reverse_sequence, shift_left, shift_right, slice
+from ._ops.sequence import last, reverse_sequence, shift_left, shift_right, slice
 from ._ops.shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
 
 __version__ = "0.1.0"

@@ -60,7 +60,7 @@ class Dim:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
         if isinstance(size, tensor.Tensor):
-            size, extent = placement.checked_sizes("Dim", size, name, capacity)
+            size, extent = sizes.checked_sizes("Dim", size, name, capacity)
             _set_sizes(self, name, size, extent, capacity is not None)
             return
         extent, backend = as_size("Dim", f"the size of {name!r}", size)
@@ -182,7 +182,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
 
 def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Dim:
     """``Dim(size, ...)``, with errors that name ``op``."""
-    return trusted_dim(name, *placement.checked_sizes(op, size, name, capacity), capacity is not None)
+    return trusted_dim(name, *sizes.checked_sizes(op, size, name, capacity), capacity is not None)
 
 
 def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
@@ -205,4 +205,5 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
     return value, NUMPY
 
 
-from . import placement, structure, tensor  # noqa: E402  (a Dim's sizes are a Tensor, which has Dims)
+# A Dim's sizes are a Tensor, which has Dims. These come last, and in this order, since each builds on those before it.
+from . import structure, tensor, sizes  # noqa: E402, I001

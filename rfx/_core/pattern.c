@@ -113,7 +113,8 @@ static PyObject *hash_of(Pattern *p, PyObject *function, PyObject *arguments) {
     uint64_t hash = 0;
     for (int i = 0; i < p->length; i++) { /* all but strings are equal only to themselves */
         PyObject *item = p->key[i];
-        hash = (hash + (PyUnicode_CheckExact(item) ? (uint64_t)PyObject_Hash(item) : (uintptr_t)item)) * 0x9e3779b97f4a7c15;
+        hash += PyUnicode_CheckExact(item) ? (uint64_t)PyObject_Hash(item) : (uintptr_t)item;
+        hash *= 0x9e3779b97f4a7c15;
         hash ^= hash >> 29;
     }
     PyObject *result = PyLong_FromLongLong(hash >> 4);
@@ -144,7 +145,8 @@ static PyObject *instantiate(const Pattern *p, PyObject *template) {
     PyObject *cls = PyList_GetItem(template, 0);
     Py_ssize_t count = Py_SIZE(template) - 1;
     if (!cls) return NULL;
-    PyObject *items = cls == (PyObject *)&PyTuple_Type ? PyTuple_New(count) : PyType_GenericAlloc((PyTypeObject *)cls, count);
+    PyTypeObject *type = (PyTypeObject *)cls;
+    PyObject *items = type == &PyTuple_Type ? PyTuple_New(count) : PyType_GenericAlloc(type, count);
     for (Py_ssize_t i = 0; items && i < count; i++) {
         PyObject *item = instantiate(p, PyList_GetItem(template, i + 1));
         if (!item || PyTuple_SetItem(items, i, item) < 0) Py_CLEAR(items);
@@ -179,7 +181,8 @@ static PyObject *describe(PyObject *module, PyObject *const *args, Py_ssize_t gi
 
 static PyObject *learn(PyObject *module, PyObject *args) {
     PyObject *dim, *tensor, *backend;
-    if (!PyArg_ParseTuple(args, "O!O!O!", &PyType_Type, &dim, &PyType_Type, &tensor, &PyType_Type, &backend)) return NULL;
+    if (!PyArg_ParseTuple(args, "O!O!O!", &PyType_Type, &dim, &PyType_Type, &tensor, &PyType_Type, &backend))
+        return NULL;
     for (int i = 0; i < SLOTS; i++)
         if (!(slots[i] = PyObject_GetAttrString(i < RAW ? dim : tensor, slot_names[i]))) return NULL;
     for (int i = 0; i < MAX_KEY; i++)

@@ -1,4 +1,4 @@
-"""Where an op runs, and how Dims become an engine's plans and aligned arrays."""
+"""Where an op runs, and arrays that are aligned by Dim there."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends import NUMPY, Backend, Number, Raw, Size, host_backend
-from .._backends.dtypes import BYTES, INT_RANGE, to_index
-from .._engines import gradients
+from .._backends import NUMPY, Backend, Number, Raw, host_backend
+from .._backends.dtypes import BYTES, to_index
 from .._engines.choice import choose
 from .._engines.interface import Engine
-from .._engines.lines import Axes, Bound, Lines, Refused, Unfixed, arranged, largest_of
-from .dim import MAX_EXTENT, Dim, as_size
-from .recipes import recipe
-from .structure import MAX_RANK, axes_of, check_not_captured, describe, extents, has_padding, outer_first, volume
+from .._engines.lines import arranged
+from .dim import Dim
+from .structure import MAX_RANK, axes_of, check_not_captured, describe, extents
 from .tensor import Tensor, make
 
 MAX_BYTES = 2**38
@@ -74,134 +72,6 @@ def check_volume(op: str, engine: Engine, dims: Sequence[Dim], dtype: str) -> No
 def check_own_volume(op: str, x: Tensor, dtype: str) -> None:
     """The same for a result over the Dims of an operand, which may be a view that takes no memory."""
     check_volume(op, Engine(x._backend, None), x._dims, dtype)
-
-
-# Plans
-
-
-class Frame(NamedTuple):
-    """Dims as the axes of a plan: ``kept`` groups, then lines, then the width, unless the frame is ``unit``."""
-
-    dims: tuple[Dim, ...]
-    kept: int
-    unit: bool
-    bounds: tuple[Bound, ...]
-
-
-def frame_of(groups: Sequence[Dim], inner: Sequence[Dim], among: Sequence[Dim] | None = None) -> Frame:
-    """The Dims must include all that their sizes depend on. With ``among``, only the padding of those counts."""
-    dims = (*groups, *inner)
-    bounds = [
-        (axis, dim._size._raw, axes_of(dim._deps, dims))
-        for axis, dim in enumerate(dims)
-        if dim._padded and dim._size is not None and (among is None or dim in among)
-    ]
-    return Frame(dims, len(groups), len(inner) == 0, tuple(bounds))
-
-
-def padding_of(dims: Sequence[Dim], among: Sequence[Dim] | None = None) -> Frame:
-    """The frame of an array's first axes: as few as tell its padding, but one if there is any."""
-    needed = outer_first([dim for dim in (dims if among is None else among) if dim._padded])
-    return frame_of((), dims[: max([dims.index(dim) + 1 for dim in needed] + [1])], needed)
-
-
-def plan(
-    op: str, engine: Engine, frame: Frame, mask: Raw = None, mask_axes: Axes = None, longest_first: bool = False
-) -> Lines:
-    dims, kept, unit, bounds = frame
-    shape = []
-    for dim in dims:  # a loop costs less than a comprehension
-        shape.append(dim._extent)
-    try:
-        return engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
-    except Refused:
-        raise ValueError(f"{op}: the lengths of {describe(dims)} changed in place. Make a new Dim for them.") from None
-
-
-@recipe
-def _padding(op: str, x: Tensor, among: Sequence[Dim] | None) -> tuple[Site, Frame]:
-    return site_of(op, [x]), padding_of(x._dims, among)
-
-
-def masked(op: str, x: Tensor, fill: Number | None, among: Sequence[Dim] | None = None) -> Tensor:
-    """The Tensor with ``fill`` in its padding (along ``among``), and so with no gradient there."""
-    site, frame = _padding(op, x, among)
-    if not frame.bounds:
-        return x
-    engine = engine_at(site)
-    check_volume(op, engine, x._dims, x._dtype)
-    raw = gradients.keep(engine, plan(op, engine, frame), engine.bring(x._raw), fill)
-    return make(raw, x._dims, engine.backend, x._dtype, x._name, x._sparse, x._feature)
-
-
-def fenced(op: str, x: Tensor) -> Tensor:
-    """The Tensor, but a gradient that arrives in its padding goes no further."""
-    if not x._backend.records_gradient(x._raw) or not has_padding(x._dims):
-        return x
-    site, frame = _padding(op, x, None)
-    engine = engine_at(site)
-    return x._like(gradients.fence(engine, plan(op, engine, frame), engine.bring(x._raw)), x._dims)
-
-
-# The sizes of new Dims
-
-
-def checked_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> tuple[Tensor, Size]:
-    """Check the sizes of a new Dim. Returns them and its extent. Only a missing capacity waits for a device."""
-    if capacity is not None:
-        capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
-        if size._backend is NUMPY and symbolic is not NUMPY:
-            size = size._like(symbolic.convert(size._raw, None), size._dims, symbolic)
-    return size, extent_for(op, masked(op, size, None) if has_padding(size._dims) else size, name, capacity)
-
-
-def extent_for(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
-    """Check sizes that have no padding, and return the extent of their Dim."""
-    if size._dtype not in INT_RANGE:
-        raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
-    extremes = choose(size._backend, [size._raw]).extremes(size._raw)
-    if extremes is None:
-        return _unread_extent(op, size, name, capacity)
-    low, high = extremes
-    if low < 0:
-        raise ValueError(f"{op}: {name!r} has the negative size {low}. Sizes are 0 or more.")
-    if capacity is None:
-        return high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
-    check_room(op, name, high, capacity)
-    return capacity
-
-
-def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
-    if size > capacity:
-        raise ValueError(
-            f"{op}: {name!r} has the size {size}, but there is room for only {capacity}. "
-            "Check the lengths, or make the array or the capacity larger."
-        )
-
-
-def _unread_extent(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
-    at = place(op, [size])
-    backend = at.backend
-    values = backend.reshape(at.index(size), [volume(size._dims)])
-    limit = MAX_EXTENT if capacity is None else capacity
-    backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
-    if capacity is not None:
-        return capacity
-    try:
-        return largest_of(backend, values)
-    except Unfixed as error:
-        raise needs_capacity(op, name, error.mode) from None
-
-
-def needs_capacity(op: str, name: str | None, mode: str) -> ValueError:
-    """The extent of a new Dim without a capacity was to be computed from values, in a mode that forbids it."""
-    return ValueError(
-        f"{op}: {mode} lets no shape depend on values, so the Dim {name!r} needs a capacity. "
-        "Pass capacity=, here or for the Dims that it is made from."
-    )
-
-
-# Arrays by Dim
 
 
 class Place:

@@ -127,7 +127,7 @@ class Tensor:
 
     def copy_masked(self, value: Number) -> Tensor:
         """The same Tensor with ``value`` in all of its padding."""
-        return placement.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
+        return frames.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
 
     def to_list(self) -> Any:
         """The valid values as nested lists. They nest as ``dims`` do, but a Dim follows those that it depends on."""
@@ -292,4 +292,4 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[Dim, ...]) -> Raw:
     return raw
 
 
-from . import placement  # noqa: E402  (it builds on Tensor, whose methods call it)
+from . import frames, placement  # noqa: E402  (they build on Tensor, whose methods call them)

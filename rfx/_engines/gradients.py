@@ -224,7 +224,7 @@ def reduce(engine: Engine, mode: str, lines: Lines, packed: bool, raw: Raw, axes
     backend = engine.backend
     if not backend.records_gradient(raw):
         return engine.reduce(mode, lines, packed, raw, axes)
-    extent = backend.shape(raw)[lines.kept if axes is None else axes[lines.kept]] if packed else 0
+    extent = backend.shape(raw)[lines.kept] if packed else 0
 
     def forward(raw: Raw) -> Raw:
         return engine.reduce(mode, lines, packed, raw, axes)

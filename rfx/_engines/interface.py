@@ -9,7 +9,7 @@ import numpy as np
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, accumulator, to_index
 from .grouping import Grouping, Indexed, Padded
-from .lines import Axes, Bound, Lines, Picks, arranged, product, restored, take_vector
+from .lines import Axes, Bound, Lines, Picks, arranged, product, take_vector
 
 FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy counts its rows from the end of each line
 Part = tuple[Lines, Raw, Axes]
@@ -239,8 +239,10 @@ class Engine:
         return Indexed(self.backend, self.like, picks.flat(), over, picks.source.shape, row).reduce(mode, raw)
 
     def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
-        """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``."""
-        raw = arranged(self.backend, raw, axes) if packed else raw
+        """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``.
+
+        Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order.
+        """
         return self._grouping(lines, packed, self.backend.shape(raw), axes).reduce(mode, raw)
 
     def reduce_gradient(
@@ -250,23 +252,17 @@ class Engine:
         backend = self.backend
         row = backend.shape(gradient)[len(lines.outer) if packed else lines.kept :]
         shape = [*lines.shape[: lines.kept], extent, *row] if packed else [*lines.shape, *row]
-        if not packed and axes is not None:
+        if axes is not None:
             shape = [shape[axes.index(axis)] for axis in range(len(axes))]
-        raw = arranged(backend, raw, axes) if packed and raw is not None else raw
         result = self._grouping(lines, packed, shape, axes).reduce_gradient(mode, raw, gradient)
-        return restored(backend, backend.broadcast_to(result, shape), axes if packed else None)
+        return backend.broadcast_to(result, shape)
 
     def softmax(self, log: bool, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
         """Over each sequence, as ``reduce`` has them."""
-        backend, own = self.backend, axes if packed else None
-        raw = arranged(backend, raw, own)
-        return restored(backend, self._grouping(lines, packed, backend.shape(raw), axes).softmax(raw, log), own)
+        return self._grouping(lines, packed, self.backend.shape(raw), axes).softmax(raw, log)
 
     def softmax_gradient(self, log: bool, lines: Lines, packed: bool, result: Raw, axes: Axes, gradient: Raw) -> Raw:
-        backend, own = self.backend, axes if packed else None
-        result, gradient = arranged(backend, result, own), arranged(backend, gradient, own)
-        grouping = self._grouping(lines, packed, backend.shape(result), axes)
-        return restored(backend, grouping.softmax_gradient(result, gradient, log), own)
+        return self._grouping(lines, packed, self.backend.shape(result), axes).softmax_gradient(result, gradient, log)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""

@@ -104,7 +104,7 @@ class Native(Engine):
         super().__init__(backend, None)
         self.kernels = _c if backend._exchanges else _Lending(backend)
 
-    exceeds = staticmethod(operator.gt)  # no size is a symbol here
+    exceeds: Any = staticmethod(operator.gt)  # no size is a symbol here
 
     # The kernels call these two.
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from .._backends import Array, Backend, Raw, Size
 from .._core.dim import Dim, full_dim, sized_dim, trusted_dim
-from .._core.placement import HOST, Place, engine_at, frame_of, nearest, place, plan, site_of
+from .._core.frames import frame_of, plan
+from .._core.placement import HOST, Place, engine_at, nearest, place, site_of
 from .._core.structure import check_closed, check_dims, describe, extents, outer_first, volume, without
 from .._core.tensor import Tensor, check_tensor, make, take_in
 from .._ops.create import feature_dims

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from .._backends import Number, Raw
 from .._backends.dtypes import FLOAT_MAX, INT_RANGE, fill_value
 from .._core.dim import Dim
-from .._core.placement import Frame, Site, check_volume, engine_at, fenced, masked, padding_of, plan, site_of
+from .._core.frames import Frame, fenced, masked, padding_of, plan
+from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_closed, check_dims, check_has, depends_on, describe, has_padding, without
 from .._core.tensor import Tensor, check_tensor, make, take_in

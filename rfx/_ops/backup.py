@@ -8,7 +8,8 @@ from typing import Any
 from .._backends import Backend
 from .._backends.dtypes import promote
 from .._core.dim import Dim, sized_dim
-from .._core.placement import Site, check_volume, masked, place, site_of
+from .._core.frames import masked
+from .._core.placement import Site, check_volume, place, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_dims, depends_on, describe, union, without
 from .._core.tensor import Tensor, make

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from .._backends import Number, Raw, Size
 from .._core.dim import Dim, sized_dim
-from .._core.placement import Place, masked, place, site_of
+from .._core.frames import masked
+from .._core.placement import Place, place, site_of
 from .._core.structure import depends_on, extents, has_padding, volume, without
 from .._core.tensor import Tensor, check_tensor, make
 from .._core.tensor_dict import TensorDict

@@ -7,18 +7,8 @@ from typing import Any
 
 from .._backends import Raw
 from .._backends.dtypes import BITS, FLOAT, FLOAT_MAX, INT, INT_RANGE, KINDS, PLAIN_FLOATS, WORKING
-from .._core.placement import (
-    Frame,
-    Place,
-    Site,
-    check_own_volume,
-    check_volume,
-    engine_at,
-    fenced,
-    padding_of,
-    plan,
-    site_of,
-)
+from .._core.frames import Frame, fenced, padding_of, plan
+from .._core.placement import Place, Site, check_own_volume, check_volume, engine_at, site_of
 from .._core.recipes import recipe
 from .._core.tensor import Tensor, make
 from .._engines import gradients

@@ -11,7 +11,8 @@ from .._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, un
 from .._backends.dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from .._backends.on_numpy import exact_array, numpy_dtype
 from .._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
-from .._core.placement import extent_for, place
+from .._core.placement import place
+from .._core.sizes import extent_for
 from .._core.structure import MAX_RANK, check_dims, describe
 from .._core.tensor import Tensor, make, take_in
 from .elementwise import cast

@@ -26,19 +26,8 @@ from .._backends.dtypes import (
     to_ordered,
 )
 from .._core.dim import Dim
-from .._core.placement import (
-    Frame,
-    Place,
-    Site,
-    check_own_volume,
-    check_volume,
-    engine_at,
-    fenced,
-    masked,
-    padding_of,
-    plan,
-    site_of,
-)
+from .._core.frames import Frame, fenced, masked, padding_of, plan
+from .._core.placement import Place, Site, check_own_volume, check_volume, engine_at, site_of
 from .._core.recipes import recipe
 from .._core.structure import has_padding, union
 from .._core.tensor import Tensor, check_tensor, make

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from .._backends import NUMPY, Raw
 from .._backends.dtypes import INT_RANGE
 from .._core.dim import Dim
-from .._core.placement import Frame, Site, check_volume, engine_at, frame_of, nearest, plan, site_of
+from .._core.frames import Frame, frame_of, plan
+from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_dims, check_has, describe, union, without
 from .._core.tensor import Tensor, make

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._backends import NUMPY, Number, Raw, under_dynamo
-from .._backends.dtypes import reduced_dtype
+from .._backends.dtypes import float_dtype, reduced_dtype
 from .._core.dim import Dim
-from .._core.placement import Place, Site, check_volume, masked, site_of
+from .._core.frames import masked
+from .._core.placement import Place, Site, check_volume, site_of
 from .._core.recipes import recipe
 from .._core.structure import (
     axes_of,
@@ -23,7 +24,7 @@ from .._core.structure import (
 )
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
-from .._engines.lines import Axes
+from .._engines.lines import Axes, arranged, restored
 from .carry import Source, carried_by, entries_of, feature_among, same_kind
 from .pack import pack_padded
 from .selection import Choice, Selection, as_capacity, check_sequences, choice_of, has_sequences
@@ -150,15 +151,27 @@ class Packing:
 
         ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
         """
-        op, selection = "Packing.reduce", self._sequences("reduce")
-        home = selection.planner.backend
-        site, axes, dims, dtype, feature, carried = _reduce_recipe(
-            op, y, mode, selection.groups, selection.dims, selection.dim, home
+        return within("Packing.reduce", self, y, mode)
+
+
+def within(op: str, packing: Packing, y: Tensor, mode: str, normalizes: bool = False) -> Tensor:
+    """A reduction within each sequence of packed rows; or if it ``normalizes``, the softmax or log_softmax."""
+    selection = packing._sequences(op.removeprefix("Packing."))
+    groups, home = selection.groups, selection.planner.backend
+    site, axes, dims, dtype, feature, carried = _within_recipe(
+        op, y, mode, normalizes, groups, selection.dims, selection.dim, home
+    )
+    engine, y = selection.engine_for(site), masked(op, y, None, carried) if carried else y
+    check_volume(op, engine, dims, dtype)
+    backend, raw = engine.backend, arranged(engine.backend, engine.bring(y._raw), axes)
+    if normalizes:
+        raw = restored(
+            backend, gradients.softmax(engine, mode == "log_softmax", selection.lines, True, raw, None), axes
         )
-        y, engine = masked(op, y, None, carried) if carried else y, selection.engine_for(site)
-        check_volume(op, engine, dims, dtype)
-        raw = gradients.reduce(engine, mode, selection.lines, True, engine.bring(y._raw), axes)
-        return make(raw, dims, engine.backend, dtype, None, None, feature)
+    else:
+        raw = gradients.reduce(engine, mode, selection.lines, True, raw, None)
+    result = make(raw, dims, backend, dtype, None, None, feature)
+    return masked(op, result, None, carried) if carried and normalizes else result
 
 
 @recipe
@@ -168,16 +181,18 @@ def _recipe(dims: Any, mask: Any, given: tuple[Dim, ...]) -> tuple[Choice, str, 
 
 
 @recipe
-def _reduce_recipe(
-    op: str, y: Tensor, mode: str, groups: tuple[Dim, ...], dims: tuple[Dim, ...], dim: Dim, home: Any
+def _within_recipe(
+    op: str, y: Tensor, mode: str, normalizes: bool, groups: tuple[Dim, ...], dims: tuple[Dim, ...], dim: Dim, home: Any
 ) -> tuple[Site, Axes, tuple[Dim, ...], str, Dim | None, tuple[Dim, ...]]:
     check_has(op, "y", check_tensor(op, "y", y)._dims, [dim])
     packed = (*groups, dim)
     rest = without(y._dims, packed)
-    result = check_dims(op, groups + dims[:-1] + rest)
-    check_closed(op, result)
-    axes, dtype = axes_of(y._dims, packed + rest), reduced_dtype(op, mode, y._dtype)
-    return site_of(op, [y], (), home), axes, result, dtype, feature_among(y, rest), carried_by(y, packed)
+    result = y._dims if normalizes else check_dims(op, groups + dims[:-1] + rest)
+    check_closed(op, without(y._dims, [dim]) if normalizes else result)
+    dtype = float_dtype(op, y._dtype, False) if normalizes else reduced_dtype(op, mode, y._dtype)
+    site = site_of(op, [y], (), home)
+    site = Site(site.backend, (y._raw,), site.others)
+    return site, axes_of(y._dims, packed + rest), result, dtype, feature_among(y, result), carried_by(y, packed)
 
 
 def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:

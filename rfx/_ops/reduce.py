@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from .._backends.dtypes import BOOL, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
 from .._core.dim import Dim
-from .._core.placement import Frame, Site, check_volume, engine_at, fenced, frame_of, masked, place, plan, site_of
+from .._core.frames import Frame, fenced, frame_of, masked, plan
+from .._core.placement import Site, check_volume, engine_at, place, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, outer_first, volume, without
 from .._core.tensor import Tensor, check_tensor, make
@@ -16,8 +17,9 @@ from .._engines.grouping import ordered
 from .._engines.lines import Axes
 from .carry import feature_among
 from .elementwise import cast
+from .packing import Packing, within
 
-Axis = Dim | Sequence[Dim]
+Axis = Dim | Sequence[Dim] | Packing
 
 
 class _Along(NamedTuple):
@@ -59,6 +61,8 @@ def _recipe(op: str, mode: str, x: Tensor, axis: Any) -> _Along:
 
 
 def _reduce(op: str, mode: str, x: Tensor, axis: Any) -> Tensor:
+    if isinstance(axis, Packing):
+        return within(op, axis, x, mode)
     site, frame, axes, kept, dtype, sparse, feature = _recipe(op, mode, x, axis)
     engine = engine_at(site)
     check_volume(op, engine, kept, dtype)
@@ -142,7 +146,7 @@ def reduce_all(x: Tensor, *, axis: Axis) -> Tensor:
     return _reduce_bool("reduce_all", "min", x, axis)
 
 
-def reduce_argmax(x: Tensor, *, axis: Axis) -> Tensor:
+def reduce_argmax(x: Tensor, *, axis: Dim | Sequence[Dim]) -> Tensor:
     """The first position of the largest valid value, as int64; NaN is largest, and an empty sequence gives 0.
 
     Over one Dim, that Dim is the result's ``sparse_dim``. Over several, positions count row-major through their
@@ -172,7 +176,7 @@ def reduce_argmax(x: Tensor, *, axis: Axis) -> Tensor:
     return make(raw, kept, backend, backend._index, None, axes[0] if len(axes) == 1 else None)
 
 
-def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, *, axis: Dim | Sequence[Dim]) -> tuple[Tensor, Tensor]:
     """The mean and the population variance of the valid values; both 0 for an empty sequence.
 
     The variance is taken around the mean, so a large mean cancels none of its digits.
@@ -205,6 +209,8 @@ def cumsum(x: Tensor, *, spatial_dim: Dim) -> Tensor:
 
 
 def _normalize(op: str, x: Tensor, axis: Axis, log: bool) -> Tensor:
+    if isinstance(axis, Packing):
+        return within(op, axis, x, op, True)
     site, frame, axes, _, dtype, _, _ = _recipe(op, "softmax", x, axis)
     engine = engine_at(site)
     check_volume(op, engine, x._dims, dtype)

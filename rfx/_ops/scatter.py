@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from .._backends.dtypes import reduced_dtype
 from .._core.dim import Dim
-from .._core.placement import Site, check_volume, engine_at, masked, site_of
+from .._core.frames import masked
+from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_closed, check_dims, check_has, union, without
 from .._core.tensor import Tensor, check_tensor, make

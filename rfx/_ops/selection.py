@@ -13,19 +13,10 @@ from typing import Any, NamedTuple
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import fill_value
 from .._core.dim import Dim, as_size, full_dim, sized_dim, trusted_dim
-from .._core.placement import (
-    Frame,
-    Site,
-    check_room,
-    check_volume,
-    engine_at,
-    frame_of,
-    nearest,
-    needs_capacity,
-    plan,
-    site_of,
-)
+from .._core.frames import Frame, frame_of, plan
+from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
+from .._core.sizes import check_room, needs_capacity
 from .._core.structure import (
     axes_of,
     check_dims,

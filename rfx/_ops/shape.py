@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._core.dim import Dim, full_dim, trusted_dim
-from .._core.placement import Place, Site, check_volume, engine_at, fenced, nearest, place, site_of
+from .._core.frames import fenced
+from .._core.placement import Place, Site, check_volume, engine_at, nearest, place, site_of
 from .._core.recipes import recipe
 from .._core.structure import (
     check_closed,

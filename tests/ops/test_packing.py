@@ -148,3 +148,26 @@ def test_a_packing_made_in_inference_mode_serves_a_backward_pass(mode):
             packing.reduce(packing.pack(x)), packing.pad(packing.pack(x))
         (packing.reduce(packing.pack(x)).raw_tensor.sum() + packing.pad(packing.pack(x)).raw_tensor.sum()).backward()
     assert raw.grad.tolist() == [[2, 2, 2], [2, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("op", "capacity"),
+    [("softmax", None), ("softmax", 9), ("log_softmax", 9), ("reduce_mean", None), ("reduce_max", 9)],
+)
+def test_a_packing_as_axis_gives_what_the_padded_op_does(mode, op, capacity):
+    def run(raw, lengths, on_packed_rows):
+        x = rfx.from_padded(raw, lengths)
+        batch, time, feature = x.dims
+        if not on_packed_rows:
+            return [getattr(rfx, op)(x, axis=time).raw_tensor]
+        packing = rfx.Packing([batch, time], capacity=capacity)
+        y = getattr(rfx, op)(packing.pack(x).copy_transpose([feature, packing.dim]), axis=packing)
+        return [(packing.pad(y) if "softmax" in op else y).raw_tensor]
+
+    lengths = np.array([3, 0, 4])
+    inputs = [np.where(np.arange(4)[:, None] < lengths[:, None, None], modes.weights((3, 4, 2)), np.nan), lengths]
+    how = "run_with_gradients" if mode.differentiable else "run"
+    found = getattr(mode, how)(lambda *raws: run(*raws, True), inputs)
+    expected = getattr(modes.TORCH, how)(lambda *raws: run(*raws, False), inputs)
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-12, equal_nan=False)

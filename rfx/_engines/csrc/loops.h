@@ -126,7 +126,7 @@ CLONED static void F(exponentials)(T *restrict y, const T *restrict v, const T *
 
 /* ---- Sums and extrema for each column ----
  *
- * `one` is a constant that says whether a row is a single value. Then a tile is a long run of them, which is folded into
+ * `one` is a constant that says whether a row is a single value. Then a tile is a long run of them, folded into
  * a few lanes, and what belongs to the column is one number. Otherwise each of a tile's values has its own lane.
  */
 
@@ -181,7 +181,8 @@ INLINE void F(maximum)(int one, const Sequence *s, T sign, T *restrict best, T *
             T lanes[LANES];
             int64_t done = 0;
             EACH_LANE(LANES) lanes[i] = *best;
-            for (; done + LANES <= n; done += LANES) EACH_LANE(LANES) lanes[i] = F(larger)(lanes[i], sign * v[done + i]);
+            for (; done + LANES <= n; done += LANES)
+                EACH_LANE(LANES) lanes[i] = F(larger)(lanes[i], sign * v[done + i]);
             EACH_LANE(LANES / 2) lanes[i] = F(larger)(lanes[i], lanes[LANES / 2 + i]);
             EACH_LANE(LANES / 4) lanes[i] = F(larger)(lanes[i], lanes[LANES / 4 + i]);
             *best = F(larger)(F(larger)(lanes[0], lanes[1]), F(larger)(lanes[2], lanes[3]));
@@ -189,7 +190,8 @@ INLINE void F(maximum)(int one, const Sequence *s, T sign, T *restrict best, T *
         } else
             EACH(n) best[i] = F(larger)(best[i], sign * v[i]);
     })
-    if (!one) for (int64_t half = s->size / 2; half >= s->w; half /= 2) EACH(half) best[i] = F(larger)(best[i], best[half + i]);
+    for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2)
+        EACH(half) best[i] = F(larger)(best[i], best[half + i]);
 }
 
 /* Finds each column's `peak`, which is its maximum if that is finite and else 0, and the sum of exp(x - peak).
@@ -320,11 +322,12 @@ INLINE void F(sequence)(int one, const Sequence *s, int64_t number) {
     T gradient[TILE];
     char *row = j->mode >= SOFTMAX ? NULL : line_of(&j->totals.rows, number) + s->column * j->totals.across;
     if (row && !j->backward) return F(reduce)(one, s, row);
-    if (row && s->count) F(read_tile)(&j->totals, gradient, row, 1, s->w);
-    if (!s->count) (void)0; /* all of it is padding */
-    else if (j->mode < LOGSUMEXP) F(reduce_gradient)(one, s, gradient);
-    else if (row || !j->backward) F(normalize)(one, s, row ? gradient : NULL);
-    else F(softmax_gradient)(one, s);
+    if (s->count) {
+        if (row) F(read_tile)(&j->totals, gradient, row, 1, s->w);
+        if (j->mode < LOGSUMEXP) F(reduce_gradient)(one, s, gradient);
+        else if (row || !j->backward) F(normalize)(one, s, row ? gradient : NULL);
+        else F(softmax_gradient)(one, s);
+    }
     zero_padding(s);
 }
 
@@ -425,7 +428,8 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
             for (int64_t t = 0, stop; t < from->width; t = stretch_end(from, line, stop, from->width, 0)) {
                 stop = stretch_end(from, line, t, from->width, 1);
                 resolve(&j->picks, picks + count, line, t, stop - t, into->line[part.line].limit);
-                for (char *row = line_of(&j->source.rows, line); t < stop; t++) rows[count++] = row + t * j->source.rows.step;
+                for (char *row = line_of(&j->source.rows, line); t < stop; t++)
+                    rows[count++] = row + t * j->source.rows.step;
             }
         for (int64_t entry = count - 1; entry; entry--)
             if (part.t <= picks[entry] && picks[entry] < part.end)
