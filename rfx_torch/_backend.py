@@ -51,6 +51,10 @@ def _is_exporting() -> bool:
     return is_exporting() and is_compiling()
 
 
+def _jit_refused() -> RuntimeError:
+    return RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
+
+
 def _device(like: Raw) -> Any:
     return "cpu" if like is None else like.device
 
@@ -267,7 +271,7 @@ class TorchBackend(Backend):
         if is_dynamo_compiling():
             return True
         if jit_tracing():
-            raise RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
+            raise _jit_refused()
         return transformed() or dispatch_modes() > 0
 
     def size(self, raw: Raw) -> Size:
@@ -325,11 +329,14 @@ class TorchBackend(Backend):
         return torch.get_num_threads()
 
     def _lends(self, arrays: Sequence[Raw]) -> bool:
-        if self.tracing() or native.kernels is None:
-            return False
+        if is_dynamo_compiling() or transformed() or dispatch_modes():
+            return False  # `tracing`, written out, since every call comes here
+        if jit_tracing():
+            raise _jit_refused()
         if forward_mode() and any([_is_dual(raw) for raw in arrays]):
             return False
-        return native.kernels.readable(arrays, _PLAIN) if _EXCHANGES else super()._lends(arrays)
+        kernels = native.kernels
+        return kernels.readable(arrays, _PLAIN) if _EXCHANGES and kernels is not None else super()._lends(arrays)
 
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone()

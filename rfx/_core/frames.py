@@ -10,7 +10,7 @@ from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import Axes, Bound, Lines, Refused
 from .dim import Dim
-from .placement import Site, check_volume, engine_at, site_of
+from .placement import MAX_BYTES, Site, check_volume, engine_at, site_of
 from .recipes import recipe
 from .structure import axes_of, describe, has_padding, outer_first
 from .tensor import Tensor, make
@@ -46,9 +46,12 @@ def plan(
     op: str, engine: Engine, frame: Frame, mask: Raw = None, mask_axes: Axes = None, longest_first: bool = False
 ) -> Lines:
     dims, kept, unit, bounds = frame
-    shape = []
+    shape, size = [], 1
     for dim in dims:  # a loop costs less than a comprehension
         shape.append(dim._extent)
+        size = size * dim._extent
+    if engine.exceeds(size, MAX_BYTES):  # a plan may have a byte for each position
+        check_volume(op, engine, dims, "bool")
     try:
         return engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
     except Refused:

@@ -106,6 +106,9 @@ class Native(Engine):
 
     exceeds: Any = staticmethod(operator.gt)  # no size is a symbol here
 
+    def bring(self, raw: Raw) -> Raw:
+        return raw if type(raw) is not np.ndarray and self.kernels is _c else self.backend.convert(raw, None)
+
     # The kernels call these two.
 
     def empty(self, shape: tuple[int, ...], like: Array, zeroed: bool) -> Array:

@@ -118,12 +118,10 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
         batch = batch or (lengths._dims[0] if lengths._dims else None)
     else:
         lengths, holder = _taken_in(op, lengths, "int64")
-        given = holder.shape(lengths)
-        if len(given) != 1 or (not backend.tracing() and given[0] != shape[0]):
+        given, eager = holder.shape(lengths), not backend.tracing()
+        if len(given) != 1 or (eager and given[0] != shape[0]):
             raise ValueError(f"{op}: lengths has the shape {given}, but the array {shape}. Give one per sequence.")
-        if (
-            batch is None and holder in (backend, NUMPY) and not backend.tracing()
-        ):  # all Dims are new, and fit the array
+        if batch is None and eager and holder in (backend, NUMPY):  # all Dims are new, and fit the array
             batch = full_dim("batch", shape[0], backend, True)
             sizes = make(lengths, (batch,), holder, holder.dtype(lengths))
             time = trusted_dim(time_name, sizes, extent_for(op, sizes, time_name, shape[1]), True)

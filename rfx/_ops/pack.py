@@ -7,9 +7,11 @@ from typing import Any
 
 from .._backends import Number, Raw
 from .._core.dim import Dim
+from .._core.placement import Site
 from .._core.recipes import recipe
 from .._core.structure import check_closed, check_dims, describe, fresh_name, union
 from .._core.tensor import Tensor
+from .._engines.interface import Engine
 from .._engines.lines import Axes
 from .backup import over_backups
 from .carry import Source, check_entries, entries_of, same_kind
@@ -20,9 +22,11 @@ from .selection import (
     as_capacity,
     check_packed,
     choice_of,
+    one_engine,
     packing_moves,
     padding_moves,
     totals_of,
+    whole_site,
 )
 
 Totals = tuple[Raw, Axes] | None
@@ -79,8 +83,8 @@ def pad_packed(
     [[4, 5], [-1, -1], [6, -1]]
     """
     op, entries = "pad_packed", entries_of(source)
-    selection, moves = _spread(op, entries, dims, None, bool(enforce_sorted), in_dim)
-    return same_kind(source, selection.pad(op, entries, moves, pad_value))
+    selection, moves, engine = _spread(op, entries, dims, None, bool(enforce_sorted), in_dim)
+    return same_kind(source, selection.pad(op, entries, moves, pad_value, None, engine))
 
 
 def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Sequence[Dim], in_dim: Dim) -> Source:
@@ -96,9 +100,9 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     [[10, -1, 30], [-1, 50]]
     """
     op, entries = "masked_scatter", entries_of(source)
-    selection, moves = _spread(op, entries, dims, _given(op, mask), False, in_dim)
+    selection, moves, engine = _spread(op, entries, dims, _given(op, mask), False, in_dim)
     if backup is None or type(backup) is int or type(backup) is float:
-        return same_kind(source, selection.pad(op, entries, moves, 0 if backup is None else backup))
+        return same_kind(source, selection.pad(op, entries, moves, 0 if backup is None else backup, None, engine))
     if type(backup) is not Tensor and isinstance(backup, Mapping):
         if not isinstance(source, Mapping) or any(key not in backup for key in entries):
             raise ValueError(f"{op}: a dict as backup needs a dict as source, and each of its keys: {list(entries)}.")
@@ -115,7 +119,7 @@ def _given(op: str, mask: Any) -> Tensor:
 @recipe
 def _select_recipe(
     op: str, entries: dict[Any, Any], dims: Any, mask: Any, longest_first: bool, out_dim: Any, given: tuple[Dim, ...]
-) -> tuple[Choice, tuple[Move, ...], str, Totals]:
+) -> tuple[Choice, tuple[Move, ...], Site | None, str, Totals]:
     check_entries(op, entries)
     choice = choice_of(op, dims, mask, longest_first, given + check_dims(op, [] if out_dim is None else [out_dim]))
     padded, kept = choice.frame.dims, choice.frame.kept
@@ -125,7 +129,7 @@ def _select_recipe(
     moves = packing_moves(
         op, entries, padded, kept, given[0] if given and out_dim is None else out_dim, choice.site.backend
     )
-    return choice, moves, name, None if out_dim is None else totals_of(choice.frame, out_dim)
+    return choice, moves, whole_site(choice, moves), name, None if out_dim is None else totals_of(choice.frame, out_dim)
 
 
 def _select(
@@ -133,31 +137,33 @@ def _select(
 ) -> tuple[Any, Dim]:
     entries = entries_of(source)
     capacity, given = (None, ()) if capacity is None else as_capacity(op, capacity)
-    choice, moves, name, totals = _select_recipe(op, entries, dims, mask, longest_first, out_dim, given)
-    selection = Selection(op, choice, longest_first)
+    choice, moves, whole, name, totals = _select_recipe(op, entries, dims, mask, longest_first, out_dim, given)
+    engine = one_engine(whole)
+    selection = Selection(op, choice, longest_first, engine)
     if out_dim is None:
         selection.create_dim(op, name, capacity)
     elif capacity is not None and selection.planner.backend.decide(capacity == out_dim._extent) is False:
         raise ValueError(f"{op}: out_dim {describe([out_dim])} lacks the capacity {capacity}. Pass only one.")
     else:
         selection.use_dim(op, out_dim, totals, "out_dim")
-    return same_kind(source, selection.pack(op, entries, moves)), selection.dim
+    return same_kind(source, selection.pack(op, entries, moves, None, engine)), selection.dim
 
 
 @recipe
 def _spread_recipe(
     op: str, entries: dict[Any, Any], dims: Any, mask: Any, longest_first: bool, in_dim: Any
-) -> tuple[Choice, tuple[Move, ...], Totals]:
+) -> tuple[Choice, tuple[Move, ...], Site | None, Totals]:
     check_packed(op, entries, in_dim)
     choice = choice_of(op, dims, mask, longest_first, [in_dim])
     moves = padding_moves(op, entries, choice.frame.dims, choice.frame.kept, in_dim, choice.site.backend)
-    return choice, moves, totals_of(choice.frame, in_dim)
+    return choice, moves, whole_site(choice, moves), totals_of(choice.frame, in_dim)
 
 
 def _spread(
     op: str, entries: dict[Any, Any], dims: Any, mask: Tensor | None, longest_first: bool, in_dim: Dim
-) -> tuple[Selection, tuple[Move, ...]]:
-    choice, moves, totals = _spread_recipe(op, entries, dims, mask, longest_first, in_dim)
-    selection = Selection(op, choice, longest_first)
+) -> tuple[Selection, tuple[Move, ...], Engine | None]:
+    choice, moves, whole, totals = _spread_recipe(op, entries, dims, mask, longest_first, in_dim)
+    engine = one_engine(whole)
+    selection = Selection(op, choice, longest_first, engine)
     selection.use_dim(op, in_dim, totals, "the source")
-    return selection, moves
+    return selection, moves, engine

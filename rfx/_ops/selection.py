@@ -125,6 +125,20 @@ def packing_moves(
     return tuple([_move(op, x, padded, padded[:kept], packed, home) for x in entries.values()])
 
 
+def whole_site(choice: Choice, moves: Sequence[Move]) -> Site | None:
+    """For a recipe: the site of the plan and the data together, if they are of one backend."""
+    backend, arrays, others = choice.site
+    if any([move.site.backend is not backend or move.site.others != others for move in moves]):
+        return None
+    return Site(backend, arrays + tuple([move.site.arrays[0] for move in moves]), others)
+
+
+def one_engine(whole: Site | None) -> Engine | None:
+    """The engine for both the plan and the moves, if C can read all of their arrays. Else each chooses its own."""
+    engine = None if whole is None else engine_at(whole)
+    return engine if engine is not None and engine.name == "native" else None
+
+
 def check_packed(op: str, entries: dict[Any, Any], dim: Dim) -> None:
     check_entries(op, entries)
     check_dims(op, [dim])
@@ -169,11 +183,11 @@ class Selection:
     __slots__ = ("planner", "lines", "groups", "dims", "masked", "dim")
     dim: Dim
 
-    def __init__(self, op: str, choice: Choice, longest_first: bool) -> None:
+    def __init__(self, op: str, choice: Choice, longest_first: bool, engine: Engine | None = None) -> None:
         site, frame, mask, mask_axes = choice
-        self.planner = planner = engine_at(site)  # beside the lengths and the mask, wherever the data is
-        self.groups, self.dims, self.masked = frame.dims[: frame.kept], frame.dims[frame.kept :], mask is not None
-        check_volume(op, planner, frame.dims, "bool")
+        self.planner = planner = engine or engine_at(site)  # beside the lengths and the mask, wherever the data is
+        dims, kept = frame.dims, frame.kept
+        self.groups, self.dims, self.masked = dims[:kept], dims[kept:], mask is not None
         self.lines = plan(op, planner, frame, mask, mask_axes, longest_first)
 
     def _totals(self) -> Tensor:
@@ -247,13 +261,18 @@ class Selection:
         return _moves(op, packing, entries, self.groups, self.dims, self.dim, self.planner.backend)[0]
 
     def pack(
-        self, op: str, entries: dict[Any, Tensor], moves: Sequence[Move], carrier: Carrier | None = None
+        self,
+        op: str,
+        entries: dict[Any, Tensor],
+        moves: Sequence[Move],
+        carrier: Carrier | None = None,
+        shared: Engine | None = None,
     ) -> list[Tensor]:
         """``[padded..., rest...] -> [groups..., packed, rest...]``, from any axis order."""
         dim, results = self.dim, []
         packed, tight = (*self.groups, dim), len(self.groups) == 0 and not dim._padded
         for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
-            engine, dims = self.engine_for(site), packed + rest
+            engine, dims = shared or self.engine_for(site), packed + rest
             check_volume(op, engine, dims, x._dtype)
             raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, None, tight)
             y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
@@ -265,13 +284,19 @@ class Selection:
         return results
 
     def pad(
-        self, op: str, entries: dict[Any, Tensor], moves: Sequence[Move], value: Any, carrier: Carrier | None = None
+        self,
+        op: str,
+        entries: dict[Any, Tensor],
+        moves: Sequence[Move],
+        value: Any,
+        carrier: Carrier | None = None,
+        shared: Engine | None = None,
     ) -> list[Tensor]:
         """``[groups..., packed, rest...] -> [padded..., rest...]``, from any axis order, with ``value`` elsewhere."""
         padded, tight, results = self.groups + self.dims, len(self.groups) == 0 and not self.dim._padded, []
         for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
             fill: Number | None = fill_value(op, value, x._dtype)
-            engine, dims = self.engine_for(site), padded + rest
+            engine, dims = shared or self.engine_for(site), padded + rest
             check_volume(op, engine, dims, x._dtype)
             raw = gradients.pad(engine, self.lines, engine.bring(x._raw), axes, fill, tight)
             y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)

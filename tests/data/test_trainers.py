@@ -10,7 +10,9 @@ from pathlib import Path
 import accelerate
 import pytest
 
+import rfx
 from rfx.data import collate
+from rfx_torch import data_loader
 from tests.data import trainers
 from tests.data.trainers import EPOCHS, loader, pipeline, with_accelerate, with_lightning, with_trainer
 
@@ -151,3 +153,17 @@ def test_two_ranks_see_each_sample_once_and_resume_with_or_without_a_shard(tmp_p
         for runs in (first[name], second[name]):
             done = len(runs["whole"]["1"]) + 2 if "accelerate" in name else 10
             assert steps_of(runs["resumed"]) == steps_of(runs["whole"])[done:], name
+
+
+def test_default_batches_move_to_the_device_under_accelerate_and_lightning():
+    prepared = accelerate.data_loader.prepare_data_loader(data_loader(pipeline()), device="meta", put_on_device=True)
+    batch = next(iter(prepared))
+    assert type(batch) is rfx.TensorDict and batch["x"].device == "meta"
+
+    class Module(trainers.Module):
+        def predict_step(self, batch):
+            assert type(batch) is rfx.TensorDict and batch["x"].dims[0] is batch["n"].dims[0]
+            return batch["n"].to_list()
+
+    trainer = trainers.lightning_trainer(enable_checkpointing=False)
+    assert trainer.predict(Module(), data_loader(pipeline())) == own_epochs()[1]

@@ -24,27 +24,32 @@ static int read_picks(Call *call, Picks *k, PyObject *const *args) {
            as_rows(&k->index, &k->indices, t->outer, t->unit);
 }
 
-INLINE void load_integers(int64_t itemsize, int is_unsigned, int64_t *to, const char *from, int64_t step, int64_t n) {
-    for (int64_t j = 0; j < n; j++) to[j] = load_integer(from + j * step, itemsize, is_unsigned);
+/* Turns n indices into rows below the limit, or -1. Returns whether one was refused. */
+INLINE int resolve_as(int64_t itemsize, int is_unsigned, int64_t step, int64_t mode, int64_t *restrict picks,
+                      const char *restrict from, int64_t n, int64_t limit) {
+    int64_t outside = 0, offset = mode == FROM_END ? limit : 0;
+    if (mode == CLIP)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t i = load_integer(from + j * step, itemsize, is_unsigned);
+            picks[j] = MIN(MAX(i, 0), limit - 1);
+        }
+    else
+        for (int64_t j = 0; j < n; j++) {
+            uint64_t i = (uint64_t)load_integer(from + j * step, itemsize, is_unsigned) + offset;
+            outside |= picks[j] = i < (uint64_t)limit ? (int64_t)i : -1;
+        }
+    return outside < 0;
 }
 
 /* The rows that n valid positions of a line name, from t on; or -1. */
-INLINE void resolve(Picks *k, int64_t *restrict picks, int64_t line, int64_t t, int64_t n, int64_t limit) {
-    int64_t step = k->index.step, itemsize = k->indices.itemsize, outside = 0;
+INLINE void resolve(Picks *k, int64_t *picks, int64_t line, int64_t t, int64_t n, int64_t limit) {
+    int64_t step = k->index.step, itemsize = k->indices.itemsize;
     const char *from = line_of(&k->index, line) + t * step;
-    if (k->indices.is_unsigned || step != itemsize || itemsize < 4)
-        load_integers(itemsize, k->indices.is_unsigned, picks, from, step, n);
-    else if (itemsize == 8) memcpy(picks, from, 8 * n);
-    else load_integers(4, 0, picks, from, 4, n);
-    if (k->mode == CLIP) {
-        for (int64_t j = 0; j < n; j++) picks[j] = MIN(MAX(picks[j], 0), limit - 1);
-        return;
-    }
-    for (int64_t j = 0, offset = k->mode == FROM_END ? limit : 0; j < n; j++) {
-        uint64_t i = (uint64_t)picks[j] + offset;
-        outside |= picks[j] = i < (uint64_t)limit ? (int64_t)i : -1;
-    }
-    if (outside < 0) k->refused = 1;
+    int is_unsigned = k->indices.is_unsigned, plain = !is_unsigned && step == itemsize, refused;
+    if (plain && itemsize == 8) refused = resolve_as(8, 0, 8, k->mode, picks, from, n, limit);
+    else if (plain && itemsize == 4) refused = resolve_as(4, 0, 4, k->mode, picks, from, n, limit);
+    else refused = resolve_as(itemsize, is_unsigned, step, k->mode, picks, from, n, limit);
+    if (refused) k->refused = 1;
 }
 
 /* The call's result, or None if an index was refused. */
