@@ -1,5 +1,7 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
+import sys as _sys
+
 from . import _display, _html, _stored, data, testing
 from ._backends import Backend, register_backend
 from ._core import upward as _upward
@@ -97,8 +99,14 @@ _upward.store_tensor_dict = _stored.store_tensor_dict
 
 
 def show_config() -> None:
-    """Print rfx's version, and whether the native kernels work on eager CPU arrays."""
+    """Print rfx's version, and whether the native kernels work on eager CPU arrays.
+
+    Once rfx_torch is loaded, a further line says whether the Triton kernels work on CUDA tensors.
+    """
     print(f"rfx {__version__}\nnative kernels: {_native.status}")
+    triton = _sys.modules.get("rfx_torch._triton")
+    if triton is not None:
+        print(f"Triton kernels: {triton.status()}")
 
 
 # TensorFlow's AutoGraph rewrites every function that traced code calls, unless it has this mark. Rewriting rfx

@@ -17,7 +17,7 @@ from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 from rfx._engines import native
 
-from . import _hooks
+from . import _hooks, _triton
 from ._autograd import Cumsum, apply_linear, apply_nonlinear
 from ._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, transformed
 
@@ -317,6 +317,9 @@ class TorchBackend(Backend):
         if self.tracing() or native.kernels is None:
             return False
         return native.kernels.readable(arrays, _PLAIN) if _EXCHANGES else super()._lends(arrays)
+
+    def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
+        return _triton.engine_for(self, like, arrays)
 
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone()

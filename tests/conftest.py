@@ -1,5 +1,7 @@
 """The fixtures of the equivalence suite. ``-m "not tf"`` runs it where TensorFlow is missing; nothing is skipped."""
 
+import sys
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -20,14 +22,18 @@ settings.load_profile("suite")
 pytest.register_assert_rewrite("tests.oracle", "tests.programs")
 
 
-def pytest_collection_modifyitems(config, items):
-    needy = [item for item in items if item.get_closest_marker("cuda")]
-    if needy:
-        import torch
+def _has_cuda():
+    import torch
 
-        if not torch.cuda.is_available():
+    return torch.cuda.is_available()
+
+
+def pytest_collection_modifyitems(config, items):
+    for marker, available in [("cuda", _has_cuda), ("triton", lambda: sys.platform == "linux")]:
+        needy = [item for item in items if item.get_closest_marker(marker)]
+        if needy and not available():
             config.hook.pytest_deselected(items=needy)
-            items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(params=[pytest.param(name, marks=modes.marks(name)) for name in modes.BACKENDS])

@@ -125,7 +125,7 @@ class Torch(Mode):
 
         with self.active():
             raws = self.arrays(inputs)
-            sources = [raw.requires_grad_() for raw in raws if raw.is_floating_point()]
+            sources = [raw.requires_grad_() for raw in raws if torch.is_tensor(raw) and raw.is_floating_point()]
             results = self.wrap(fn, raws)(*raws)
             floats = [y for y in results if getattr(y, "requires_grad", False)]
             seeds = [torch.as_tensor(weights(tuple(y.shape))).to(y) for y in floats]
@@ -158,6 +158,31 @@ class TorchCuda(Torch):
     def array(self, values):
         raw = super().array(values)
         return raw if self.host_lengths and raw.ndim == 1 and np.asarray(values).dtype.kind == "i" else raw.cuda()
+
+
+class TorchInterpreted(Torch):
+    """The Triton engine on a stand-in for a GPU. With ``host_lengths``, the integer vectors stay NumPy's."""
+
+    device = "triton"
+    engine = "triton"
+
+    def __init__(self, name, host_lengths=False):
+        super().__init__(name)
+        self.host_lengths = host_lengths
+
+    def array(self, values):
+        values = np.array(values)
+        return values if self.host_lengths and values.ndim == 1 and values.dtype.kind == "i" else super().array(values)
+
+    @contextlib.contextmanager
+    def active(self):
+        """``launched`` then names the kernels that ran."""
+        from tests.interpreter import interpreting
+
+        with interpreting() as self.launched, super().active():
+            raw = self.array([1.0])
+            assert choice.choose(backend_of(raw), [raw]).name == self.engine
+            yield
 
 
 class TensorFlow(Mode):
@@ -219,13 +244,14 @@ EAGER = [
 ]
 TRACED = [TorchCompile("torch-compile"), TensorFlowFunction("tf-function")]
 CUDA = [TorchCuda("torch-cuda"), TorchCuda("torch-cuda-host-lengths", host_lengths=True)]
-MODES = EAGER + TRACED + CUDA
+TRITON = [TorchInterpreted("torch-triton"), TorchInterpreted("torch-triton-host-lengths", host_lengths=True)]
+MODES = EAGER + TRACED + CUDA + TRITON
 
 
 def marks(backend, device=None):
-    return [*([pytest.mark.tf] if backend == "tf" else []), *([pytest.mark.cuda] if device == "cuda" else [])]
+    return [*([pytest.mark.tf] if backend == "tf" else []), *([getattr(pytest.mark, device)] if device else [])]
 
 
 def params(modes):
-    """Modes as pytest parameters, marked ``tf`` and ``cuda`` where they need one."""
+    """Modes as pytest parameters, marked ``tf``, ``cuda`` and ``triton`` where they need one."""
     return [pytest.param(mode, id=mode.name, marks=marks(mode.backend, mode.device)) for mode in modes]

@@ -27,7 +27,7 @@ def in_every_mode(test=None, *, compiled=False):
 
     @pytest.mark.parametrize("mode", modes.params(m for m in modes.MODES if compiled or m.name != "torch-compile"))
     def run(mode):
-        share = _SHARE[mode.backend] * (0.2 if mode.traced else 1)
+        share = _SHARE[mode.backend] * (0.2 if mode.traced else 0.34 if mode in modes.TRITON else 1)
         count = 1 if mode.name == "torch-compile" else max(1, int(settings().max_examples * share))
 
         @settings(max_examples=count)

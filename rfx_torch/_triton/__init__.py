@@ -1,0 +1,73 @@
+"""The Triton engine, for CUDA tensors in eager mode. Only this module can be imported without Triton.
+
+``engine`` turns each primitive into a launch of one of the ``kernels``. ``tables`` holds the plans that those read,
+``operands`` prepares their arrays, and ``launch`` starts them.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rfx._backends import Backend, Raw
+from rfx._engines import native
+
+from .._hooks import has_storage, is_zero
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_engine: Any = None  # the class, once it is loaded
+_failure: str | None = None
+
+
+class Unsupported(Exception):
+    """The kernels cannot do this call, so the portable engine does."""
+
+
+def turn_off(error: Exception) -> None:
+    """Leave all further calls to the portable engine."""
+    global _engine, _failure
+    last_line = str(error).strip().rpartition("\n")[2]
+    _engine, _failure = None, f"{type(error).__name__}: {last_line}"
+
+
+def _load() -> Any:
+    global _engine
+    if _engine is None and _failure is None:
+        try:
+            importlib.import_module("triton.runtime").driver.active.get_current_target()
+            _engine = importlib.import_module(f"{__name__}.engine").Triton
+        except Exception as error:  # without libcuda it is an AssertionError, and without a compiler one of several
+            turn_off(error)
+    return _engine
+
+
+def status() -> str:
+    """Whether the engine runs, or else why not."""
+    if native.kernels is None:
+        return "off (as the native kernels are)"
+    if not torch.cuda.is_available():
+        return "off (no CUDA device)"
+    return f"off ({_failure})" if _load() is None else "on"
+
+
+def current_device(like: Raw) -> int | None:
+    """The number of the array's device, if that is where Triton launches."""
+    return like.get_device() if like.is_cuda and like.get_device() == torch.cuda.current_device() else None
+
+
+def engine_for(backend: Backend, like: Raw, arrays: Sequence[Raw]) -> Any:
+    """The engine for the device of ``like``, or None unless the memory of each array holds just what it reads as."""
+    device = current_device(like)
+    if device is None:
+        return None
+    for raw in arrays:
+        if isinstance(raw, torch.Tensor):
+            if type(raw) not in _PLAIN or not has_storage(raw) or raw.is_neg() or raw.is_conj() or is_zero(raw):
+                return None
+            if raw is not like and not raw.is_cpu and raw.device != like.device:
+                return None
+    engine = _engine or _load()
+    return None if engine is None else engine(backend, like, device)
