@@ -95,6 +95,8 @@ def interpret(kernel, programs, arrays, numbers, constants):
         stack.enter_context(mock.patch.dict(vars(_BUILDER), hooks, cast_impl=_cast))
         for seen_by in (function, tl.sum.fn):  # what TRITON_INTERPRET=1 does, but not for the whole process
             stack.callback(interpreter._patch_lang(seen_by).restore)
+        # Triton 3.6 does this in a way that NumPy has dropped.
+        stack.enter_context(mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()))
         stack.enter_context(mock.patch.object(tl, "device_assert", memory.device_assert))
         stack.enter_context(
             mock.patch.object(triton.JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k))

@@ -1,0 +1,278 @@
+"""The Triton engine against the portable one, on sizes that cross its blocks, and what it launches."""
+
+import collections
+import contextlib
+import functools
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+import rfx
+from benchmarks import workloads
+from benchmarks.everyday import calls, hand_torch, inputs
+from rfx._backends.on_numpy import numpy_dtype
+from tests import modes, programs, triton_calls
+
+DEVICE, HOST_LENGTHS = modes.TRITON
+PORTABLE = modes.Torch("torch-portable", kernels=False)
+WITH_TRITON = modes.params([DEVICE, modes.CUDA[0]])
+interpreted = pytest.mark.triton
+
+
+@interpreted
+@pytest.mark.parametrize("mode", modes.TRITON, ids=repr)
+def test_the_catalogue_runs_on_the_kernels(mode):
+    for program in programs.PROGRAMS.values():
+        mode.run(program.bind(programs.CAPACITY), program.inputs())
+        assert set(mode.launched) - {"measure"}, program
+
+
+@pytest.mark.parametrize("mode", modes.params([*modes.TRITON, *modes.CUDA]))
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((600, 2), "bool"),
+        ((2, 1100), "int64"),
+        ((3, 70, 16), "float16"),
+        ((2, 3, 523), "float32"),
+        ((3, 5, 48), "uint8"),
+    ],
+    ids=str,
+)
+def test_rows_move_as_they_do_the_portable_way(mode, shape, dtype):
+    arrays = triton_calls.batch(shape, dtype)
+    for found, wanted in zip(
+        mode.run(triton_calls.moves, arrays), PORTABLE.run(triton_calls.moves, arrays), strict=True
+    ):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "tolerance"),
+    [
+        ((2, 600), "float64", 1e-11),
+        ((2, 140, 3), "float32", 1e-4),
+        ((2, 35, 72), "bfloat16", 2e-2),
+        ((3, 5, 8), "float16", 3e-3),
+    ],
+    ids=str,
+)
+def test_floats_and_their_gradients_are_those_of_the_portable_way(mode, shape, dtype, tolerance):
+    arrays = triton_calls.batch(shape, dtype)
+    (results, gradients), expected = [m.run_with_gradients(triton_calls.sums, arrays) for m in (mode, PORTABLE)]
+    for found, wanted in zip(results + gradients, expected[0] + expected[1], strict=True):
+        assert found.dtype == wanted.dtype
+        np.testing.assert_allclose(found.astype(float), wanted.astype(float), tolerance, 4 * tolerance, equal_nan=False)
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+@pytest.mark.parametrize("name", triton_calls.ALONG)
+def test_nan_infinity_and_ties_give_what_they_give_the_portable_way(mode, name):
+    inf, nan = np.inf, np.nan
+    values = np.array([[1, nan, 2], [inf, 1, inf], [-inf, -inf, 9], [3, 3, -inf], [nan, nan, nan]], np.float32)
+
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        return [getattr(rfx, name)(x, axis=x.dims[1]).raw_tensor]
+
+    found, wanted = [m.run_with_gradients(run, [values, np.array([3, 3, 2, 3, 0])]) for m in (mode, modes.TORCH)]
+    for part in (0, 1):
+        np.testing.assert_allclose(found[part], wanted[part], 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+def test_16_bit_floats_add_up_in_float32(mode):
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        sent = rfx.scatter(x, indices=rfx.cast(x, "int64") - 1, indices_dim=x.dims[1], out_dim=rfx.Dim(1))
+        return rfx.reduce_sum(x, axis=x.dims[1]).raw_tensor, sent.raw_tensor[:, 0]
+
+    results = mode.run(run, [np.ones((1, 1100), numpy_dtype("bfloat16")), np.array([1024])])
+    assert [y.astype(float).tolist() for y in results] == [[1024], [1024]]
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda z: z, [1 + 2j, 3 + 4j, 5 + 6j]),
+        (lambda z: z.to(torch.complex128), [1 + 2j, 3 + 4j, 5 + 6j]),
+        (lambda z: z.conj(), [1 - 2j, 3 - 4j, 5 - 6j]),
+        (lambda z: z.conj().imag, [-2, -4, -6]),
+        (lambda z: z.real.T, [1, 5, 3]),
+        (
+            lambda z: torch.arange(17.0, device=z.device)[1:].view(2, 2, 4),
+            [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12]],
+        ),
+    ],
+    ids=["complex", "16 bytes", "conjugated", "negated", "strided", "unaligned"],
+)
+def test_unusual_arrays_move_as_they_read(mode, change, expected):
+    with mode.active():
+        x = rfx.from_padded(change(mode.array(np.array([[1 + 2j, 3 + 4j], [5 + 6j, 0]], "F"))), mode.array([2, 1]))
+        assert rfx.pack_padded(x, dims=x.dims[:2])[0].to_list() == expected
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+def test_arrays_overwritten_before_the_backward_pass_change_no_gradient(mode):
+    with mode.active():
+        raw, lengths = mode.array([[1.0, 2.0], [3.0, 4.0]]).requires_grad_(), mode.array([2, 1])
+        keep, index = mode.array([[False, True], [True, True]]), mode.array([0, 0])
+        x = rfx.from_padded(raw, lengths)
+        picked, _ = rfx.masked_select(x, mask=rfx.convert_to_tensor(keep, dims=x.dims), dims=x.dims)
+        taken = rfx.gather(x, indices=rfx.convert_to_tensor(index, dims=x.dims[:1]), axis=x.dims[1])
+        total = picked.raw_tensor.sum() + 10 * taken.raw_tensor.sum() + 100 * x.copy_masked(0).raw_tensor.sum()
+        keep.logical_not_(), index.fill_(1), lengths.zero_()
+        total.backward()
+    assert raw.grad.tolist() == [[110, 101], [111, 0]]
+
+
+@pytest.mark.parametrize("mode", modes.params([*modes.TRITON, *modes.CUDA]))
+def test_the_portable_engine_uses_the_plans_for_gradients_of_the_second_order(mode):
+    def run(raw, *others):
+        total = sum((y.double() ** 2).sum() for y in triton_calls.sums(raw, *others))
+        return torch.autograd.grad(total, raw, create_graph=True)
+
+    arrays = triton_calls.batch((2, 4, 2), "float64")
+    np.testing.assert_allclose(
+        mode.run_with_gradients(run, arrays), PORTABLE.run_with_gradients(run, arrays), 1e-9, 1e-9
+    )
+
+
+@interpreted
+def test_the_kernels_assert_indices_and_totals():
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
+        for index in (1, -2, rfx.convert_to_tensor(torch.tensor([2, -1]), dims=x.dims[:1])):
+            with pytest.raises(RuntimeError, match="an index of gather or scatter is outside its sequence"):
+                rfx.gather(x, indices=index, axis=x.dims[1])
+        for rows in (rfx.Dim(3), rfx.Dim(5)):
+            with pytest.raises(RuntimeError, match="another number of positions"):
+                rfx.pad_packed(rfx.convert_to_tensor(torch.ones(rows.dimension), dims=[rows]), in_dim=rows, dims=x.dims)
+
+
+@interpreted
+def test_an_index_that_the_host_can_check_is_refused_there():
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 3), np.array([3, 1]))
+        with pytest.raises(IndexError, match="the index 1 at batch 1 is outside"):
+            rfx.gather(x, indices=1, axis=x.dims[1])
+        x = rfx.convert_to_tensor(torch.arange(3), dims=[rfx.Dim(3)])
+        assert [rfx.gather(x, indices=index, axis=x.dims[0]).to_list() for index in (-3, 2)] == [0, 2]
+        for index in (-4, 3):
+            with pytest.raises(IndexError, match=f"the index {index} is outside"):
+                rfx.gather(x, indices=index, axis=x.dims[0])
+
+
+@interpreted
+def test_where_torch_is_asked_to_be_deterministic_no_sum_is_atomic():
+    program, launched = programs.PROGRAMS["gather"], []
+    for deterministic in (False, True):
+        with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=deterministic):
+            programs.check(DEVICE, program)
+        launched.append("add_rows" in DEVICE.launched)
+    assert launched == [True, False]
+
+
+@interpreted
+def test_a_few_very_long_sums_are_left_to_torch():
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 40_000), torch.tensor([40_000, 7]))
+        assert rfx.reduce_sum(x, axis=x.dims[1]).to_list() == [40_000, 7]
+    assert DEVICE.launched == ["measure"]
+
+
+class Work(TorchDispatchMode):
+    """Counts launches, be they of kernels or of torch's ops, and waits and uploads."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        name = op.overloadpacket.__name__
+        if name in ("_local_scalar_dense", "nonzero"):
+            self.counts["waits"] += 1
+        elif not op.is_view and "empty" not in name and name != "_unsafe_view":
+            self.counts["launches"] += 1
+        return op(*arguments, **options or {})
+
+    @contextlib.contextmanager
+    def counting(self):
+        from tests import interpreter
+
+        def counted(name, function):
+            def call(*arguments):
+                self.counts[name] += 1
+                with _disable_current_modes():
+                    return function(*arguments)
+
+            return call
+
+        with (
+            interpreter.interpreting(counted("launches", interpreter.interpret)),
+            mock.patch("rfx_torch._backend.dispatch_modes", lambda: 0),  # this mode would count as tracing
+            mock.patch.object(torch, "from_numpy", counted("uploads", torch.from_numpy)),
+            mock.patch.object(torch.Tensor, "tolist", counted("waits", torch.Tensor.tolist)),
+            self,
+        ):
+            yield
+
+
+def work_of(name, mode):
+    """The launches, waits and uploads of an everyday call, once what a model makes for each batch is made."""
+    call, given = calls.CALLS[name], inputs.make(workloads.make((3, 8, 4)))
+    raw = SimpleNamespace(**{key: torch.tensor(array) for key, array in given.arrays.items()})
+    raw.lengths, raw.suffix_lengths = mode.arrays([given.arrays["lengths"], given.arrays["suffix_lengths"]])
+    leaves = [getattr(raw, leaf).requires_grad_() for leaf in call.leaves]
+    wrapped = functools.cache(lambda: calls.Wrapped(raw, given, hand_torch.linear))
+    for work in (Work(), Work()):
+        with work.counting():
+            result = call.run(wrapped())
+            if leaves:
+                torch.autograd.grad(result, leaves, getattr(raw, call.upstream))
+    return work.counts["launches"], work.counts["waits"], work.counts["uploads"]
+
+
+# The most launches and waits with the lengths on the device, and the most launches and uploads with them on the host.
+WORK = {
+    "wrap": (5, 0, 0, 0),
+    "Packing and offsets": (6, 1, 0, 0),
+    "Packing.pack": (1, 0, 1, 0),
+    "Packing.pad": (1, 0, 1, 0),
+    "Packing.reduce": (1, 0, 1, 0),
+    "pack a dict": (3, 1, 2, 1),
+    "pack with a capacity": (8, 0, 1, 1),
+    "scatter over a Tensor": (4, 0, 4, 1),
+    "gather + backward": (5, 0, 4, 1),
+    "clip + backward": (3, 0, 2, 1),
+    "multiply + backward": (4, 0, 3, 1),
+    "copy_masked": (2, 0, 1, 1),
+    "mean over time": (2, 0, 1, 1),
+    "max over time": (2, 0, 1, 1),
+    "softmax over time": (2, 0, 1, 1),
+    "softmax + backward": (3, 0, 2, 1),
+    "normalise + backward": (27, 0, 22, 5),
+    "last": (2, 0, 1, 1),
+    "reverse": (2, 0, 1, 1),
+    "shift": (2, 0, 1, 1),
+    "slice": (3, 0, 2, 1),
+    "concat": (4, 0, 1, 3),
+    "feature log_softmax": (2, 0, 1, 1),
+    "apply a Linear": (3, 0, 2, 1),
+    "add a bias": (1, 0, 1, 0),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("name", calls.CALLS)
+def test_an_everyday_call_launches_waits_and_uploads_no_more_than_it_must(name):
+    launches, waits, uploads = work_of(name, DEVICE)
+    assert launches <= WORK[name][0] and waits <= WORK[name][1] and uploads == 0
+    launches, waits, uploads = work_of(name, HOST_LENGTHS)
+    assert launches <= WORK[name][2] and uploads <= WORK[name][3] and waits == 0
