@@ -59,7 +59,7 @@ class Kernel:
             else:
                 pointer = raw.data_ptr()
                 pointers.append(pointer)
-                key.append((raw.dtype, pointer % 16 == 0))
+                key.append((raw.dtype, pointer % 16 == 0, raw.is_cuda))  # only Triton's own launch refuses a host's
         compiled = self._compiled.get(tuple(key))
         if compiled is None:
             self._compiled[tuple(key)] = self.function[programs, 1, 1](*self.typed(arrays), *rest)

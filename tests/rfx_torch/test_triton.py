@@ -145,6 +145,31 @@ def test_the_portable_engine_uses_the_plans_for_gradients_of_the_second_order(mo
 
 
 @interpreted
+@pytest.mark.parametrize("program", programs.PROGRAMS.values(), ids=repr)
+def test_the_portable_engine_can_do_all_the_rest_by_the_kernels_plans(program):
+    from rfx_torch._triton import Unsupported, engine
+
+    with mock.patch.object(engine, "vectors", side_effect=Unsupported):
+        programs.check(DEVICE, program, programs.CAPACITY)
+    assert "measure" in DEVICE.launched and not {"pad", "keep", "copy", "take", "reduce"} & set(DEVICE.launched)
+
+
+@interpreted
+def test_a_packing_made_by_the_kernels_serves_compiled_code_and_batches_of_gradients():
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 2), torch.tensor([2, 2]))
+        mask = rfx.convert_to_tensor(torch.tensor([[False, True], [True, True]]), dims=x.dims)
+        packing = rfx.Packing(x.dims, mask=mask)
+
+        def pack(raw):
+            return packing.pack(rfx.convert_to_tensor(raw, dims=x.dims)).raw_tensor + packing.position_ids.raw_tensor
+
+        jacobian = torch.autograd.functional.jacobian(pack, x.raw_tensor, vectorize=True)
+        assert jacobian.reshape(3, 4).tolist() == torch.eye(4)[1:].tolist()
+        assert torch.compile(pack, fullgraph=True, backend="eager")(torch.arange(4.0).view(2, 2)).tolist() == [1, 2, 4]
+
+
+@interpreted
 def test_the_kernels_assert_indices_and_totals():
     with DEVICE.active():
         x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
