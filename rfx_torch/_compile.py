@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+import rfx
 from rfx._backends import Raw
 from rfx._core.dim import scope
 from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
@@ -23,6 +24,10 @@ from ._backend import TORCH, is_compiling
 _OP = "rfx_torch.compile"
 _CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
+
+# An op that reads an extent from values breaks the graph of a plain torch.compile.
+for _function in rfx._entry_points():
+    _hooks.run_whole_after_a_break(_function)
 
 
 def compile(fn: Any = None, /, **options: Any) -> Any:
