@@ -142,11 +142,17 @@ class Triton(Engine):
 
     @_or_portable
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
-        """A kernel asserts it. For an array, the op would go on to ask for the largest total, which waits."""
-        if type(totals) is not int or type(lines) is not TritonLines:
+        """A kernel asserts it, unless a group may be padding: the table does not tell such a one from an empty one."""
+        if type(lines) is not TritonLines or not lines.all_groups_count:
             return False
-        plan = self._plan(lines)
-        planning.check_totals(self.device, blocks(plan.lines // plan.per_group), (plan.table,), (*plan[3:], totals))
+        plan, sizes, every, size, number = self._plan(lines), None, 1, 1, totals
+        if not isinstance(totals, int):
+            (sizes, every, size), number = (
+                integers(self.backend, self.bring(totals), axes, lines.shape[: lines.kept]),
+                0,
+            )
+        numbers = (*plan[3:], every, size, number)
+        planning.check_totals(self.device, blocks(plan.lines // plan.per_group), (plan.table, sizes), numbers)
         return True
 
     @_or_portable

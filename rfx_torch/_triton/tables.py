@@ -47,7 +47,7 @@ def largest(backend: Backend, vector: Raw) -> Size:
 class TritonLines(Lines):
     """A plan that a kernel made. It shows its parts as torch arrays, so that the portable engine can use it."""
 
-    __slots__ = ("plan",)
+    __slots__ = ("plan", "all_groups_count")
     _inside = None
 
     def __init__(self, backend: Backend, plan: Plan, shape: list[Size], kept: int, unit: bool) -> None:
@@ -60,6 +60,7 @@ class TritonLines(Lines):
             unit,
         )
         self.in_order, self._starts, self._known = plan.starts is None, plan.starts, {}
+        self.all_groups_count = False  # True if it is known that no group is padding
 
     @property
     def _lengths(self) -> Raw:
@@ -121,7 +122,7 @@ def measured(
     """``Engine.plan`` for arrays on the device."""
     lines, per_group, width = _sizes(shape, kept, unit)
     outer = shape if unit else shape[:-1]
-    last, starts = len(outer), None
+    last, starts, all_groups_count = len(outer), None, all([axis >= kept for axis, _, _ in bounds])
     among = [bound for bound in bounds if bound[0] != last]
     time_major = not unit and any([axes is None or axes[last] >= 0 for _, _, axes in among])
     if longest_first or time_major or len(among) > 1:  # the portable plan turns these into lengths and a mask
@@ -143,7 +144,9 @@ def measured(
     arrays, numbers = (table, ranks, lengths[0], sizes[0], mask), (lines, width, *lengths[1:], *sizes[1:], *along)
     planning.measure(device, -(-lines // tile[0]), arrays, numbers, *tile)
     sum_up(table, lines, mask is not None)
-    return TritonLines(backend, Plan(table, ranks, starts, lines, per_group, width), shape, kept, unit)
+    result = TritonLines(backend, Plan(table, ranks, starts, lines, per_group, width), shape, kept, unit)
+    result.all_groups_count = all_groups_count
+    return result
 
 
 def plan_of(backend: Backend, like: Raw, device: int, lines: Lines) -> Plan:

@@ -182,6 +182,28 @@ def test_the_kernels_assert_indices_and_totals():
 
 
 @interpreted
+def test_the_size_of_each_sequence_is_asserted_by_one_kernel():
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
+        picked, picks = rfx.masked_select(x, mask=x > 0, dims=x.dims[1:])
+        DEVICE.launched.clear()
+        assert rfx.masked_scatter(picked, mask=x > 0, dims=x.dims[1:], in_dim=picks).to_list() == [[1, 1, 1], [1]]
+        assert DEVICE.launched[:3] == ["measure", "check_totals", "pad"]
+        with pytest.raises(RuntimeError, match="another number of positions"):
+            rfx.masked_scatter(picked, mask=rfx.range_over_dim(x.dims[1]) < x, dims=x.dims[1:], in_dim=picks)
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+def test_a_group_that_is_padding_need_not_have_the_packed_size(mode):
+    with mode.active():
+        x = rfx.from_padded(mode.array(np.ones((2, 2, 3), np.float32)), mode.array([2, 1]))
+        rows = rfx.Dim(3)
+        source = rfx.convert_to_tensor(x.raw_tensor * 2, dims=[*x.dims[:2], rows])
+        result = rfx.masked_scatter(source, mask=x > 0, dims=x.dims[2:], in_dim=rows)
+        assert result.to_list() == [[[2] * 3] * 2, [[2] * 3]]
+
+
+@interpreted
 def test_an_index_that_the_host_can_check_is_refused_there():
     with DEVICE.active():
         x = rfx.from_padded(torch.ones(2, 3), np.array([3, 1]))

@@ -105,9 +105,16 @@ def chain(table, a, b, c, lines: tl.int64, a_width: tl.int64, b_width: tl.int64,
 
 
 @kernel(asserts=True)
-def check_totals(table, lines: tl.int64, per_group: tl.int64, width: tl.int64, wanted: tl.int64):
-    first = _numbers(BLOCK) * per_group
+def check_totals(
+    table, sizes,
+    lines: tl.int64, per_group: tl.int64, width: tl.int64, every: tl.int64, size: tl.int64, wanted: tl.int64,
+):  # fmt: skip
+    """Each group must have as many positions as ``sizes`` says, or without those, as are ``wanted``."""
+    group = _numbers(BLOCK)
+    first = group * per_group
     live = first < lines
+    if sizes is not None:
+        wanted = _entry(sizes, group, live, every, size)
     total = offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width)
     tl.device_assert(
         (total == wanted) | ~live, "rfx: the packed Dim has another number of positions than are selected."
