@@ -1,5 +1,6 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
+import sys as _sys
 from types import FunctionType as _FunctionType
 
 from . import _display, _html, _stored, data, testing
@@ -100,8 +101,14 @@ _upward.store_tensor_dict = _stored.store_tensor_dict
 
 
 def show_config() -> None:
-    """Print rfx's version, and whether the native kernels work on eager CPU arrays."""
+    """Print rfx's version, and whether the native kernels work on eager CPU arrays.
+
+    Once rfx_torch is loaded, a further line says whether the Triton kernels work on CUDA tensors.
+    """
     print(f"rfx {__version__}\nnative kernels: {_native.status}")
+    triton = _sys.modules.get("rfx_torch._triton")
+    if triton is not None:
+        print(f"Triton kernels: {triton.status()}")
 
 
 def _entry_points() -> list[_FunctionType]:
