@@ -11,7 +11,7 @@ import numpy as np
 
 import rfx
 
-from ._collate_axes import Axis, Column, Place, copy_into, feature_dims, parse_time_dims, read
+from ._collate_axes import Axis, Column, Place, check_bytes, copy_into, feature_dims, parse_time_dims, read
 from ._collate_fill import Fill
 from ._collate_keys import Keys
 from ._columns import Origin
@@ -68,12 +68,19 @@ def collate(
         for axis, lengths in column.lengths.items():
             groups.setdefault(axis, {})[key] = lengths if keys.size else {}
 
-    batch: rfx.Dim | None = None
-    dims: dict[Axis, rfx.Dim] = {}
+    shared_lengths = {axis: _shared_lengths(axis, group, keys) for axis, group in groups.items()}
+    extents: dict[Axis, int] = {}
     for axis, group in groups.items():
         multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in group))
-        lengths = _shared_lengths(axis, group, keys)
-        extent = -(-max(lengths.values(), default=0) // multiple) * multiple
+        extents[axis] = -(-max(shared_lengths[axis].values(), default=0) // multiple) * multiple
+    size = sum(column.frame_bytes * math.prod(map(extents.__getitem__, column.lengths)) for column in columns.values())
+    size += sum(8 * math.prod(extents[shared[name]] for name in axis.within) for axis in groups if axis.within)
+    check_bytes("collate", keys.size * size, "the lengths and pad_to_multiple")
+
+    batch: rfx.Dim | None = None
+    dims: dict[Axis, rfx.Dim] = {}
+    for axis, lengths in shared_lengths.items():
+        extent = extents[axis]
         if batch and axis.within:
             dims[axis] = _nested_dim(axis, [batch, *(dims[shared[name]] for name in axis.within)], lengths, extent)
         else:
@@ -108,7 +115,7 @@ def _shared_lengths(axis: Axis, group: Mapping[str, dict[Place, int]], keys: Key
 
 
 def _batch_and_time(batch: rfx.Dim | None, name: Any, lengths: list[int], extent: int) -> tuple[rfx.Dim, ...]:
-    blank = np.empty((len(lengths), extent), bool)
+    blank = np.ndarray((len(lengths), extent), bool, bytes(1), strides=(0, 0))  # a shape that takes no memory
     return rfx.from_padded(blank, np.array(lengths, np.int64), batch=batch, time_name=name).dims
 
 

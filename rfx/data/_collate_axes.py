@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import rfx
+from rfx._core.placement import MAX_BYTES
 
 from . import _columns
 from ._columns import Origin
@@ -74,6 +76,17 @@ class Column(NamedTuple):
     arrays: list[np.ndarray]  # never empty, so that the first tells the dtype even if there is no place
     features: tuple[int, ...]  # the sizes of the axes that are not padded
     lengths: dict[Axis, dict[Place, int]]
+
+    @property
+    def frame_bytes(self) -> int:
+        """What one position along all padded axes takes."""
+        return math.prod(self.features) * self.arrays[0].itemsize
+
+
+def check_bytes(op: str, size: int, options: str) -> None:
+    """Refuse a batch that no machine holds, before it is allocated."""
+    if size > MAX_BYTES:
+        raise ValueError(f"{op}: the batch would take more than {MAX_BYTES >> 30} GiB. Check {options}.")
 
 
 def read(origin: Origin, values: list[Any], axes: Axes, optional: bool) -> Column | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 import rfx
 
-from ._collate_axes import Axis, Column, feature_dims, read
+from ._collate_axes import Axis, Column, check_bytes, feature_dims, read
 from ._collate_fill import Fill
 from ._collate_keys import Keys
 from ._columns import Origin
@@ -60,8 +60,10 @@ def collate_rows(
         raise ValueError(
             f"{_OP}: the samples need {needed} rows, but rows={rows}. Give it the same length and rows as RowPacker."
         )
-    dims = (rfx.Dim(rows or needed, name="row"), rfx.Dim(length, name="position"))
     shape = (rows or needed, length)
+    frame_bytes = 2 * 8 + sum(column.frame_bytes for column in keys.data.values())  # with the two ids
+    check_bytes(_OP, shape[0] * length * frame_bytes, "length, rows and the samples' row_idx")
+    dims = (rfx.Dim(shape[0], name="row"), rfx.Dim(length, name="position"))
 
     starts, segments = _starts(keys, lengths, row_idx, shape)
     tensors = {}
@@ -73,7 +75,8 @@ def collate_rows(
         feature_dim = features[-1] if features else None
         tensors[key] = rfx.Tensor(key, (*dims, *features), raw_tensor=raw, feature_dim=feature_dim)
 
-    segment_ids, position_ids, counting = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.arange(length)
+    segment_ids, position_ids = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    counting = np.arange(max(lengths, default=0))
     for row, start, count, segment in zip(row_idx, starts, lengths, segments):
         segment_ids[row, start : start + count] = segment
         position_ids[row, start : start + count] = counting[:count]
