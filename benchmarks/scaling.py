@@ -1,9 +1,9 @@
-"""Peak memory, growth and a very large move, on the native way: ``python -m benchmarks.scaling``.
+"""Peak memory, a very large move and growth, on the native way: ``python -m benchmarks.scaling``.
 
-It uses NumPy, whose arrays tracemalloc counts exactly. The kernels allocate nothing of their own.
+It uses NumPy, whose arrays tracemalloc counts exactly. The figures leave out what the kernels take from malloc, which
+tracemalloc does not see: scratch space, and a plan of 24 bytes a line and, with a mask or in a time-major order,
+a byte a position.
 """
-
-import tracemalloc
 
 import numpy as np
 
@@ -11,16 +11,7 @@ import rfx
 
 from . import frameworks, workloads
 from .cells import FORWARD, Cell, Library
-from .race import race
-
-
-def peak(call, *args):
-    """What the call returns, and the most bytes that it held at once."""
-    tracemalloc.start()
-    result = call(*args)
-    held = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return result, held
+from .growth import growth, peak
 
 
 def _rfx_rival(shape, job):
@@ -32,7 +23,7 @@ def _row(name, raw, rows, held):
 
 
 def memory():
-    print("Peak memory")
+    print("Peak memory, without the kernels' plan of 24 bytes a line and, with a mask, a byte a position")
     for job in FORWARD:
         rival = _rfx_rival(workloads.SHAPES["speech"], job)
         result, held = peak(rival.call, *rival.fresh())
@@ -45,28 +36,6 @@ def memory():
     (packed, rows), held = peak(lambda: rfx.pack_padded(enc, dims=[batch, time, target]))
     _row("enc[B,T,D] over [B,T,U]", packed.raw_tensor, rows.get_dim_value(), held)
     print(f"  {'':28} [B,T,U,D] would be {frames.values.nbytes * 50 / 2**20:.2f} MiB")
-
-
-def growth(batch, width, features):
-    print(f"Growth from {batch} x {width} x {features}")
-    shapes = {"base": (batch, width), "batch": (10 * batch, width), "length": (batch, 10 * width)}
-    cells = {
-        name: Cell(workloads.make((*shape, features)), frameworks.on_numpy(), [Library()])
-        for name, shape in shapes.items()
-    }
-    for job in FORWARD:
-        rivals, held, size = [], {}, {}
-        for name, cell in cells.items():
-            rival = cell.rivals(job)[0]
-            result, held[name] = peak(rival.call, *rival.fresh())
-            size[name] = rival.result(result).nbytes
-            rival.side, rival.result = name, lambda _: 0  # the results differ in size, so there is nothing to compare
-            rivals.append(rival)
-        times = race(rivals, np.asarray, 7)
-        for name in ("batch", "length"):
-            time, memory = times[name]["seconds"] / times["base"]["seconds"], held[name] / held["base"]
-            result = size[name] / size["base"]
-            print(f"  {job:8} 10x {name:7} {time:4.1f}x time, {memory:4.1f}x memory, {result:4.1f}x result")
 
 
 def beyond_32_bits():
@@ -89,6 +58,5 @@ def beyond_32_bits():
 if __name__ == "__main__":
     rfx.show_config()
     memory()
-    growth(*workloads.SHAPES["text"])  # most results start below 32 MiB, where malloc reuses memory, and grow out of it
-    growth(96, 512, 768)  # all start above
     beyond_32_bits()
+    growth()
