@@ -376,7 +376,7 @@ class TensorFlowBackend(Backend):
         if not tf.executing_eagerly():
             return False
         for raw in arrays:
-            if type(raw) is not np.ndarray and (self.on_device(raw) or raw.dtype is tf.string):
+            if raw.dtype.kind in "OSUT" if type(raw) is np.ndarray else self.on_device(raw) or raw.dtype is tf.string:
                 return False
         return True
 

@@ -342,7 +342,7 @@ class TorchBackend(Backend):
         return _triton.engine_for(self, like, arrays)
 
     def _copy(self, raw: Raw) -> Raw:
-        return raw.clone()
+        return raw.clone(memory_format=torch.contiguous_format)
 
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return torch.cat(list(raws), axis)

@@ -206,7 +206,7 @@ class Backend(ABC):
         """Whether the C kernels can read all of these arrays, each of which is NumPy's or this backend's."""
         if self.tracing():
             return False
-        memories = [raw if type(raw) is np.ndarray else self.lend(raw) for raw in arrays]
+        memories = [self.lend(self.convert(raw, None)) for raw in arrays]
         return not any(raw is None or (type(raw) is np.ndarray and raw.dtype.hasobject) for raw in memories)
 
     def _copy(self, raw: Raw) -> Raw:
@@ -235,7 +235,7 @@ class Backend(ABC):
 
         ``sums`` says that the gradient adds up many values, which the framework's own might do imprecisely.
         """
-        return not self.tracing()
+        return not self.tracing() and type(self).linear is not Backend.linear
 
     def _nonlinear(
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved

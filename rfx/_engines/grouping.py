@@ -133,6 +133,8 @@ class Padded(Grouping):
             valid = backend.reshape(valid, backend.shape(valid)[:-1]) if lines.unit else valid
             own = [order.index(axis) for axis in range(len(shape))]
             self._valid = arranged(backend, valid, tuple([axis if axis < count else -1 for axis in own]))
+            if axes is not None:  # a result takes on the mask's order in memory
+                self._valid = backend._copy(self._valid)
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
         return raw if self._valid is None else self.backend.where(self._valid, raw, fill)

@@ -51,7 +51,7 @@ def apply(
         # No constant is safe for every function: 0 breaks a logarithm, whose infinity makes a weight's gradient NaN.
         spare = 1 if x._dtype in FLOAT_MAX else None  # with no valid row at all, the likeliest to be safe
         raw = gradients.stuff(engine, plan(_OP, engine, how.rows), raw, spare)
-    elif x._raw is given:
+    elif x._raw is given or how.axes is not None:
         raw = backend._copy(raw)
     for dim in how.folded:
         count = count * dim._extent

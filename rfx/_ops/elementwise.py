@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import Backend, Raw
+from .._backends import NUMPY, Backend, Raw
 from .._backends.dtypes import (
     BITS,
     BOOL,
@@ -125,7 +125,11 @@ def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources:
     frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and (spread or has_padding(dims)) else None
     held = [x._dims if isinstance(x, Tensor) else () for x in (a, b)]
     lacking = tuple([tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in held])
-    return _Binary(*joint_of(op, [a, b], result, allow_broadcast_all_sources), dtype, result, plain, frame, lacking)
+    joint, tensors = joint_of(op, [a, b], result, allow_broadcast_all_sources), tensors_of([a, b])
+    alike = held[0] == dims and joint.axes[1] is None and all([x._dtype == dtype for x in tensors])
+    if alike and isinstance(a, Tensor) and dtype in PLAIN_FLOATS and all([x._backend is NUMPY for x in tensors]):
+        joint = Joint(Site(NUMPY, tuple([x._raw for x in tensors]), ()), *joint[1:])  # whatever holds their lengths
+    return _Binary(*joint, dtype, result, plain, frame, lacking)
 
 
 def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -> Tensor:

@@ -9,7 +9,7 @@ from .._backends import NUMPY, Raw
 from .._backends.dtypes import INT_RANGE
 from .._core.dim import Dim
 from .._core.frames import Frame, frame_of, plan
-from .._core.placement import Site, check_volume, engine_at, nearest, site_of
+from .._core.placement import Place, Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
 from .._core.structure import axes_of, check_dims, check_has, describe, union, without
 from .._core.tensor import Tensor, make
@@ -129,12 +129,19 @@ def _gather(
         raw = raw if order is None else arranged(engine.backend, raw, order)
         y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
         if carried:
-            carrier = carrier or Carrier(
-                _OP, [axis], lambda sizes, it: _gather({None: sizes}, index, axis, mode, it)[0]
-            )
+            carrier = carrier or _carrier(engine, index, axis, mode)
             y = carrier.mend(y, carried, None)
         results.append(y)
     return results
+
+
+def _carrier(engine: Engine, index: Tensor | int, axis: Dim, mode: int) -> Carrier:
+    def move(sizes: Tensor, carrier: Carrier) -> Tensor:
+        if isinstance(index, int) and axis._size is None:  # with nothing else to say where, they go beside the data
+            sizes = Place(engine.backend, engine.like).bring(sizes)
+        return _gather({None: sizes}, index, axis, mode, carrier)[0]
+
+    return Carrier(_OP, [axis], move)
 
 
 def as_integers(op: str, what: str, value: Any) -> Tensor | int:

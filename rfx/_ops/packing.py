@@ -197,8 +197,9 @@ def _within_recipe(
 
 def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:
     """The mask, the packed Dim and the padded ones: all that a Packing is made of."""
-    selection = packing._selection
-    return selection.selected() if selection.masked else None, selection.dim, selection.dims
+    selection, planner = packing._selection, packing._selection.planner
+    mask = Place(planner.backend, planner.like).bring(selection.selected()) if selection.masked else None
+    return mask, selection.dim, selection.dims
 
 
 def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> Packing:

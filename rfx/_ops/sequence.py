@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends import Backend, Number, Raw, Size
 from .._backends.dtypes import fill_value
 from .._core.dim import MAX_EXTENT, Dim, static_dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
@@ -102,8 +102,7 @@ def _copied(
 
     def move(sizes: Tensor, carrier: Carrier) -> Tensor:
         own = _recipe(op, sizes, axis, frame.dims[:-1], (), dim is not None)
-        beside = engine_at(own.site) if target.backend is NUMPY else engine
-        return _copied(op, sizes, own, beside, source, target, dim, first, flips, None, carrier)
+        return _copied(op, sizes, own, engine, source, target, dim, first, flips, None, carrier)
 
     return (carrier or Carrier(op, [axis], move)).mend(y, carried, fill)
 

@@ -82,3 +82,15 @@ def test_registering_refuses_a_taken_name_and_a_class(boxed):
         rfx.register_backend(boxed)
     with pytest.raises(TypeError, match="an instance of rfx.Backend"):
         rfx.register_backend(type(boxed))
+
+
+def test_numpy_data_moves_by_the_lengths_of_a_registered_backend(boxed):
+    x = rfx.from_padded(np.array([[1, 2], [3, 9]]), Box([2, 1]))
+    assert rfx.pack_padded(x, dims=x.dims[:1])[0].to_list() == [[1, 2], [3]]
+
+
+def test_without_linear_a_backend_differentiates_its_own_ops(boxed, monkeypatch):
+    monkeypatch.setattr(type(boxed), "records_gradient", lambda self, raw: self.dtype(raw) == "float64")
+    monkeypatch.setattr(type(boxed), "stop_gradient", lambda self, raw: Box(raw.values * np.nan))
+    x = rfx.from_padded(Box([[1.0, 2.0], [3.0, 9.0]]), [2, 1])
+    assert rfx.cumsum(rfx.where(x > 1, x, 0), spatial_dim=x.dim("time")).to_list() == [[0, 2], [3]]

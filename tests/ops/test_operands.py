@@ -24,3 +24,32 @@ def test_a_numpy_operand_overwritten_before_the_backward_pass_changes_no_gradien
     buffer[:] = values[::-1]
     y.raw_tensor.sum().backward()
     assert raw.grad.tolist() == expected
+
+
+def test_numpy_floats_stay_on_numpy_whatever_holds_their_lengths(array):
+    x = rfx.from_padded(np.ones((2, 3), np.float32), array([3, 1]))
+    assert [type(y.raw_tensor) for y in (x + 1, x * x, x > 0, rfx.maximum(x, 0))] == [np.ndarray] * 4
+
+
+@pytest.mark.tf
+def test_numpy_strings_move_by_tensorflows_lengths():
+    import tensorflow as tf
+
+    x = rfx.from_padded(np.array([["a", "b"], ["c", "?"]]), tf.constant([2, 1]))
+    assert rfx.pack_padded(x, dims=x.dims)[0].to_list() == [b"a", b"b", b"c"]
+
+
+def test_sizes_that_move_with_their_sequences_go_beside_the_data(array):
+    x = rfx.from_padded(array(np.ones((2, 3))), [3, 1])
+    for y in (rfx.reverse_sequence(x, axis=x.dims[0]), rfx.gather(x, indices=1, axis=x.dims[0])):
+        assert isinstance(y.dim("time").dyn_size_ext.raw_tensor, (type(x.raw_tensor), np.generic))
+
+
+def test_a_contiguous_array_gives_contiguous_results():
+    import torch
+
+    x = rfx.from_padded(torch.ones(2, 3, 4), [3, 1])
+    results = [rfx.softmax(x, axis=dim) for dim in x.dims] + [x.copy_masked(1), rfx.reduce_sum(x, axis=x.dims[1])]
+    x = x.copy_transpose([x.dims[1], x.dims[0], x.dims[2]])
+    results.append(rfx.apply(abs, x, in_dims=x.dims[0], out_dims=x.dims[0]))
+    assert [y.raw_tensor.is_contiguous() for y in results] == [True] * 6

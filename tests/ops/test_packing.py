@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import numpy as np
 import pytest
@@ -171,3 +172,9 @@ def test_a_packing_as_axis_gives_what_the_padded_op_does(mode, op, capacity):
     expected = getattr(modes.TORCH, how)(lambda *raws: run(*raws, False), inputs)
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, atol=1e-12, equal_nan=False)
+
+
+def test_a_pickled_packing_packs_as_before(array):
+    x = rfx.from_padded(array([[1, 0, 3], [4, 9, 9]]), [3, 1])
+    x, packing = pickle.loads(pickle.dumps([x, rfx.Packing(x.dims, mask=x != 0)]))
+    assert packing.pack(x).to_list() == [1, 3, 4] and type(packing.cu_seqlens) is type(x.raw_tensor)
