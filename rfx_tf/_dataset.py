@@ -20,6 +20,7 @@ from rfx.data._stage import Reader, Stage
 
 from ._backend import TF
 from ._function import array_specs
+from ._hooks import CompositeTensor
 
 _OP = "rfx_tf.dataset"
 
@@ -86,7 +87,7 @@ def _layout(batch: TensorDict) -> dict[str, str]:
     return {key: header(x) for key, x in batch.items()}
 
 
-class _Element(tf.__internal__.CompositeTensor):
+class _Element(CompositeTensor):
     """A batch on its way into the Dataset. It comes out as a TensorDict."""
 
     def __init__(self, spec: _BatchSpec, components: Sequence[Raw]) -> None:

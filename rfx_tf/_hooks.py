@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import record
 
+CompositeTensor: Any = tf.__internal__.CompositeTensor
 taping = record.could_possibly_record
 stop_recording = record.stop_recording
 record_operation = record.record_operation

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils.data._utils import pin_memory, worker
 
 has_storage = torch._C._has_storage
 jit_tracing = torch._C._is_tracing
@@ -14,6 +15,8 @@ dispatch_modes = torch._C._len_torch_dispatch_stack
 check = torch._check
 assert_async = torch._assert_async
 masked_index = torch.ops.aten._unsafe_masked_index
+pin_nest = pin_memory.pin_memory
+WorkerInfo = worker.WorkerInfo
 # What maybe_mark_dynamic and mark_unbacked set on a tensor. torch has no call that takes them back.
 DYNAMIC, UNSEEN = "_dynamo_weak_dynamic_indices", "_dynamo_unbacked_indices"
 _KEYS = torch._C._TorchDispatchModeKey
@@ -54,6 +57,11 @@ def unwrapped(raw: torch.Tensor) -> torch.Tensor | None:
             return None
         raw = torch._C._functorch.get_unwrapped(raw)
     return raw
+
+
+def set_worker_info(info: Any) -> None:
+    """Set what ``get_worker_info`` returns."""
+    worker._worker_info = info
 
 
 def dynamo_errors() -> Any:

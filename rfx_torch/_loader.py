@@ -18,6 +18,7 @@ from rfx.data._stage import Reader, Stage
 from rfx.data._state import Mark, Pass
 
 from . import _loader_callers as callers
+from ._hooks import pin_nest
 from ._loader_base import checked_epoch, collated, on_the_host, warn_unless_sharded
 from ._loader_planned import PlannedLoader, planned_loader
 from ._loader_streams import WholeStream
@@ -92,7 +93,7 @@ class _Step:
         if isinstance(self.batch, rfx.TensorDict):
             self.batch = self.batch.pin_memory()
         else:
-            self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
+            self.batch = pin_nest(self.batch)
         return self
 
 

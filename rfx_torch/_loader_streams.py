@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import worker
+from torch.utils.data import get_worker_info
+
+from ._hooks import WorkerInfo, set_worker_info
 
 _COMPARED = 32
 
@@ -21,19 +23,19 @@ class WholeStream:
         self.fingerprints: list[int] = []
 
     def __call__(self, stream: Iterable[Any]) -> Iterator[Any]:
-        info = worker._worker_info
+        info = get_worker_info()
         assert info is not None
-        alone = worker.WorkerInfo(id=0, num_workers=1, seed=info.seed - info.id, dataset=info.dataset)
+        alone = WorkerInfo(id=0, num_workers=1, seed=info.seed - info.id, dataset=info.dataset)
         items = None
         while True:
-            worker._worker_info = alone
+            set_worker_info(alone)
             try:
                 items = iter(stream) if items is None else items
                 item = next(items)
             except StopIteration:
                 return
             finally:
-                worker._worker_info = info
+                set_worker_info(info)
             if len(self.fingerprints) < _COMPARED:
                 self.fingerprints.append(zlib.crc32(repr(_outline(item)).encode()))
             yield item

@@ -38,14 +38,9 @@ except ImportError:
 def recipe(function: Function) -> Function:
     @functools.wraps(function)
     def cached(*arguments: Any) -> Any:
-        torch = _modules.get(
-            "torch"
-        )  # `under_dynamo`, written out: it would compile a graph for each state of the cache
-        if (
-            (torch is not None and torch.compiler.is_dynamo_compiling())
-            or scope.current is not None
-            or _pattern is None
-        ):
+        torch = _modules.get("torch")  # `under_dynamo`, written out
+        compiling = torch is not None and torch.compiler.is_dynamo_compiling()  # it would guard on the cache's state
+        if compiling or scope.current is not None or _pattern is None:
             return function(*arguments)
         return _pattern.recall(_templates, function, arguments) or _learn(function, arguments)
 

@@ -102,9 +102,8 @@ class TensorDict(Mapping[str, Tensor]):
         def new_dim(dim: Dim, size: Tensor | None) -> Dim:
             if dim._size is None or size is None:
                 return dim if dim._static else full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
-            if (
-                dim._capped and dim._size._view() is None and size._view() is not None
-            ):  # its check may have been dropped
+            arrives = dim._size._view() is None and size._view() is not None
+            if dim._capped and arrives:  # its check may have been dropped
                 return sized_dim("TensorDict.to", size, dim._name, dim._extent)
             return trusted_dim(dim._name, size, dim._extent, dim._capped)
 

@@ -21,7 +21,7 @@ from .lines import Axes, Lines, Picks, restored
 
 
 def _takes(engine: Engine, axes: Axes = None) -> bool:
-    """Whether to attach a move's adjoint. That of a broadcast operand is a sum, and is left to the framework."""
+    """Whether to attach a move's adjoint. That of a broadcast operand is a sum, which the portable engine has."""
     return (axes is None or -1 not in axes) and engine.backend._takes_adjoints()
 
 
@@ -270,9 +270,8 @@ def clip(engine: Engine, lines: Lines, raw: Raw, low: float, high: float) -> Raw
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> Raw:
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
-    if not backend._takes_adjoints(
-        any([len(axes) > 0 and type(raw) is not float for raw, axes in zip((a, b), lacking)])
-    ):
+    sums = (len(lacking[0]) > 0 and type(a) is not float) or (len(lacking[1]) > 0 and type(b) is not float)
+    if not backend._takes_adjoints(sums):
         if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
             return engine.gate(lines, backend.elementwise(op, a, b))
         if op == "mul" and not lacking[0] and not lacking[1]:

@@ -99,3 +99,16 @@ def test_a_marked_function_is_traced_but_runs_whole_after_a_break():
     _hooks.run_whole_after_a_break(inner)
     compiled = torch.compile(lambda raw: inner(raw * 2) * 3, backend=lambda graph, _: graphs.append(graph) or graph)
     assert compiled(torch.ones(1)).tolist() == [15] and len(graphs) == 2
+
+
+def test_the_worker_info_can_be_set():
+    _hooks.set_worker_info(_hooks.WorkerInfo(id=1, num_workers=2, seed=3, dataset=None))
+    try:
+        assert torch.utils.data.get_worker_info().id == 1
+    finally:
+        _hooks.set_worker_info(None)
+
+
+def test_pinning_a_nest_calls_the_method_of_each_leaf():
+    leaf = type("Leaf", (), {"pin_memory": lambda self: "pinned"})()
+    assert _hooks.pin_nest({"a": [leaf]}) == {"a": ["pinned"]}
