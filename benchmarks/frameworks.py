@@ -71,7 +71,8 @@ def on_tf(threads: int, traced: bool) -> Framework:
     from . import idioms_tf
     from .everyday import hand_tf
 
-    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    if threads != tf.config.threading.get_intra_op_parallelism_threads():  # it cannot be set once an op has run
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.get_logger().setLevel("ERROR")
 
     def trace(function, args, shapes=None):

@@ -97,7 +97,7 @@ def fit(op: str, value: Any, dtype: str) -> Number:
     if isinstance(value, complex) or (target < FLOAT and isinstance(value, float) and not value.is_integer()):
         raise TypeError(f"{op}: the number {value} is not a value of dtype {dtype}. Cast the Tensor with rfx.cast.")
     if target == FLOAT:
-        if abs(value) > FLOAT_MAX[dtype]:
+        if value == value and abs(value) > FLOAT_MAX[dtype]:  # torch.compile cannot compare NaN with a symbol
             return math.inf if value > 0 else -math.inf
         return float(value)
     low, high = INT_RANGE.get(dtype, (0, 1))

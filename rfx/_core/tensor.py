@@ -258,7 +258,10 @@ def take_in(op: str, raw: Raw) -> tuple[Raw, Backend]:
 def _join(raw: Raw, backend: Backend, dim: Dim) -> tuple[Raw, Backend]:
     """Settle an array and a Dim of different backends."""
     if backend is NUMPY:  # NumPy cannot have a symbolic shape
-        return (dim._backend.convert(raw, None), dim._backend) if dim._backend.tracing() else (raw, backend)
+        symbolic = (
+            dim._backend.tracing() and not dim._backend._takes_adjoints()
+        )  # not so under a mode that only watches
+        return (dim._backend.convert(raw.copy(), None), dim._backend) if symbolic else (raw, backend)
     if dim._size is not None:
         raise placement.mixed("Tensor", backend, dim._backend)
     return raw, backend
