@@ -118,6 +118,9 @@ class TensorFlowBackend(Backend):
     def view(self, raw: Raw) -> Array | None:
         if not tf.executing_eagerly() or self.on_device(raw) or raw.dtype == tf.string:
             return None
+        return self._memory(raw)
+
+    def _memory(self, raw: Raw) -> Array:
         array = np.asarray(_hooks.memory(self.convert(raw, None)))
         return array if array.dtype.isbuiltin == 1 else array.view(f"uint{8 * array.itemsize}")
 
@@ -319,7 +322,8 @@ class TensorFlowBackend(Backend):
         return "cpu" if spec.device_type in (None, "CPU") else f"{spec.device_type.lower()}:{spec.device_index or 0}"
 
     def on_device(self, raw: Raw) -> bool:
-        return bool(raw.device) and "CPU" not in raw.device
+        device = raw.device
+        return "CPU" not in device and device != ""
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
         with tf.device(device):

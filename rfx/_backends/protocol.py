@@ -209,6 +209,10 @@ class Backend(ABC):
         memories = [self.lend(self.convert(raw, None)) for raw in arrays]
         return not any(raw is None or (type(raw) is np.ndarray and raw.dtype.hasobject) for raw in memories)
 
+    def _memory(self, raw: Raw) -> Raw:
+        """``lend`` of an array that is known to allow it."""
+        return self.lend(raw)
+
     def _copy(self, raw: Raw) -> Raw:
         """An array that can be overwritten without changing this one."""
         return self.where(self.full((), True, "bool", raw if self.on_device(raw) else None), raw, raw)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import importlib
 import operator
@@ -107,7 +108,14 @@ class Native(Engine):
     exceeds: Any = staticmethod(operator.gt)  # no size is a symbol here
 
     def bring(self, raw: Raw) -> Raw:
-        return raw if type(raw) is not np.ndarray and self.kernels is _c else self.backend.convert(raw, None)
+        backend = self.backend
+        if backend._exchanges:
+            return raw if type(raw) is not np.ndarray else backend.convert(raw, None)
+        if type(raw) is not np.ndarray or raw.dtype.kind != "i":
+            return backend.convert(raw, None)
+        memory = backend.empty(raw.shape, raw.dtype)  # a plan's integers: adopting costs a tenth of converting
+        memory[...] = raw
+        return backend.adopt(memory, NUMPY.dtype(raw))
 
     # The kernels call these two.
 
@@ -279,18 +287,25 @@ class _Lending:
     def __getattr__(self, name: str) -> Any:
         backend, kernel = self._backend, getattr(_c, name)
 
-        def lent(value: Any, owned: list[Raw]) -> Any:
-            if type(value) is tuple:
-                return tuple([item if type(item) is int else lent(item, owned) for item in value])
-            if not backend.owns(value):
-                return value
-            owned.append(value)
-            return backend.lend(value)
+        def lent(values: Sequence[Any], owned: list[Raw]) -> list[Any]:
+            results = []
+            for value in values:
+                if type(value) is tuple:
+                    value = tuple(lent(value, owned))
+                elif type(value) not in _AS_THEY_ARE:
+                    owned.append(value)
+                    value = backend._memory(value)
+                results.append(value)
+            return results
 
         def call(*arguments: Any) -> Any:
             owned: list[Raw] = []  # the last array among a kernel's arguments has the dtype of its result
-            result = kernel(*[lent(value, owned) for value in arguments])
+            result = kernel(*lent(arguments, owned))
             return backend.adopt(result, backend.dtype(owned[-1])) if type(result) is np.ndarray else result
 
         setattr(self, name, call)
         return call
+
+
+# Every other argument of a kernel is a backend's array. A plan is a capsule, as that of datetime is.
+_AS_THEY_ARE = {type(None), bool, int, float, bytes, list, np.ndarray, Native, type(vars(datetime)["datetime_CAPI"])}
