@@ -141,9 +141,9 @@ class Engine:
         backend, raw = self.backend, arranged(self.backend, raw, axes)
         shape = backend.shape(raw)
         groups, extent, row = lines.shape[: lines.kept], shape[lines.kept], shape[lines.kept + 1 :]
-        rows = backend.reshape(
-            backend.broadcast_to(raw, [*groups, extent, *row]), [product(groups) * extent, product(row)]
-        )
+        if axes is not None and -1 in axes:
+            raw = backend.broadcast_to(raw, [*groups, extent, *row])
+        rows = backend.reshape(raw, [product(groups) * extent, product(row)])
         result = None
         if tight and lines.in_order and not lines.masked and self.like is None:
             counts = self.bring(lines.backend.reshape(lines.counts(), [product(lines.outer)]))

@@ -287,11 +287,15 @@ class Lines:
 
     def _pad_index(self, extent: Size) -> Raw:
         backend, (groups, lines, width), selected = self.backend, self.flat_shape, self.selected()
-        if self._mask is None:
-            steps = backend.arange(width, self.like) + 1
+        if self._mask is None and not backend.tracing():  # inductor would work this out again for every few columns
+            count = backend.arange(width, self.like) + 1 + backend.reshape(self.starts(), [groups, lines, 1])
+        elif self.in_order:
+            ones = backend.reshape(backend.cast(selected, backend._index), [groups, lines * width])
+            count = backend.reshape(backend.cumsum(ones, 1), [groups, lines, width])
         else:
-            steps = backend.cumsum(backend.cast(selected, backend._index), 2)
-        count = steps + backend.reshape(self.starts(), [groups, lines, 1])
+            count = backend.cumsum(backend.cast(selected, backend._index), 2)
+            count = count + backend.reshape(self.starts(), [groups, lines, 1])
+        count = backend.at_most(count, extent)
         first = backend.reshape(backend.arange(groups, self.like), [groups, 1, 1]) * extent - 1
         return backend.reshape(backend.where(selected & (count <= extent), count + first, -1), [groups * lines * width])
 
