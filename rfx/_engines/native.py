@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 import importlib
 import operator
@@ -22,6 +21,7 @@ _MODES = {"sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
 _SOFTMAX = 5  # its logarithm is the next
 _POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3, "clip": 4, "clip_gradient": 5}
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
+_PLAIN = {type(None), bool, int, float, bytes, list, np.ndarray}  # asking a backend about these would take longer
 _INT64 = np.dtype(np.int64)
 
 
@@ -292,7 +292,7 @@ class _Lending:
             for value in values:
                 if type(value) is tuple:
                     value = tuple(lent(value, owned))
-                elif type(value) not in _AS_THEY_ARE:
+                elif type(value) not in _PLAIN and backend.owns(value):
                     owned.append(value)
                     value = backend._memory(value)
                 results.append(value)
@@ -305,7 +305,3 @@ class _Lending:
 
         setattr(self, name, call)
         return call
-
-
-# Every other argument of a kernel is a backend's array. A plan is a capsule, as that of datetime is.
-_AS_THEY_ARE = {type(None), bool, int, float, bytes, list, np.ndarray, Native, type(vars(datetime)["datetime_CAPI"])}
