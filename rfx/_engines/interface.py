@@ -110,8 +110,7 @@ class Engine:
             index = index if views is None else views[0]
             if views is None or source.backend is not NUMPY:
                 target = target.beside(self.backend, self.like)
-        if source.backend is not target.backend:
-            source, target = source.beside(self.backend, self.like), target.beside(self.backend, self.like)
+        source, target = self._together(source, target)
         picks = Picks(source, target, index, axes, mode)
         picks.flat(problem)
         return picks

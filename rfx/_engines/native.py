@@ -165,15 +165,14 @@ class Native(Engine):
     def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
         if lines.handle is None:
             return super().pack(lines, raw, axes, extent, fill, tight)
-        return self.kernels.pack(self, lines.handle, raw, axes, extent, None if fill is None else self._item(fill, raw))
+        return self.kernels.pack(self, lines.handle, raw, axes, extent, self._item(fill, raw))
 
     def pad(
         self, lines: Lines, raw: Raw, axes: Axes, fill: Number | None, tight: bool, backup: Raw, backup_axes: Axes
     ) -> Raw:
         if lines.handle is None:
             return super().pad(lines, raw, axes, fill, tight, backup, backup_axes)
-        item = None if fill is None else self._item(fill, raw)
-        return self.kernels.pad(self, lines.handle, raw, axes, item, backup, backup_axes)
+        return self.kernels.pad(self, lines.handle, raw, axes, self._item(fill, raw), backup, backup_axes)
 
     def keep(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
         if lines.handle is None:
@@ -198,7 +197,7 @@ class Native(Engine):
     ) -> Raw:
         if source.handle is None or target.handle is None:
             return super().copy(source, target, raw, axes, between, first, flips, fill)
-        item = None if fill is None else self._item(fill, raw)
+        item = self._item(fill, raw)
         return self.kernels.copy(self, source.handle, target.handle, raw, axes, between, first, flips, item)
 
     def join(self, target: Lines, parts: Sequence[Part], between: int) -> Raw:
