@@ -242,6 +242,26 @@ class TensorFlowBackend(Backend):
     def argsort(self, raw: Raw) -> Raw:
         return tf.cast(tf.argsort(raw, stable=True), tf.int64)
 
+    def function(self, name: str, raw: Raw) -> Raw:
+        return getattr(tf.math, name)(raw)
+
+    def matmul(self, a: Raw, b: Raw) -> Raw:
+        if a.dtype.is_integer and a.dtype.size < 4:
+            return tf.cast(tf.matmul(tf.cast(a, tf.int32), tf.cast(b, tf.int32)), a.dtype)
+        return tf.matmul(a, b)
+
+    def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
+        if raw.dtype.is_floating:  # top_k has no place for NaN, and under XLA it tells the zeros apart
+            integers = tf.int32 if raw.dtype == tf.float32 else tf.int64
+            bits = tf.bitcast(raw, integers)
+            size = tf.bitwise.bitwise_and(bits, integers.max)
+            raw = tf.where(tf.math.is_nan(raw), tf.constant(integers.max, integers), tf.where(bits < 0, -size, size))
+        raw = tf.cast(raw, tf.int32) if raw.dtype.size < 4 else raw
+        found = tf.math.top_k(
+            raw if descending else tf.bitwise.invert(raw), k if type(k) is int else tf.cast(k, tf.int32)
+        )
+        return tf.cast(found.indices, tf.int64)
+
     def nonzero(self, raw: Raw) -> Raw:
         return tf.squeeze(tf.where(raw), 1)
 

@@ -76,6 +76,15 @@ def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
     return torch.cat([raw, raw.new_full([*raw.shape[:axis], 1, *raw.shape[axis + 1 :]], identity)], axis)
 
 
+def _order_by_unstable_sorts(raw: Raw, descending: bool) -> Raw:
+    """ONNX has no stable sort, and no place for NaN. The first sort numbers the distinct values."""
+    nan, width = raw != raw, raw.shape[1]
+    values, found = (torch.where(nan, 0, raw) if raw.is_floating_point() else raw.long()).sort(1, descending)
+    ranks = (values != values.roll(1, 1)).long().cumsum(1)
+    ranks = torch.where(nan.gather(1, found), -1 if descending else width + 1, ranks)
+    return found.gather(1, (ranks * width + found).argsort(1))
+
+
 class TorchBackend(Backend):
     name = "torch"
     _openmp = torch.backends.openmp.is_available()
@@ -196,6 +205,23 @@ class TorchBackend(Backend):
         if _is_exporting():  # ONNX has no stable sort, so make the keys distinct
             return (raw * raw.shape[0] + self.arange(raw.shape[0], raw)).argsort()
         return raw.argsort(stable=True)
+
+    def function(self, name: str, raw: Raw) -> Raw:
+        return getattr(torch, name)(raw)
+
+    def matmul(self, a: Raw, b: Raw) -> Raw:
+        return torch.bmm(a, b) if a.is_cpu or a.is_floating_point() or a.is_complex() else super().matmul(a, b)
+
+    def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
+        if _is_exporting():
+            return _order_by_unstable_sorts(raw, descending)[:, :k]
+        if raw.dtype is not torch.float32 or self.decide(k == raw.shape[1]):
+            return raw.sort(dim=1, descending=descending, stable=True).indices[:, :k]
+        # topk takes a fraction of the time of a sort, but breaks ties as it likes. So it gets distinct integers.
+        bits = raw.view(torch.int32)
+        size = bits & 0x7FFFFFFF
+        keys = torch.where(size > 0x7F800000, 0x7FFFFFFF, torch.where(bits < 0, -size, size)).long()
+        return (keys * (2**32 if descending else -(2**32)) - self.arange(raw.shape[1], raw)).topk(k).indices
 
     def nonzero(self, raw: Raw) -> Raw:
         return raw.nonzero()[:, 0]

@@ -35,7 +35,7 @@ CLASSES = {
         adopt arange argsort at_most broadcast_to cast check clamp concat convert cumsum decide device dtype
         elementwise empty fixed_shapes full gradients_enabled is_variable lend linear narrow nonzero on_device owns
         pad_lines pin_memory records_gradient reduce reshape scatter_rows shape size spread_rows stop_gradient
-        take_rows threads to_device to_numpy tracing transpose view where
+        take_rows threads to_device to_numpy tracing transpose view where function matmul order
     """,
 }
 

@@ -14,6 +14,12 @@ from .protocol import Array, Backend, Number, Raw, Size
 _FUNCTIONS: dict[str, Any] = {"exp": np.exp, "log": np.log, "minimum": np.minimum, "maximum": np.maximum}
 for _op in "add sub mul truediv floordiv mod pow neg abs lt le gt ge eq ne and_ or_ xor invert".split():
     _FUNCTIONS[_op] = getattr(operator, _op)
+_REAL: dict[str, Any] = {
+    "sqrt": np.sqrt,
+    "rsqrt": lambda raw: 1 / np.sqrt(raw),
+    "tanh": np.tanh,
+    "sigmoid": lambda raw: 1 / (1 + np.exp(-raw)),
+}
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 # NumPy adds one value after the other, so a long sum in 32 bits would lose most of its digits.
 _WIDER: dict[Any, Any] = {np.dtype(np.float32): np.float64, np.dtype(np.complex64): np.complex128}
@@ -123,6 +129,21 @@ class NumpyBackend(Backend):
 
     def argsort(self, raw: Raw) -> Raw:
         return raw.argsort(kind="stable")
+
+    @_quietly
+    def function(self, name: str, raw: Raw) -> Raw:
+        wide = raw.astype(np.float32) if raw.itemsize < 4 else raw
+        return np.asarray(_REAL[name](wide), raw.dtype)
+
+    @_quietly
+    def matmul(self, a: Raw, b: Raw) -> Raw:
+        dtype = np.dtype(np.float32) if a.dtype.kind not in "iu" and a.itemsize < 4 else a.dtype
+        return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False)).astype(a.dtype, copy=False)
+
+    def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
+        if descending:
+            return (raw.shape[1] - 1 - raw[:, ::-1].argsort(1, kind="stable"))[:, ::-1][:, :k]
+        return raw.argsort(1, kind="stable")[:, :k]
 
     def nonzero(self, raw: Raw) -> Raw:
         return raw.nonzero()[0]

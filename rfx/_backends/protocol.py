@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -117,6 +118,41 @@ class Backend(ABC):
         """Clip to numbers with ``low <= high``, without regard to the gradient."""
         raw = raw if low is None else self.elementwise("maximum", raw, low)
         return raw if high is None else self.elementwise("minimum", raw, high)
+
+    def function(self, name: str, raw: Raw) -> Raw:
+        """``sqrt``, ``rsqrt``, ``tanh`` or ``sigmoid`` of each of some floats."""
+        compute = self.elementwise
+        if name in ("sqrt", "rsqrt"):
+            return compute("pow", raw, 0.5 if name == "sqrt" else -0.5)
+        positive = compute("ge", raw, 0.0)
+        size = self.where(positive, raw, compute("neg", raw))
+        small = compute("exp", compute("mul", size, -2.0 if name == "tanh" else -1.0))  # which cannot overflow
+        if name == "sigmoid":
+            return compute("truediv", self.where(positive, 1.0, small), compute("add", small, 1.0))
+        result = compute("truediv", compute("sub", 1.0, small), compute("add", small, 1.0))
+        result = self.where(compute("lt", size, 5e-3 if self.dtype(raw) != "float64" else 1e-5), size, result)
+        return self.where(positive, result, compute("neg", result))
+
+    def matmul(self, a: Raw, b: Raw) -> Raw:
+        """``[G, M, K]`` times ``[G, K, N]``, of one dtype."""
+        (groups, rows, inner), columns = self.shape(a), self.shape(b)[2]
+        a, b = self.reshape(a, [groups, rows, inner, 1]), self.reshape(b, [groups, 1, inner, columns])
+        return self.reduce("sum", self.elementwise("mul", a, b), 2, 0)
+
+    def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
+        """The positions of the first ``k`` values of each row of a matrix, in their stable order. NaN is largest."""
+        (rows, width), like = self.shape(raw), raw if self.on_device(raw) else None
+        size, floats = rows * width, "float" in self.dtype(raw)
+        values = self.reshape(raw, [size])
+        nan = self.elementwise("ne", values, values)
+        values = self.where(nan, math.inf, values) if floats else values
+        by_value = self.argsort(self.elementwise("neg" if floats else "invert", values) if descending else values)
+        keys = self.broadcast_to(self.reshape(self.arange(rows, like), [rows, 1]), [rows, width])
+        keys = self.reshape(keys, [size]) * 2 + self.cast(nan, self._index) * (-1 if descending else 1)
+        keys = self.reshape(self.take_rows(self.reshape(keys, [size, 1]), by_value, False, None), [size])
+        found = self.take_rows(self.reshape(by_value, [size, 1]), self.argsort(keys), False, None)
+        found = self.reshape(found, [rows, width]) - self.reshape(self.arange(rows, like), [rows, 1]) * width
+        return self.narrow(found, 1, k)
 
     def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
         """``take_rows`` with holes, where these are many and the result is the larger array."""

@@ -103,6 +103,10 @@ def softmax(
 ) -> _Array:
     """With a gradient this is ``Engine.softmax_gradient``, and ``x`` is the result of the softmax."""
 
+def scan(engine: Any, backward: int, plan: _Plan, packed: bool, dtype: int, x: _Array, /) -> _Array: ...
+def order(engine: Any, descending: int, plan: _Plan, packed: bool, dtype: int, x: _Array, k: int, out: Any, /) -> None:
+    """``out`` holds int64 zeros. A ``k`` of -1 asks for a result over the packed rows."""
+
 def pointwise(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
 ) -> _Array:

@@ -254,6 +254,19 @@ def softmax(engine: Engine, log: bool, lines: Lines, packed: bool, raw: Raw, axe
     return engine.portable.softmax(log, lines, packed, raw, axes) if result is None else result
 
 
+def scan(engine: Engine, lines: Lines, raw: Raw, backward: bool) -> Raw:
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return engine.scan(lines, raw, backward)
+    if not _takes(engine):
+        return engine.portable.scan(lines, raw, backward)
+    return backend.linear(
+        raw,
+        lambda raw: engine.scan(lines, raw, backward),
+        lambda gradient: scan(choose(backend, [gradient]), lines, gradient, not backward),
+    )
+
+
 def clip(engine: Engine, lines: Lines, raw: Raw, low: float, high: float) -> Raw:
     """For an array whose gradient is recorded."""
     backend = engine.backend

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, accumulator, to_index
+from . import ordering, scanning
 from .grouping import Grouping, Indexed, Padded
 from .lines import Axes, Bound, Lines, Picks, arranged, product, take_vector
 
@@ -262,6 +263,18 @@ class Engine:
 
     def softmax_gradient(self, log: bool, lines: Lines, packed: bool, result: Raw, axes: Axes, gradient: Raw) -> Raw:
         return self._grouping(lines, packed, self.backend.shape(result), axes).softmax_gradient(result, gradient, log)
+
+    def scan(self, lines: Lines, raw: Raw, backward: bool) -> Raw:
+        """The running sum within each line of arranged packed rows: from its start, or ``backward`` from its end."""
+        return scanning.scan(self.backend, self.like, lines, raw, backward)
+
+    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+        """The positions of each line's first ``k`` values in their stable order: ``[lines..., k, row...]``.
+
+        The array is arranged, and each column of a row is ordered on its own. NaN is largest. Without ``k`` all
+        positions are found, and lie as the array does. Padded lines have no holes, and are at least ``k`` wide.
+        """
+        return ordering.order(self.backend, self.like, lines, packed, raw, k, descending)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""

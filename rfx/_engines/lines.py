@@ -19,8 +19,8 @@ from .._backends.dtypes import to_index
 Axes = tuple[int, ...] | None
 # Positions along an axis are valid below the sizes in an array, which has those Axes.
 Bound = tuple[int, Raw, Axes]
-# What an index outside its line means: an error, the nearest row, or an error once it is counted from the end.
-STRICT, CLIP, FROM_END = range(3)
+# What an index outside its line means: an error, the nearest row, an error once it is counted from the end, or no row.
+STRICT, CLIP, FROM_END, SKIP = range(4)
 
 
 class Refused(ValueError):
@@ -378,6 +378,7 @@ class Picks:
         inside, valid = index >= 0, target.valid()
         if self.mode != CLIP:
             inside = backend.elementwise("and_", inside, backend.elementwise("lt", index, limits))
+        if self.mode in (STRICT, FROM_END):
             fine = inside if valid is None else backend.where(valid, inside, True)
             if backend is not NUMPY:
                 backend.check(fine, problem)

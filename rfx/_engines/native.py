@@ -258,6 +258,24 @@ class Native(Engine):
             return super().softmax_gradient(log, lines, packed, result, axes, gradient)
         return self.kernels.softmax(self, _SOFTMAX + log, lines.handle, packed, dtype, result, axes, gradient)
 
+    def scan(self, lines: Lines, raw: Raw, backward: bool) -> Raw:
+        dtype = self._floats(lines, raw)
+        if dtype is None:
+            return super().scan(lines, raw, backward)
+        return self.kernels.scan(self, backward, lines.handle, True, dtype, raw)
+
+    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+        dtype = self._floats(lines, raw, packed)
+        if dtype is None:
+            return super().order(lines, packed, raw, k, descending)
+        shape = tuple(self.backend.shape(raw))
+        if k is not None:
+            shape = (*lines.outer, k, *shape[lines.kept + 1 if packed else len(lines.shape) :])
+        result = np.zeros(shape, _INT64)
+        k = k if k is not None else -1 if packed else lines.width
+        self.kernels.order(self, descending, lines.handle, packed, dtype, raw, k, result)
+        return self.bring(result)
+
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         dtype = self._floats(lines, b if type(a) is float else a)
         if dtype is None:

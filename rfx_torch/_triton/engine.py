@@ -13,7 +13,7 @@ import torch
 from rfx._backends import NUMPY, Backend, Number, Raw, Size
 from rfx._engines.choice import choose
 from rfx._engines.interface import Engine, Part
-from rfx._engines.lines import CLIP, Axes, Bound, Lines, Picks, Refused, restored
+from rfx._engines.lines import CLIP, SKIP, Axes, Bound, Lines, Picks, Refused, restored
 
 from . import Unsupported, tables
 from .kernels import moving, planning, pointwise, reducing
@@ -161,8 +161,9 @@ class Triton(Engine):
         raw, every, size, number = None, 1, 1, index
         if not isinstance(index, int):
             (raw, every, size), number = integers(self.backend, self.bring(index), axes, target.shape), 0
-        elif given.table is None and plan.table is None and mode != CLIP and not -given.width <= index < given.width:
-            raise Refused  # an error, where an assertion would end the CUDA context
+        elif given.table is None and plan.table is None and not -given.width <= index < given.width:
+            if mode not in (CLIP, SKIP):
+                raise Refused  # an error, where an assertion would end the CUDA context
         picks = Picks(source, target, index, axes, mode)
         flat = picks._flat = torch.empty(plan.lines * plan.width, dtype=torch.int64, device=self.like.device)
         arrays, numbers = (

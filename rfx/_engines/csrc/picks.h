@@ -1,7 +1,7 @@
 /* The kernel that takes rows by an index, and the reading of indices that it shares with `add`. */
 
-/* What an index outside its line means: an error, the nearest row, or an error once it is counted from the end. */
-enum { STRICT, CLIP, FROM_END };
+/* What an index outside its line means: an error, the nearest row, an error once counted from the end, or no row. */
+enum { STRICT, CLIP, FROM_END, SKIP };
 
 /* Each valid position of the target names a row of its group's line in the source. */
 typedef struct {
@@ -19,7 +19,7 @@ static int read_picks(Call *call, Picks *k, PyObject *const *args) {
     const Plan *s = k->source, *t = k->target;
     int fits = !s->mask && s->outer == t->kept && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
     return require(fits, "the plans do not fit together") &&
-           require(STRICT <= k->mode && k->mode <= FROM_END, "no such mode") &&
+           require(STRICT <= k->mode && k->mode <= SKIP, "no such mode") &&
            read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
            as_rows(&k->index, &k->indices, t->outer, t->unit);
 }
@@ -49,7 +49,7 @@ INLINE void resolve(Picks *k, int64_t *picks, int64_t line, int64_t t, int64_t n
     if (plain && itemsize == 8) refused = resolve_as(8, 0, 8, k->mode, picks, from, n, limit);
     else if (plain && itemsize == 4) refused = resolve_as(4, 0, 4, k->mode, picks, from, n, limit);
     else refused = resolve_as(itemsize, is_unsigned, step, k->mode, picks, from, n, limit);
-    if (refused) k->refused = 1;
+    if (refused && k->mode != SKIP) k->refused = 1;
 }
 
 /* The call's result, or None if an index was refused. */

@@ -8,7 +8,7 @@ from rfx._engines import lines as _lines
 from ..launch import kernel
 from .places import BLOCK, length_of, offset_of, quotient, rank_of
 
-_CLIP, _FROM_END = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.FROM_END)
+_CLIP, _FROM_END, _SKIP = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.FROM_END), tl.constexpr(_lines.SKIP)
 
 
 @triton.jit
@@ -143,6 +143,6 @@ def pick(
     if MODE == _FROM_END:
         step = step + length
     inside = (step >= 0) & (step < length)
-    if MODE != _CLIP:
+    if MODE != _CLIP and MODE != _SKIP:
         tl.device_assert(inside | ~valid, "rfx: an index of gather or scatter is outside its sequence.")
     tl.store(flat + row, tl.where(valid & inside, group * source_width + step, -1), live)

@@ -1,0 +1,59 @@
+"""The order of each line's values, in the framework's own ops."""
+
+from __future__ import annotations
+
+import math
+
+from .._backends import Backend, Raw, Size
+from .._backends.dtypes import FLOAT_MAX, accumulator, identity, to_ordered
+from .lines import Lines, product, take_vector
+
+
+def order(backend: Backend, like: Raw, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+    """``Engine.order``."""
+    raw, dtype = backend.stop_gradient(raw), backend.dtype(raw)
+    if dtype in FLOAT_MAX:
+        raw, last = backend.cast(raw, accumulator("rfx", dtype)), -math.inf if descending else math.nan
+    else:
+        raw, dtype = to_ordered(backend, raw, dtype)
+        last = identity("max" if descending else "min", dtype)  # type: ignore[assignment]
+    if packed:
+        return _of_packed_rows(backend, like, lines, raw, k, descending)
+    row, count, width = backend.shape(raw)[len(lines.shape) :], product(lines.outer), lines.width
+    k, columns = width if k is None else k, product(row)
+    raw = backend.transpose(backend.reshape(raw, [count, width, columns]), [0, 2, 1])
+    if lines.valid() is None:
+        found = backend.order(backend.reshape(raw, [count * columns, width]), k, descending)
+        found = backend.reshape(found, [count, columns, k])
+    else:  # the padding is at the end of its line, so it loses a tie with the value that comes last
+        valid = backend.convert(lines.backend.reshape(lines.selected(), [count, 1, width]), like)
+        found = backend.order(backend.reshape(backend.where(valid, raw, last), [count * columns, width]), k, descending)
+        found = backend.where(backend.narrow(valid, 2, k), backend.reshape(found, [count, columns, k]), None)
+    return backend.reshape(backend.transpose(found, [0, 2, 1]), [*lines.outer, k, *row])
+
+
+def _of_packed_rows(backend: Backend, like: Raw, lines: Lines, raw: Raw, k: Size | None, descending: bool) -> Raw:
+    """All rows are ordered by their value, and then stably by their line."""
+    shape, count = backend.shape(raw), product(lines.outer)
+    size, row = product(shape[: lines.kept + 1]), shape[lines.kept + 1 :]
+    columns = product(row)
+    owners, steps, offsets = [
+        backend.convert(part, like) for part in (*lines.owners(shape[lines.kept]), lines.offsets())
+    ]
+    by_value = backend.order(backend.transpose(backend.reshape(raw, [size, columns]), [1, 0]), size, descending)
+    by_value = backend.reshape(by_value, [columns * size])
+    keys = backend.where(owners >= 0, owners, backend.full((), count, backend._index, like))
+    by_line = backend.order(backend.reshape(take_vector(backend, keys, by_value), [columns, size]), size, False)
+    by_line = backend.reshape(
+        by_line + backend.reshape(backend.arange(columns, like), [columns, 1]) * size, [columns * size]
+    )
+    found = take_vector(backend, steps, take_vector(backend, by_value, by_line))
+    found = backend.transpose(backend.reshape(found, [columns, size]), [1, 0])  # line after line, with no gaps
+    if k is None:
+        places = backend.where(owners >= 0, take_vector(backend, offsets, owners, True) + steps, -1)
+        return backend.reshape(backend.take_rows(found, places, True, None), shape)
+    ranks, counts = backend.arange(k, like), backend.reshape(backend.convert(lines.counts(), like), [count, 1])
+    places = backend.where(ranks < counts, backend.reshape(backend.narrow(offsets, 0, count), [count, 1]) + ranks, -1)
+    places = backend.where(places < size, places, -1)  # where the check of a capacity was dropped
+    found = backend.take_rows(found, backend.reshape(places, [count * k]), True, None)
+    return backend.reshape(found, [*lines.outer, k, *row])
