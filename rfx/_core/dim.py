@@ -89,9 +89,18 @@ class Dim:
     def capacity(self) -> int | None:
         return self._extent if self._capped else None
 
-    def get_size_tensor(self) -> Tensor:
-        """The size or sizes as a Tensor, for a static Dim too."""
+    def get_size_tensor(self, like: Any = None) -> Tensor:
+        """The size or sizes as a Tensor, for a static Dim too.
+
+        With ``like``, a Tensor or a raw array, they are on its backend and device, whatever holds them.
+
+        >>> import torch
+        >>> rfx.from_list([[1, 2], [3]]).dim("time").get_size_tensor(like=torch.ones(1)).raw_tensor
+        tensor([2, 1])
+        """
         structure.check_not_captured("get_size_tensor", (self,))
+        if like is not None:
+            return placement.beside("get_size_tensor", like).size_tensor(self)
         if self._size is not None:
             return self._size
         backend = host_backend() if self._backend is NUMPY else self._backend
@@ -206,4 +215,4 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
 
 
 # A Dim's sizes are a Tensor, which has Dims. These come last, and in this order, since each builds on those before it.
-from . import structure, tensor, sizes  # noqa: E402, I001
+from . import structure, tensor, placement, sizes  # noqa: E402, I001

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backends import NUMPY, Backend, Number, Raw, host_backend
+from .._backends import NUMPY, Backend, Number, Raw, backend_of, host_backend, unwrap
 from .._backends.dtypes import BYTES, to_index
 from .._engines.choice import choose
 from .._engines.interface import Engine
-from .._engines.lines import arranged
+from .._engines.lines import Lines, arranged
 from .dim import Dim
 from .structure import MAX_RANK, axes_of, check_not_captured, describe, extents
-from .tensor import Tensor, make
+from .tensor import Tensor, make, type_name
 
 MAX_BYTES = 2**38
 
@@ -164,6 +164,60 @@ class Place:
 
 
 HOST = Place(NUMPY, None)
+
+
+class Beside(Place):
+    """Where a user's ``like`` is. Arrays come here from any backend and device, even if that has to wait."""
+
+    __slots__ = ("_op",)
+
+    def __init__(self, op: str, backend: Backend, like: Raw) -> None:
+        self._op, self.backend, self.like = op, backend, like
+
+    def fetch(self, raw: Raw, holder: Backend) -> Raw:
+        """An array of ``holder`` that has no gradient."""
+        backend = self.backend
+        if holder is not backend and holder is not NUMPY:
+            if holder.tracing() and not holder._takes_adjoints():  # not so under a mode that only watches
+                raise TypeError(
+                    f"{self._op}: like is a {backend.name} array, but the lengths are being traced by {holder.name}. "
+                    "Pass a like that is traced too."
+                )
+            raw = holder.to_numpy(raw)
+        raw = backend.convert(raw, self.like)
+        if self.like is None:
+            return backend.to_device(raw, "cpu") if backend.on_device(raw) else raw
+        device = backend.device(self.like)
+        return raw if backend.device(raw) == device else backend.to_device(raw, device)
+
+    def raw(self, x: Tensor) -> Raw:
+        return self.fetch(x._raw, x._backend)
+
+    def size_tensor(self, dim: Dim) -> Tensor:
+        if dim._size is None:
+            size = dim._extent
+            if type(size) is int or dim._backend is self.backend:
+                return self.tensor(self.backend.full((), size, self.backend._index, self.like), ())
+            return self.bring(dim.get_size_tensor())
+        return self.bring(dim._size)
+
+    def bring(self, x: Tensor) -> Tensor:
+        raw = self.raw(x)
+        return x if raw is x._raw else make(raw, x._dims, self.backend, self.backend.dtype(raw), x._name, x._sparse)
+
+    def nearest_plan(self, lines: Lines) -> Lines:
+        """The same plan, from which there is the least to fetch."""
+        return lines
+
+
+def beside(op: str, like: object) -> Beside:
+    """The backend and device of a user's ``like``: a Tensor or a raw array."""
+    raw = like._raw if isinstance(like, Tensor) else unwrap(like)
+    backend = backend_of(raw)
+    if backend is None:
+        raise TypeError(f"{op}: like must be a Tensor or a raw array, got {type_name(like)}. Pass the data.")
+    backend = host_backend() if backend is NUMPY else backend
+    return Beside(op, backend, raw if backend.owns(raw) and backend.on_device(raw) else None)
 
 
 def place(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start: Backend = NUMPY) -> Place:

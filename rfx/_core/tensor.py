@@ -129,6 +129,16 @@ class Tensor:
         """The same Tensor with ``value`` in all of its padding."""
         return frames.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
 
+    def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> Tensor:
+        """The Tensor on another backend or device, as :meth:`TensorDict.to` moves it.
+
+        It gets new dynamic Dims, so move Tensors that are to share theirs together, in a TensorDict.
+
+        >>> rfx.from_list([[1, 2], [3]]).to("torch").raw_tensor.dtype
+        torch.int64
+        """
+        return transfer.mover("Tensor.to", backend, device, non_blocking)(self)
+
     def to_list(self) -> Any:
         """The valid values as nested lists. They nest as ``dims`` do, but a Dim follows those that it depends on."""
         return upward.to_list(self)
@@ -189,10 +199,10 @@ class Tensor:
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __hash__ = object.__hash__
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else upward.binary("eq", self, other)
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: Any) -> Tensor:  # type: ignore[override]
         return NotImplemented if other is None or isinstance(other, str) else upward.binary("ne", self, other)
 
     def __neg__(self) -> Tensor:
@@ -295,4 +305,4 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[Dim, ...]) -> Raw:
     return raw
 
 
-from . import frames, placement  # noqa: E402  (they build on Tensor, whose methods call them)
+from . import frames, placement, transfer  # noqa: E402  (they build on Tensor, whose methods call them)

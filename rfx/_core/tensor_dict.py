@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from .._backends import Backend, Raw, backend_named
-from .._backends.registry import is_torch_device
 from . import upward
-from .dim import Dim, full_dim, sized_dim, trusted_dim
-from .rebuild import rebuilder
-from .tensor import Tensor, check_tensor, make
+from .tensor import Tensor, check_tensor
+from .transfer import mover, replacer
 
 
 class Withheld(Mapping[str, Any]):
@@ -82,30 +79,11 @@ class TensorDict(Mapping[str, Tensor]):
         which the entries share as before. No gradient crosses frameworks. With ``non_blocking``, pinned memory is read
         after the call has returned, so leave it as it is until then.
         """
-        if backend is None or (device is None and is_torch_device(backend)):
-            backend, device = "torch", device if backend is None else backend
-        target = backend_named(backend)
-
-        def move(x: Tensor) -> Raw:
-            raw = x._raw if x._backend is target else target.convert(x._backend.to_numpy(x._raw), None)
-            if device is None:
-                return raw
-            return target._send(raw, device) if non_blocking else target.to_device(raw, device)
-
-        return self._rebuilt(target, move)
+        return self._mapped(mover("TensorDict.to", backend, device, non_blocking))
 
     def pin_memory(self) -> TensorDict:
         """The batch with its torch arrays in pinned memory. torch's DataLoader calls this."""
-        return self._rebuilt(None, lambda x: x._backend.pin_memory(x._raw))
+        return self._mapped(replacer("TensorDict.pin_memory", None, lambda x: x._backend.pin_memory(x._raw)))
 
-    def _rebuilt(self, backend: Backend | None, move: Callable[[Tensor], Raw]) -> TensorDict:
-        def new_dim(dim: Dim, size: Tensor | None) -> Dim:
-            if dim._size is None or size is None:
-                return dim if dim._static else full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
-            arrives = dim._size._view() is None and size._view() is not None
-            if dim._capped and arrives:  # its check may have been dropped
-                return sized_dim("TensorDict.to", size, dim._name, dim._extent)
-            return trusted_dim(dim._name, size, dim._extent, dim._capped)
-
-        rebuild = rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
-        return TensorDict({key: rebuild(x) for key, x in self._entries.items()}, meta=self._meta)
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> TensorDict:
+        return TensorDict({key: function(x) for key, x in self._entries.items()}, meta=self._meta)

@@ -6,6 +6,7 @@ import pytest
 
 import rfx
 from rfx import Dim
+from tests import modes
 
 BATCH = Dim(2, name="batch")
 
@@ -74,3 +75,32 @@ def test_a_dim_is_immutable():
     for name in ("name", "dimension", "dyn_size_ext", "capacity", "anything"):
         with pytest.raises(AttributeError):
             setattr(BATCH, name, None)
+
+
+@pytest.mark.parametrize("target", modes.params(modes.BY_BACKEND.values()))
+def test_sizes_come_beside_a_tensor_or_an_array_whatever_holds_them(array, target):
+    batch, time = rfx.from_padded(array(np.zeros((2, 3))), array(np.array([3, 1], np.int32))).dims
+    raw = target.array([0.0])
+    for like in (raw, rfx.convert_to_tensor(raw, dims=[rfx.Dim(1)])):
+        for dim, sizes in ((time, [3, 1]), (batch, 2), (rfx.Dim(5), 5)):
+            found = dim.get_size_tensor(like=like)
+            assert (type(found.raw_tensor), found.to_list()) == (type(raw), sizes)
+    assert (time.get_size_tensor(raw).dims, time.get_size_tensor(raw).dtype) == ((batch,), "int32")
+
+
+def test_sizes_come_beside_the_data_in_every_mode(mode):
+    def run(raw):
+        x = rfx.from_padded(raw, [3, 1])
+        return [raw[:, 0] + dim.get_size_tensor(like=x).raw_tensor for dim in x.dims]
+
+    assert [y.tolist() for y in mode.run(run, [np.zeros((2, 3), np.int64)])] == [[2, 2], [3, 1]]
+
+
+def test_sizes_come_to_the_device_of_like():
+    import torch
+
+    x = rfx.from_list([[1, 2], [3]])
+    assert [dim.get_size_tensor(torch.ones(1, device="meta")).device for dim in x.dims] == ["meta"] * 2
+    assert x.dims[1].get_size_tensor().device == "cpu"
+    with pytest.raises(TypeError, match="get_size_tensor: like must be a Tensor or a raw array, got str"):
+        x.dims[1].get_size_tensor("cuda")

@@ -132,3 +132,11 @@ def test_a_tensor_prints_its_names_sizes_and_backend_but_no_padding(backend, arr
     assert repr(x) == f"Tensor[batch=2, time=[3,1]] float32 {backend}:cpu\n[[1., 2., 3.],\n [4.]]"
     assert repr(x.dim("time")) == "Dim(time=[3,1])"
     assert len(repr(rfx.from_padded(array(np.zeros((99, 99, 9, 9))), [99] * 99))) < 5000
+
+
+def test_to_moves_a_tensor_with_its_lengths(backend):
+    x = rfx.convert_to_tensor(rfx.from_list([[[1], [2]], [[3]]]), name="x")
+    moved = x.to(backend)
+    assert (moved.to_list(), moved.name, moved.feature_dim) == (x.to_list(), "x", x.feature_dim)
+    assert type(moved.raw_tensor) is type(moved.dim("time").dyn_size_ext.raw_tensor)
+    assert moved.to("meta", non_blocking=True).dim("time").dyn_size_ext.device == "meta"

@@ -1,0 +1,41 @@
+"""Tensors and their Dims on another backend or device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from .._backends import Backend, Raw, backend_named
+from .._backends.registry import is_torch_device
+from .dim import Dim, full_dim, sized_dim, trusted_dim
+from .rebuild import rebuilder
+from .tensor import Tensor, make
+
+
+def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[Tensor], Tensor]:
+    """``to`` as a function of each Tensor. Its results share their new Dims as the Tensors did the old ones."""
+    if backend is None or (device is None and is_torch_device(backend)):
+        backend, device = "torch", device if backend is None else backend
+    target = backend_named(backend)
+
+    def move(x: Tensor) -> Raw:
+        raw = x._raw if x._backend is target else target.convert(x._backend.to_numpy(x._raw), None)
+        if device is None:
+            return raw
+        return target._send(raw, device) if non_blocking else target.to_device(raw, device)
+
+    return replacer(op, target, move)
+
+
+def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) -> Callable[[Tensor], Tensor]:
+    """The same for any way to ``move`` an array. Without a backend, each stays on its own."""
+
+    def new_dim(dim: Dim, size: Tensor | None) -> Dim:
+        if dim._size is None or size is None:
+            return dim if dim._static else full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
+        arrives = dim._size._view() is None and size._view() is not None
+        if dim._capped and arrives:  # its check may have been dropped
+            return sized_dim(op, size, dim._name, dim._extent)
+        return trusted_dim(dim._name, size, dim._extent, dim._capped)
+
+    return rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
