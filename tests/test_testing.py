@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import rfx
+from rfx._backends import backend_of
 from rfx.testing import assert_backends_agree, assert_close, assert_padding_invariant
+from tests import modes
 
 
 @pytest.fixture
@@ -194,3 +196,120 @@ def test_a_check_that_could_not_fail_is_refused():
 def test_importing_loads_no_framework():
     code = "import sys, rfx.testing; sys.exit('torch' in sys.modules or 'tensorflow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_runs_alone_can_be_skipped():
+    def centred(x):
+        return x - rfx.reduce_mean(x, axis=x.dims)
+
+    assert_padding_invariant(centred, ragged(), alone=False)
+    with pytest.raises(AssertionError, match="padding leaks"):
+        assert_padding_invariant(on_raw(lambda raw: raw.sum(1), 1), ragged(), alone=False)
+    with pytest.raises(ValueError, match="no padding"):
+        assert_padding_invariant(abs, rfx.convert_to_tensor([1.0], dims=[rfx.Dim(1, name="batch")]), alone=False)
+
+
+# Gradients
+
+FRAMEWORKS = [pytest.param(name, marks=modes.marks(name)) for name in modes.BACKENDS if name != "numpy"]
+each_framework = pytest.mark.parametrize("backend", FRAMEWORKS)
+
+
+def like(x, raw):
+    return rfx.convert_to_tensor(raw, dims=x.dims)
+
+
+def only_gradient(x):
+    """Zero, with the gradient of x."""
+    return x - like(x, backend_of(x.raw_tensor).stop_gradient(x.raw_tensor))
+
+
+@pytest.fixture
+def weight(backend, array):
+    raw = array(np.float32(1.5))
+    return raw.requires_grad_() if backend == "torch" else raw
+
+
+@each_framework
+def test_rfx_ops_pass_with_their_gradients(on, weight):
+    def fn(x, same, shared, weight):
+        y = rfx.softmax(x * same * shared * rfx.convert_to_tensor(weight), axis=x.dim("time"))
+        return {
+            "y": y,
+            "best": rfx.reduce_max(x, axis=x.dim("time")),
+            "loss": rfx.reduce_mean(y, axis=y.dims).raw_tensor,
+        }
+
+    x = on(rfx.cast(ragged(), "float32"))
+    assert_padding_invariant(fn, [x, x, on(rfx.convert_to_tensor(0.25, dtype="float32")), weight], weights=[weight])
+    assert getattr(weight, "grad", None) is None
+
+
+@each_framework
+@pytest.mark.parametrize(
+    "fn, message",
+    [
+        (lambda x, w: like(x, x.raw_tensor * w).copy_masked(0), r"gradient of weights\['w'\] is not finite with more"),
+        (lambda x, w: like(x, x.raw_tensor * x.raw_tensor) * w, r"padding of inputs\[0\] gets the gradient nan at"),
+        (lambda x, w: x * w + only_gradient(x) * x.dim("time").get_dim_value(), "padding leaks into the gradients"),
+        (lambda x, w: x * w + only_gradient(rfx.reduce_sum(x, axis=x.dims)), "of sequence 0 depend on the rest"),
+        (
+            lambda x, w: x + only_gradient(rfx.convert_to_tensor(w)) * x.dim("batch").get_dim_value(),
+            r"not the sum of those of each sequence alone.* of weights\['w'\] differ",
+        ),
+    ],
+)
+def test_a_fault_that_only_gradients_show_is_caught(on, weight, fn, message):
+    inputs = [on(rfx.cast(ragged(), "float32")), weight]
+    assert_padding_invariant(fn, inputs)
+    with pytest.raises(AssertionError, match=message):
+        assert_padding_invariant(fn, inputs, weights={"w": weight})
+
+
+def test_weights_may_be_a_torch_module_with_sparse_and_frozen_parts():
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 2, sparse=True), torch.nn.Linear(2, 2))
+    model[1].bias.requires_grad_(False)
+    ids = rfx.from_list([torch.tensor([1, 2, 2]), torch.tensor([4])])
+    for weights in (model, model.parameters()):
+        with torch.no_grad():
+            assert_padding_invariant(lambda x: rfx.apply(model, x, out_dims=[rfx.Dim(2)]), ids, weights=weights)
+
+
+@pytest.mark.tf
+def test_weights_may_be_a_keras_layer_that_is_not_built_yet():
+    import keras
+
+    layer, x = keras.layers.Dense(2), rfx.from_padded(modes.TF.array(np.ones((2, 3, 2), np.float32)), [3, 1])
+    assert_padding_invariant(lambda x: rfx.apply(layer, x, in_dims=x.dims[2], out_dims=x.dims[2]), x, weights=layer)
+    with pytest.raises(AssertionError, match=r"kernel\) is not finite"):
+        assert_padding_invariant(lambda x: like(x, layer(x.raw_tensor)), x, weights=layer)
+
+
+@pytest.mark.tf
+def test_backends_agree_on_gradients_or_are_caught():
+    def tie(x):  # torch shares the gradient of a tie, and TensorFlow does not
+        return like(x, backend_of(x.raw_tensor).elementwise("maximum", x.raw_tensor, 1.0))
+
+    assert_backends_agree(lambda x: rfx.maximum(x, 1.0), ragged(), gradients=True)
+    assert_backends_agree(tie, ragged())
+    with pytest.raises(AssertionError, match="gradients of torch and tf disagree.* at batch 0, time 0"):
+        assert_backends_agree(tie, ragged(), gradients=True)
+
+
+@each_framework
+def test_a_check_of_gradients_that_could_not_fail_is_refused(on, weight):
+    x = on(ragged())
+    with pytest.raises(ValueError, match="no gradient reaches the inputs"):
+        assert_padding_invariant(lambda x: x > 0, x, gradients=True)
+    with pytest.raises(ValueError, match="no gradient reaches the weights"):
+        assert_padding_invariant(lambda x, w: x, [x, weight], weights=weight)
+    with pytest.raises(ValueError, match="holds no float array"):
+        assert_padding_invariant(abs, x, weights=[])
+    with pytest.raises(TypeError, match=r"weights\[0\] is a str"):
+        assert_padding_invariant(abs, x, weights=["layer"])
+    with pytest.raises(ValueError, match="gradients need float Tensors"):
+        assert_padding_invariant(abs, ragged(), gradients=True)
+    with pytest.raises(ValueError, match="no gradients to compare"):
+        assert_backends_agree(abs, x, backends=["numpy", "torch"], gradients=True)

@@ -1,0 +1,145 @@
+"""Checks for your own functions: that all backends agree, and that nothing leaks from padding or between sequences.
+
+``inputs`` are the arguments of ``fn``: one Tensor, a list or tuple of arguments, or a dict or TensorDict. That is
+passed by keyword if ``fn`` has parameters of those names, and otherwise whole. Tensors and Dims may be nested in
+lists, tuples and dicts, in the result too; any other argument is passed as it is.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._backends import backend_named
+from .._core.dim import Dim
+from ._autodiff import AUTODIFF
+from ._calls import batch_of, call, has_dim, input_dims, results_of
+from ._compare import Comparison
+from ._forms import POISONS, on_backend, one_sequence, poisoned
+from ._gradients import Gradients
+
+__all__ = ["assert_backends_agree", "assert_close", "assert_padding_invariant"]
+
+
+def assert_close(
+    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None, check_dtype: bool = True
+) -> None:
+    """Raise an AssertionError unless ``a`` and ``b`` have the same lengths and nearly the same valid values.
+
+    Either is a Tensor of any backend, nested lists without padding, or a list, tuple or dict of those. Dims pair up
+    by name, and the rest in order. Padding and capacities do not count, and NaN equals NaN. Floats pass if
+    ``|a - b| <= atol + rtol * |b|``, with defaults that suit their dtype; other values must be equal.
+
+    >>> assert_close(rfx.from_padded([[1, 2], [3, 99]], [2, 1]), [[1, 2], [4]])
+    Traceback (most recent call last):
+    AssertionError: assert_close: the values differ at batch 1, time 0: 3 and 4
+    """
+    if problem := Comparison(rtol, atol, check_dtype).difference(a, b):
+        raise AssertionError(f"assert_close: {problem}")
+
+
+def assert_backends_agree(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    backends: Sequence[str] | None = None,
+    gradients: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Run ``fn`` with its inputs on each backend, and compare the results as :func:`assert_close` does.
+
+    ``backends`` defaults to NumPy and each of torch and TensorFlow that is installed. With ``gradients``, those of
+    the float Tensors among the inputs must agree too, on the backends that have any.
+
+    >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
+    >>> assert_backends_agree(lambda x: rfx.softmax(x, axis=x.dim("time")), x, backends=["numpy", "torch"])
+    """
+    op = "assert_backends_agree"
+    input_dims(op, inputs)
+    if backends is None:
+        modules = {"numpy": "numpy", "torch": "torch", "tf": "tensorflow"}
+        backends = [name for name, module in modules.items() if importlib.util.find_spec(module)]
+    if isinstance(backends, str) or len(set(backends)) < 2:
+        raise ValueError(f"{op}: {backends!r} leaves nothing to compare. Install and name at least two backends.")
+    differentiable = [name for name in dict.fromkeys(backends) if name in AUTODIFF] if gradients else []
+    if gradients and len(differentiable) < 2:
+        raise ValueError(f"{op}: {backends!r} leaves no gradients to compare. Name two of {', '.join(AUTODIFF)}.")
+    moved, comparison = {name: on_backend(backend_named(name), inputs) for name in backends}, Comparison(rtol, atol)
+    results = [call(op, fn, moved[name], f"on {name}") for name in backends]
+    for name, result in zip(backends[1:], results[1:]):
+        if problem := comparison.difference(results[0], result):
+            raise AssertionError(f"{op}: {backends[0]} and {name} disagree: {problem}")
+    if gradients:
+        checks = Gradients(op, fn, inputs, None, None, comparison)
+        first, *others = [checks.of(moved[name], f"on {name}") for name in differentiable]
+        for name, other in zip(differentiable[1:], others):
+            if problem := checks.difference(first, other):
+                raise AssertionError(f"{op}: the gradients of {differentiable[0]} and {name} disagree: {problem}")
+        checks.check_reached(first)
+
+
+def assert_padding_invariant(
+    fn: Callable[..., Any],
+    inputs: Any,
+    *,
+    batch: Dim | None = None,
+    alone: bool = True,
+    gradients: bool = False,
+    weights: Any = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Check that the result of ``fn`` depends neither on padding nor, for one sequence, on the others.
+
+    ``fn`` runs with more padding, filled with NaN and with extreme values, and then on each sequence alone, as a
+    batch of one. It gets new Dims each time, so it must take them from its arguments. ``batch`` defaults to the Dim
+    that the lengths vary along. A result without that Dim, such as a total loss, is checked against padding only,
+    as all are with ``alone=False``.
+
+    ``gradients`` checks the same for the gradients of the float Tensors among the inputs, and that those are finite,
+    and zero in padding. ``weights`` turns that on too, and adds theirs: arrays, a torch module or a Keras layer.
+
+    >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
+    >>> assert_padding_invariant(lambda x: rfx.reduce_mean(x, axis=x.dim("time")), x)
+    """
+    op, comparison = "assert_padding_invariant", Comparison(rtol, atol)
+    batch = batch_of(op, input_dims(op, inputs), batch, alone)
+    expected = results_of(op, call(op, fn, inputs, "on the inputs as given"))
+    for poison in POISONS:
+        case = f"with more padding, holding {poison}"
+        try:
+            result = call(op, fn, poisoned(inputs, poison), case)
+        except Exception as error:
+            raise AssertionError(
+                f"{op}: fn fails {case}: {error!r}. Either it reads padding, or it uses a Dim that is not from its "
+                "arguments."
+            ) from error
+        result = results_of(op, result)
+        for path in expected | result:
+            if problem := comparison.difference(expected.get(path), result.get(path), path):
+                raise AssertionError(f"{op}: padding leaks. Between the inputs as given and {case}, {problem}")
+    count = int(batch.get_size_tensor()) if alone and batch is not None else 0
+    for i in range(count):
+        single = results_of(op, call(op, fn, one_sequence(inputs, batch, i), f"on sequence {i} alone"))
+        for path, x in expected.items():
+            if has_dim(x, batch):
+                if problem := comparison.difference(one_sequence(x, batch, i), single.get(path), path):
+                    raise AssertionError(
+                        f"{op}: sequence {i} depends on the rest of the batch. Between it in the batch and alone, "
+                        f"{problem}"
+                    )
+    if not gradients and weights is None:
+        return
+    checks = Gradients(op, fn, inputs, weights, batch, comparison)  # by now, a lazy layer has made its weights
+    given = checks.of(inputs, "on the inputs as given")
+    checks.check_reached(given)
+    for poison in POISONS:
+        case = f"with more padding, holding {poison}"
+        if problem := checks.difference(given, checks.of(poisoned(inputs, poison), case)):
+            raise AssertionError(
+                f"{op}: padding leaks into the gradients. Between the inputs as given and {case}, {problem}"
+            )
+    if count and any(has_dim(x, batch) for x in expected.values()):
+        checks.check_each_sequence(inputs, count)
