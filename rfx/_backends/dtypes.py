@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .protocol import Backend, Number, Raw
+from .protocol import Array, Backend, Number, Raw
 
 BOOL, INT, FLOAT, COMPLEX = range(4)
 
@@ -37,6 +37,13 @@ WORKING = {
     "float8_e4m3fn": "float32",
     "float8_e5m2": "float32",
 }
+
+
+FAR = 2**30  # 32-bit indices count fewer positions than this, so that no sum of two of them wraps around
+
+
+class TooWide(ValueError):
+    """An integer does not fit the dtype in which a backend would hold it."""
 
 
 def dtype_name(op: str, dtype: Any) -> str:
@@ -149,15 +156,28 @@ def fill_value(op: str, value: Any, dtype: str) -> Number | None:
     return None if isinstance(number, int) and number == 0 else fit(op, number, dtype)
 
 
+def working_dtype(backend: Backend, dtype: str) -> str:
+    """The dtype in which to compute. A backend that has none wider computes in this one."""
+    if not backend._narrows:
+        return WORKING.get(dtype, dtype)
+    dtype = backend.held_dtype(dtype)
+    working = backend.held_dtype(WORKING.get(dtype, dtype))
+    return dtype if dtype == "uint32" and working == "int32" else working
+
+
 def to_ordered(backend: Backend, raw: Raw, dtype: str) -> tuple[Raw, str]:
     """The values in a dtype that every framework can compare, in the same order; and that dtype."""
-    working = "uint8" if dtype == "bool" else WORKING.get(dtype, dtype)
+    working = "uint8" if dtype == "bool" else working_dtype(backend, dtype)
     raw = raw if working == dtype else backend.cast(raw, working)
-    return (backend.elementwise("xor", raw, -(2**63)) if dtype == "uint64" else raw), working
+    return _sign_flipped(backend, raw, dtype), working
 
 
 def from_ordered(backend: Backend, raw: Raw, dtype: str) -> Raw:
-    return backend.cast(backend.elementwise("xor", raw, -(2**63)) if dtype == "uint64" else raw, dtype)
+    return backend.cast(_sign_flipped(backend, raw, dtype), dtype)
+
+
+def _sign_flipped(backend: Backend, raw: Raw, dtype: str) -> Raw:
+    return backend.elementwise("xor", raw, -(2**63)) if dtype == "uint64" and backend._index == "int64" else raw
 
 
 def to_index(backend: Backend, raw: Raw) -> Raw:
@@ -167,3 +187,40 @@ def to_index(backend: Backend, raw: Raw) -> Raw:
         return raw
     raw = backend.cast(raw, index)
     return backend.where(raw < 0, INT_RANGE[index][1], raw) if dtype == f"u{index}" else raw
+
+
+def index_beside(backend: Backend, raw: Raw, like: Raw) -> Raw:
+    """``to_index`` of an array that may be NumPy's, and wider than the backend can hold."""
+    if backend._narrows and type(raw) is np.ndarray and raw.itemsize == 8 and backend._index == "int32":
+        raw = np.asarray(raw.clip(0 if raw.dtype.kind == "u" else -FAR, FAR), np.int32)
+    return to_index(backend, backend.convert(raw, like))
+
+
+def index_number(backend: Backend, number: int) -> int:
+    """An index or an offset that leaves room to add a position. If it was out of range, it still is."""
+    return max(-FAR, min(number, FAR)) if backend._index == "int32" else number
+
+
+def check_positions(backend: Backend, count: int) -> int:
+    """Refuse more positions than the backend's indices can count."""
+    if backend._index == "int32" and count >= FAR:
+        raise ValueError(
+            f"{count} positions are too many for the 32-bit indices of {backend.name}, which count up to {FAR - 1}. "
+            "Split the batch, or turn on 64 bits (jax_enable_x64)."
+        )
+    return count
+
+
+def narrowed(backend: Backend, array: Array) -> Array:
+    """A NumPy array in the dtype that the backend holds it in. No integer wraps around."""
+    if array.itemsize < 8 or (dtype := backend.held_dtype(array.dtype.name)) == array.dtype.name:
+        return array
+    if dtype in INT_RANGE and array.size:
+        for value in (int(array.min()), int(array.max())):
+            if not INT_RANGE[dtype][0] <= value <= INT_RANGE[dtype][1]:
+                raise TooWide(
+                    f"{backend.name} holds {array.dtype} as {dtype}, which the value {value} does not fit. "
+                    "Turn on 64 bits (jax_enable_x64), or keep such values on NumPy."
+                )
+    with np.errstate(over="ignore"):
+        return array.astype(dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,9 +25,15 @@ class Backend(ABC):
     """
 
     name: str
-    _index = "int64"  # the dtype of indices, positions and counts
+    _index = "int64"  # the dtype of indices, positions and counts: `held_dtype("int64")`, at the cost of an attribute
+    _narrows = False  # `held_dtype` is overridden
     _openmp = False  # the framework's own ops run on OpenMP's threads
     _exchanges = False  # the C kernels read and make its arrays as they are, without `lend` and `adopt`
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.held_dtype is not Backend.held_dtype:
+            cls._narrows, cls._index = True, property(lambda self: self.held_dtype("int64"))  # type: ignore[assignment]
 
     @abstractmethod
     def owns(self, raw: object) -> bool:
@@ -113,6 +120,14 @@ class Backend(ABC):
         """Combine a matrix's rows by ``sum``, ``max`` or ``min`` into ``size`` rows that start as ``identity``."""
 
     # The defaults below suit a framework that is always eager, on the host, and without gradients.
+
+    def held_dtype(self, dtype: str) -> str:
+        """The dtype that an array gets when this one is asked for. A framework without 64 bits gives that of 32.
+
+        Every method is then to take ``int64`` and its kin as asking for those, to refuse integers that they do not
+        hold, and to compute in ``uint32`` itself. rfx keeps indices and positions within the range.
+        """
+        return dtype
 
     def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
         """Clip to numbers with ``low <= high``, without regard to the gradient."""
@@ -242,8 +257,15 @@ class Backend(ABC):
         """Whether the C kernels can read all of these arrays, each of which is NumPy's or this backend's."""
         if self.tracing():
             return False
-        memories = [self.lend(self.convert(raw, None)) for raw in arrays]
+        if not self._lends_converted and any([type(raw) is np.ndarray for raw in arrays]):
+            return False
+        memories = [raw if type(raw) is np.ndarray else self.lend(self.convert(raw, None)) for raw in arrays]
         return not any(raw is None or (type(raw) is np.ndarray and raw.dtype.hasobject) for raw in memories)
+
+    @functools.cached_property
+    def _lends_converted(self) -> bool:
+        """Whether NumPy's arrays stay readable when they are converted. Asking for each one could cost a copy."""
+        return self.lend(self.convert(np.zeros(1, np.float32), None)) is not None
 
     def _memory(self, raw: Raw) -> Raw:
         """``lend`` of an array that is known to allow it."""
