@@ -288,6 +288,15 @@ class Backend(ABC):
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
         return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
 
+    def _queue(self, like: Raw) -> Any:
+        """What orders the work on the device of ``like`` now, such as a stream. An array that is made under it may be
+        kept, and used under an equal one. None if nothing may be kept or used, as while tracing."""
+        return None
+
+    def _version(self, raw: Raw) -> int | None:
+        """A number that changes when an array on a device is overwritten, or None if there is none."""
+        return None
+
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         """An engine with kernels for the device of ``like`` that can read these arrays, or None."""
         return None
