@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, backend_of, host_backend, unwrap
-from .._backends.dtypes import BYTES, to_index
+from .._backends.dtypes import BYTES, index_beside
 from .._engines.choice import choose
 from .._engines.interface import Engine
 from .._engines.lines import Lines, arranged
@@ -95,7 +95,7 @@ class Place:
 
     def index(self, x: Tensor) -> Raw:
         """Integers in the backend's dtype for indices."""
-        return to_index(self.backend, self.raw(x))
+        return index_beside(self.backend, x._raw if x._backend is NUMPY else self.raw(x), self.like)
 
     def tensor(self, raw: Raw, dims: Sequence[Dim], dtype: str | None = None) -> Tensor:
         return make(raw, tuple(dims), self.backend, dtype or self.backend._index)

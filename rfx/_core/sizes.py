@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._backends import NUMPY, Size
-from .._backends.dtypes import INT_RANGE
+from .._backends.dtypes import INT_RANGE, check_positions, index_number
 from .._engines.choice import choose
 from .._engines.lines import Unfixed, largest_of
 from .dim import MAX_EXTENT, as_size
@@ -50,7 +50,7 @@ def _unread_extent(op: str, size: Tensor, name: str | None, capacity: Size | Non
     at = place(op, [size])
     backend = at.backend
     values = backend.reshape(at.index(size), [volume(size._dims)])
-    limit = MAX_EXTENT if capacity is None else capacity
+    limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)
     backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
     if capacity is not None:
         return capacity

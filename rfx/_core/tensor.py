@@ -21,7 +21,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
 
 
 class Tensor:
-    """A NumPy, torch or TensorFlow array with one Dim per axis. :func:`convert_to_tensor` is the short way to one.
+    """A NumPy, torch, TensorFlow or JAX array with one Dim per axis. :func:`convert_to_tensor` is a short way to one.
 
     The array is not copied. An axis with per-sequence sizes may be wider than its Dim's extent, and is then cut.
     ``sparse_dim`` is the Dim that the values index into, and ``feature_dim`` marks one of ``dims``.
@@ -229,7 +229,7 @@ def make(
     x._raw = raw
     x._dims = dims
     x._backend = backend
-    x._dtype = dtype
+    x._dtype = backend.held_dtype(dtype) if backend._narrows else dtype
     x._name = name
     x._sparse = sparse
     x._feature = feature
@@ -254,7 +254,7 @@ def take_in(op: str, raw: Raw) -> tuple[Raw, Backend]:
     """A user's array in the form that the ops expect, and its backend."""
     backend = backend_of(raw) or backend_of(raw := unwrap(raw))
     if backend is None:
-        raise TypeError(f"{op}: expected a dense NumPy, torch or TensorFlow array, got {type(raw).__name__}.")
+        raise TypeError(f"{op}: expected a dense NumPy, torch, TensorFlow or JAX array, got {type(raw).__name__}.")
     if backend is not NUMPY:
         return raw, backend
     backend = host_backend()

@@ -73,7 +73,7 @@ class TensorDict(Mapping[str, Tensor]):
         return upward.store_tensor_dict(self)
 
     def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> TensorDict:
-        """Move all entries, and the sizes of their Dims, to ``"numpy"``, ``"torch"`` or ``"tf"``, and to a device.
+        """Move the entries and their Dims' sizes to ``"numpy"``, ``"torch"``, ``"tf"`` or ``"jax"``, and to a device.
 
         A device alone, as torch's ``to`` takes it, moves them to torch there. Dynamic Dims are replaced by new ones,
         which the entries share as before. No gradient crosses frameworks. With ``non_blocking``, pinned memory is read

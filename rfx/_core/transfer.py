@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from .._backends import Backend, Raw, backend_named
+from .._backends.dtypes import TooWide
 from .._backends.registry import is_torch_device
 from .dim import Dim, full_dim, sized_dim, trusted_dim
+from .frames import masked
 from .rebuild import rebuilder
 from .tensor import Tensor, make
 
@@ -19,12 +21,25 @@ def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[T
     target = backend_named(backend)
 
     def move(x: Tensor) -> Raw:
-        raw = x._raw if x._backend is target else target.convert(x._backend.to_numpy(x._raw), None)
+        raw = x._raw if x._backend is target else converted(op, x, target)
         if device is None:
             return raw
         return target._send(raw, device) if non_blocking else target.to_device(raw, device)
 
     return replacer(op, target, move)
+
+
+def converted(op: str, x: Tensor, target: Backend) -> Raw:
+    """The array of a Tensor on another backend. Only its valid values must fit a narrower dtype there."""
+    try:
+        return target.convert(x._backend.to_numpy(x._raw), None)
+    except TooWide:
+        pass
+    try:
+        x = masked(op, x, None)
+        return target.convert(x._backend.to_numpy(x._raw), None)
+    except TooWide as error:
+        raise ValueError(f"{op}: {error}") from None
 
 
 def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) -> Callable[[Tensor], Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
-from .._backends.dtypes import INT_RANGE, accumulator, to_index
+from .._backends.dtypes import INT_RANGE, accumulator, index_beside, index_number
 from . import ordering, scanning
 from .grouping import Grouping, Indexed, Padded
 from .lines import Axes, Bound, Lines, Picks, arranged, product, take_vector
@@ -77,9 +77,9 @@ class Engine:
 
         def given(raw: Raw, own: Axes) -> Raw:
             if isinstance(raw, int):
-                return planner.full([1] * len(lines.outer), raw, planner._index, lines.like)
+                return planner.full([1] * len(lines.outer), index_number(planner, raw), planner._index, lines.like)
             raw = self.backend.view(raw) if planner is NUMPY and type(raw) is not np.ndarray else raw
-            return to_index(planner, arranged(planner, planner.convert(raw, lines.like), own))
+            return arranged(planner, index_beside(planner, raw, lines.like), own)
 
         def position(raw: Raw) -> Raw:
             raw = planner.where(raw < 0, elementwise("add", raw, lengths), raw)
@@ -198,7 +198,9 @@ class Engine:
         """
         source, target = self._together(source, target)
         planner = target.backend
-        if not isinstance(first, int):
+        if isinstance(first, int):
+            first = index_number(planner, first)
+        else:
             first = planner.reshape(planner.convert(first, target.like), [*target.outer, 1])
         steps, count, size = target.positions_along(len(target.outer)), target.limits(), source.limits()
         index = planner.elementwise("sub", count - 1, steps) if flips & FLIP_TARGET else steps

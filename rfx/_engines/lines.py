@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, Size
-from .._backends.dtypes import to_index
+from .._backends.dtypes import check_positions, index_beside, index_number
 
 # For each axis that a primitive sees, the array's own axis, or -1 where it lacks one. None if they are the same.
 Axes = tuple[int, ...] | None
@@ -116,10 +116,12 @@ class Lines:
         self._known: dict[str, Raw] = {}
         last = len(self.outer)
         lengths = inside = None
+        if backend._narrows:
+            check_positions(backend, product(shape))
         if mask is not None:
             mask = backend.elementwise("or_", self.aligned(mask, mask_axes), False)  # a copy
         for axis, raw, axes in bounds:
-            sizes = to_index(backend, self.aligned(raw, axes))
+            sizes = self.aligned(index_beside(backend, raw, like), axes)
             if axis == last:
                 lengths = sizes
             elif unit or (axes is not None and axes[last] < 0):
@@ -368,9 +370,11 @@ class Picks:
         ones = [1] * (len(target.outer) + 1 - target.kept)
         limits = backend.reshape(source.lengths(), [*source.outer, *ones])
         if isinstance(self.index, int):
-            index = backend.full([1] * (len(target.outer) + 1), self.index, backend._index, target.like)
+            index = backend.full(
+                [1] * (len(target.outer) + 1), index_number(backend, self.index), backend._index, target.like
+            )
         else:
-            index = to_index(backend, target.aligned(self.index, self.axes))
+            index = target.aligned(index_beside(backend, self.index, target.like), self.axes)
         if self.mode == CLIP:
             index = backend.elementwise("minimum", backend.elementwise("maximum", index, 0), limits - 1)
         elif self.mode == FROM_END:
