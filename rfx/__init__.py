@@ -16,10 +16,15 @@ from ._ops.attention_mask import from_attention_mask
 from ._ops.clip import clip_by_value
 from ._ops.concat import concat
 from ._ops.create import convert_to_tensor, from_list, from_padded
+from ._ops.derive import conv_dim, derive_dim
 from ._ops.elementwise import cast, combine, logical_not, maximum, minimum, where
+from ._ops.functions import exp, isfinite, log, rsqrt, sigmoid, sqrt, stop_gradient, tanh
 from ._ops.gather import gather
+from ._ops.matmul import matmul
+from ._ops.order import sort, top_k
 from ._ops.pack import masked_scatter, masked_select, pack_padded, pad_packed
 from ._ops.packing import Packing
+from ._ops.pad import pad
 from ._ops.reduce import (
     cumsum,
     log_softmax,
@@ -27,6 +32,7 @@ from ._ops.reduce import (
     reduce_all,
     reduce_any,
     reduce_argmax,
+    reduce_argmin,
     reduce_logsumexp,
     reduce_max,
     reduce_mean,
@@ -34,9 +40,12 @@ from ._ops.reduce import (
     reduce_sum,
     softmax,
 )
+from ._ops.repeat import repeat
 from ._ops.scatter import scatter
 from ._ops.sequence import last, reverse_sequence, shift_left, shift_right, slice
 from ._ops.shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
+from ._ops.stack import split, stack
+from ._ops.window import overlap_add, window
 
 __version__ = "0.1.0"
 
@@ -51,46 +60,66 @@ __all__ = [
     "clip_by_value",
     "combine",
     "concat",
+    "conv_dim",
     "convert_to_tensor",
     "cumsum",
     "data",
+    "derive_dim",
+    "exp",
     "from_attention_mask",
     "from_list",
     "from_padded",
     "gather",
+    "isfinite",
     "last",
+    "log",
     "log_softmax",
     "logical_not",
     "masked_scatter",
     "masked_select",
+    "matmul",
     "maximum",
     "merge_dims",
     "minimum",
     "moments",
+    "overlap_add",
     "pack_padded",
+    "pad",
     "pad_packed",
     "range_over_dim",
     "reduce_all",
     "reduce_any",
     "reduce_argmax",
+    "reduce_argmin",
     "reduce_logsumexp",
     "reduce_max",
     "reduce_mean",
     "reduce_min",
     "reduce_sum",
     "register_backend",
+    "repeat",
     "replace_dim",
     "reverse_sequence",
+    "rsqrt",
     "scatter",
     "sequence_mask",
     "shift_left",
     "shift_right",
     "show_config",
+    "sigmoid",
     "slice",
     "softmax",
+    "sort",
+    "split",
     "split_dims",
+    "sqrt",
+    "stack",
+    "stop_gradient",
+    "tanh",
     "testing",
+    "top_k",
     "where",
+    "window",
 ]
 
 _upward.binary, _upward.unary = _elementwise.binary, _elementwise.unary
@@ -113,7 +142,11 @@ def show_config() -> None:
 
 def _entry_points() -> list[_FunctionType]:
     """The public functions, and the methods and properties of Dim, Packing and Tensor."""
-    members = [getattr(member, "fget", member) for cls in (Dim, Packing, Tensor) for member in vars(cls).values()]
+    members = [
+        getattr(member, "fget", getattr(member, "__func__", member))
+        for cls in (Dim, Packing, Tensor)
+        for member in vars(cls).values()
+    ]
     return [function for function in [*map(globals().get, __all__), *members] if isinstance(function, _FunctionType)]
 
 

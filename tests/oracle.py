@@ -237,7 +237,7 @@ class _Call:
         return call
 
 
-def _compare(expected, dtype, dims, array, sizes, exact):
+def _compare(expected, dtype, dims, array, sizes, exact, loose):
     assert [name for name, _, _ in dims] == names(expected.axes)
     assert dtype == expected.dtype == array.dtype.name
     by_name = {axis.name: axis for axis in expected.axes}
@@ -247,7 +247,7 @@ def _compare(expected, dtype, dims, array, sizes, exact):
         assert found == table(frame, axis.size), f"the sizes of {axis.name}"
         if axis.capacity is not None:
             assert extent == axis.capacity, f"the extent of {axis.name}"
-        elif tight:
+        elif tight and axis.name not in loose:
             own = [size[tuple(at[name] for name in deps)] for at in positions([by_name[name] for name in deps])]
             assert extent == max(own, default=0), f"the extent of {axis.name}"
     wanted = array.copy() if expected.fill is None else np.full(array.shape, expected.fill, array.dtype)
@@ -263,12 +263,12 @@ def _listed(results):
     return list(results) if isinstance(results, (tuple, list)) else [results]
 
 
-def check(mode, fn, plain, *refs, axes=(), exact=True):
+def check(mode, fn, plain, *refs, axes=(), exact=True, loose=()):
     """``fn(dims, *tensors)`` in this mode must be ``plain(*refs)``; ``dims`` looks up the Dim of an Axis or a list.
 
     Results agree in dtype, axis order, sizes, extents and, if ``exact``, bits. Where the inputs are float64, the
     gradient is zero in their padding, and agrees with a difference quotient of ``plain`` in a random direction, even
-    though NaN arrives in the padding of the results.
+    though NaN arrives in the padding of the results. The axes named in ``loose`` may be wider than their longest.
     """
     call, expected = _Call(mode, fn, refs, axes), _listed(plain(*refs))
     floats = [x for x in refs if "float" in x.dtype or "complex" in x.dtype]
@@ -280,7 +280,7 @@ def check(mode, fn, plain, *refs, axes=(), exact=True):
     assert len(call.results) == len(expected)
     arrays = iter(arrays)
     for wanted, (dtype, dims) in zip(expected, call.results):
-        _compare(wanted, dtype, dims, next(arrays), list(itertools.islice(arrays, len(dims))), exact)
+        _compare(wanted, dtype, dims, next(arrays), list(itertools.islice(arrays, len(dims))), exact, loose)
     if differentiate:
         _compare_gradients(plain, refs, dict(zip(floats, gradients)))
 

@@ -5,6 +5,7 @@ that it takes, and their padding is poisoned. The plain version gets them as nes
 """
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -440,3 +441,81 @@ def scatter(x, lengths, indices):
 def apply(x, lengths):
     x, _, _, feature = _wrap(x, lengths)
     return _raws(rfx.apply(lambda rows: rows[:, 0] / rows[:, 1], x, in_dims=[feature]))
+
+
+# Ops for model bodies
+
+
+def _plain_windows(x):
+    def covered(row):  # the frames at 2w - 1, 2w and 2w + 1 overlap at the odd positions
+        return [[value * (1 + (t % 2 and t + 1 < len(row))) for value in frame] for t, frame in enumerate(row)]
+
+    framed = [[[[0, 0], *row, [0, 0]][start : start + 3] for start in range(0, len(row), 2)] for row in x]
+    return framed, list(map(covered, x))
+
+
+@_program(_plain_windows)
+def windows(x, lengths):
+    x, _, time, _ = _wrap(x, lengths)
+    y, *dims = rfx.window(x, axis=time, size=3, step=2, padding=1)
+    return _raws(y, rfx.overlap_add(y, dims=dims, out_dim=time, step=2, padding=1))
+
+
+@_program(
+    lambda x, indices: (
+        [[[2, 2], *row, [2, 2], [2, 2]] for row in x],
+        [row[:1] + row if row else [[0, 0]] for row in x],
+        [[frame for frame, i in zip(*pair) for _ in range(i % 3)] for pair in zip(x, indices)],
+    )
+)
+def pad_and_repeat(x, lengths, indices, capacity=None):
+    x, _, time, _, indices = _wrap(x, lengths, indices)
+    return _raws(
+        rfx.pad(x, axis=time, left=1, right=2, value=2)[0],
+        rfx.pad(x, axis=time, left=1, mode="replicate")[0],
+        rfx.repeat(x, axis=time, repeats=indices % 3, capacity=capacity)[0],
+    )
+
+
+def _by_column(fn, row):
+    """``fn`` turns each feature's values over time into new ones."""
+    return [list(frame) for frame in zip(*[fn(list(column)) for column in zip(*row)])]
+
+
+@_program(
+    lambda x: (
+        [sorted(_flat(row), reverse=True)[:3] for row in x],
+        [[_flat(row).index(value) // 2 for value in sorted(_flat(row), reverse=True)[:3]] for row in x],
+        [_by_column(sorted, row) for row in x],
+    )
+)
+def ordering(x, lengths):
+    x, _, time, feature = _wrap(x, lengths)
+    values, (steps, _), _ = rfx.top_k(x, axis=[time, feature], k=3)
+    return _raws(values, steps, rfx.sort(x, axis=time)[0])
+
+
+@_program(
+    lambda x: (
+        [[[sum(math.tanh(frame[i]) * frame[j] for frame in row) for j in range(2)] for i in range(2)] for row in x],
+        [x, [row[1:] for row in x]],
+    )
+)
+def products_and_stacks(x, lengths):
+    x, _, time, feature = _wrap(x, lengths)
+    other, _ = rfx.replace_dim(x, in_dim=feature, out_dim="other")
+    return _raws(rfx.matmul(rfx.tanh(x), other, reduce=time), rfx.stack([x, rfx.slice(x, axis=time, start=1)[0]])[0])
+
+
+@_program(
+    lambda x: (
+        _flat([_by_column(lambda values: list(itertools.accumulate(values)), row) for row in x]),
+        _flat([([[2, 2]] + row)[: len(row)] for row in x]),
+        [_by_column(lambda values: [max(values)], row) for row in x],
+    )
+)
+def within_packed_rows(x, lengths, capacity=None):
+    x, batch, time, _ = _wrap(x, lengths)
+    plan = rfx.Packing([batch, time], capacity=capacity)
+    y = plan.pack(x)
+    return _raws(rfx.cumsum(y, axis=plan), rfx.shift_right(y, axis=plan, pad_value=2), rfx.top_k(y, axis=plan, k=1)[0])

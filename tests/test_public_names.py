@@ -15,6 +15,8 @@ MODULES = {
         reduce_all reduce_any reduce_argmax reduce_logsumexp reduce_max reduce_mean reduce_min reduce_sum moments
         concat cumsum last log_softmax reverse_sequence scatter shift_left shift_right slice softmax
         apply merge_dims replace_dim split_dims
+        conv_dim derive_dim pad window overlap_add repeat top_k sort reduce_argmin matmul stack split
+        exp log sqrt rsqrt tanh sigmoid isfinite stop_gradient
     """,
     "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
     "rfx_torch": """
@@ -27,15 +29,19 @@ MODULES = {
 CLASSES = {
     "Dim": "capacity dimension dyn_size_ext get_dim_value get_size_tensor name",
     "Tensor": """
-        copy_masked copy_transpose device dim dims dims_set dtype feature_dim name raw_tensor sparse_dim to_list to_raw
+        copy_masked copy_transpose device dim dims dims_set dtype feature_dim name raw_tensor sparse_dim
+        to to_list to_raw
     """,
     "TensorDict": "get items keys meta pin_memory to values",
-    "Packing": "coords cu_seqlens dim max_seqlen pack pad position_ids reduce",
+    "Packing": """
+        coords cu_seqlens dim dims from_cu_seqlens from_position_ids get_cu_seqlens get_position_ids max_seqlen pack pad
+        position_ids reduce
+    """,
     "Backend": """
         adopt arange argsort at_most broadcast_to cast check clamp concat convert cumsum decide device dtype
         elementwise empty fixed_shapes full gradients_enabled is_variable lend linear narrow nonzero on_device owns
         pad_lines pin_memory records_gradient reduce reshape scatter_rows shape size spread_rows stop_gradient
-        take_rows threads to_device to_numpy tracing transpose view where function matmul order
+        take_rows threads to_device to_numpy tracing transpose view where function matmul order held_dtype
     """,
 }
 

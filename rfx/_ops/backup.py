@@ -16,6 +16,7 @@ from .._core.tensor import Tensor, make
 from .._engines import gradients
 from .._engines.lines import Axes
 from .carry import with_dims
+from .derive import larger
 from .operands import as_operand
 from .selection import Move, Selection, has_sequences
 
@@ -120,5 +121,5 @@ class _Merger:
             if values is None or values.all():
                 return dim
         a, b = old.capacity, dim.capacity
-        capacity = None if a is None or b is None else (a + b + abs(a - b)) // 2  # the larger, also of symbols
+        capacity = None if a is None or b is None else larger(a, b)
         return sized_dim(op, at.tensor(backend.where(chosen, given, kept), frame), dim._name, capacity)

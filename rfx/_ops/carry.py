@@ -105,6 +105,9 @@ def resize(at: Place, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) ->
         return raw
     if backend.decide(extent <= dim._extent):
         return backend.narrow(raw, axis, extent)
+    if backend.decide(extent >= dim._extent):
+        shape = [extent - dim._extent if i == axis else size for i, size in enumerate(extents(dims))]
+        return backend._concat_along([raw, backend.full(shape, None, backend.dtype(raw), at.like)], axis)
     others = without(dims, [dim])
     rows = backend.reshape(at.arrange(raw, dims, (dim, *others)), [dim._extent, volume(others)])
     index = backend.arange(extent, at.like)

@@ -23,8 +23,8 @@ _OP = "clip_by_value"
 
 def clip_by_value(
     x: Tensor,
-    clip_value_min: Operand | None,
-    clip_value_max: Operand | None,
+    clip_value_min: Operand | None = None,
+    clip_value_max: Operand | None = None,
     *,
     allow_broadcast_all_sources: bool = False,
 ) -> Tensor:

@@ -15,6 +15,7 @@ from .._core.structure import (
     check_closed,
     check_dims,
     check_has,
+    depends_on,
     describe,
     extents,
     has_padding,
@@ -24,15 +25,20 @@ from .._core.structure import (
 from .._core.tensor import Tensor, make
 from .._engines import gradients
 from .._engines.lines import Axes, Unfixed, arranged
+from .derive import chosen_name, new_name, over_out_dim
 from .operands import Operand, aligned, as_operand, joint_dtype, tensors_of
-from .sequence import dim_of, new_name
+from .pairing import own_dims, paired
+from .sequence import dim_of
 
 
-def concat(*sources: tuple[Operand, Dim | None]) -> tuple[Tensor, Dim]:
+def concat(
+    *sources: tuple[Operand, Dim | None], name: str | None = None, out_dim: Dim | None = None
+) -> tuple[Tensor, Dim]:
     """Join sequences with no padding in between: ``[B, T], [B, U] -> [B, T+U]``. Returns the Tensor and its new Dim.
 
     Each source is a Tensor and its Dim to join along. With None as the Dim, the Tensor or number is a single entry,
-    such as a new token. One source must hold all the other Dims of the rest.
+    such as a new token. One source must hold all the other Dims of the rest. Batches may also be joined along their
+    batch Dims: then the result has a new time Dim, in which every sequence keeps its length.
 
     >>> x = rfx.from_list([[1, 2], [3]])
     >>> concat((x, x.dim("time")), (9, None))[0].to_list()
@@ -42,7 +48,25 @@ def concat(*sources: tuple[Operand, Dim | None]) -> tuple[Tensor, Dim]:
     if not sources or not all(isinstance(source, (tuple, list)) and len(source) == 2 for source in sources):
         raise TypeError(f"{op}: expected pairs of a Tensor and its Dim, as in concat((a, a_time), (b, b_time)).")
     parts = [part if type(part) is Tensor else as_operand(op, part) for part, _ in sources]
-    how = _recipe(parts, [axis for _, axis in sources])
+    axes = [axis for _, axis in sources]
+    how = _recipe(parts, axes)
+    if isinstance(how, _Join):
+        return over_out_dim(op, *_joined(parts, how, name, out_dim), out_dim)
+
+    def join(parts: Any, dim: Dim | None) -> tuple[Tensor, Dim]:
+        how: Any = _recipe(parts, axes)
+        if dim is None:
+            return over_out_dim(op, *_joined(parts, how, name, out_dim), out_dim)
+        return over_out_dim(op, *_joined(parts, how, None, dim), dim)
+
+    return paired(op, tensors_of(parts), how, axes, join)
+
+
+def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | None) -> tuple[Tensor, Dim]:
+    op = "concat"
+    name = (
+        how.name if name is None and out_dim is None else chosen_name(op, name, out_dim, None, how.before + how.after)
+    )
     engine, dtype, width, joined = engine_at(how.site), how.dtype, 0, []
     backend = engine.backend
     for part, (frame, axes, wanted) in zip(parts, how.parts):
@@ -58,8 +82,8 @@ def concat(*sources: tuple[Operand, Dim | None]) -> tuple[Tensor, Dim]:
     try:
         target = engine.chain([lines for lines, _, _ in joined], width if how.capped else None)
     except Unfixed as error:
-        raise needs_capacity(op, how.name, error.mode) from None
-    dim = static_dim(how.name, width) if how.static else dim_of(engine, target, how.outer, how.name, how.capped)
+        raise needs_capacity(op, name, error.mode) from None
+    dim = static_dim(name, width) if how.static else dim_of(engine, target, how.outer, name, how.capped)
     dims = (*how.before, dim, *how.after)
     check_volume(op, engine, dims, dtype)
     raw = arranged(backend, gradients.join(engine, target, joined, how.between), how.order)
@@ -86,12 +110,15 @@ class _Join(NamedTuple):
 
 
 @recipe
-def _recipe(parts: list[Operand], given: list[Any]) -> _Join:
+def _recipe(parts: list[Operand], given: list[Any]) -> _Join | tuple[tuple[Dim, ...], ...]:
+    """If a source has lengths that vary along its axis, just the Dims of each source that are to be paired."""
     op, tensors, axes = "concat", tensors_of(parts), [axis for axis in given if axis is not None]
     held = [part._dims if isinstance(part, Tensor) else () for part in parts]
     joined = [check_dims(op, [] if axis is None else [axis]) for axis in given]
     for have, own in zip(held, joined):
         check_has(op, "a source", have, own)
+    if len(tensors) == len(parts) and any([depends_on(dim, own) for have, own in zip(held, joined) for dim in have]):
+        return tuple(own_dims(tensors, given))
     others = [without(have, own) for have, own in zip(held, joined)]
     rest = check_dims(op, union(*others))
     if not any([len(dims) == len(rest) for dims in others]) or without(rest, axes) != rest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._backends import NUMPY, Backend, Raw
 from .._backends.dtypes import (
@@ -25,6 +25,7 @@ from .._backends.dtypes import (
     number_kind,
     to_ordered,
 )
+from .._backends.names import DType
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, masked, padding_of, plan
 from .._core.placement import Place, Site, check_own_volume, check_volume, engine_at, site_of
@@ -218,11 +219,12 @@ def unary(op: str, x: Tensor) -> Tensor:
     return make(raw, x._dims, backend, dtype, None, x._sparse, x._feature)
 
 
+Operator = Literal["+", "-", "*", "/", "//", "%", "**", "&", "|", "<", "<=", ">", ">=", "==", "!="]
 _OPERATORS = dict(zip("+ - * / // % ** & |".split(), "add sub mul truediv floordiv mod pow and_ or_".split()))
 _OPERATORS |= dict(zip("< <= > >= == !=".split(), _COMPARISONS))
 
 
-def combine(a: Operand, op: str, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+def combine(a: Operand, op: Operator, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
     """``a op b`` as a call, so that it can allow each operand Dims that the other lacks: ``[T], [U] -> [T, U]``.
 
     >>> t, u = rfx.Dim(2, name="t"), rfx.Dim(3, name="u")
@@ -298,14 +300,16 @@ def _where_recipe(cond: Operand, a: Operand, b: Operand, allow_broadcast_all_sou
     return joint_of("where", [a, b, cond], dtype, allow_broadcast_all_sources), dtype
 
 
-def cast(x: Tensor, dtype: Any) -> Tensor:
+def cast(x: Tensor, dtype: DType) -> Tensor:
     """The values in another dtype. Floats become integers by dropping the fraction, and must then be in range.
 
     >>> cast(rfx.from_list([[1.5, -2.5], [0.0]]), "int32").to_list()
     [[1, -2], [0]]
     """
-    check_tensor("cast", "x", x)
-    dtype = dtype_name("cast", dtype)
+    return as_dtype(check_tensor("cast", "x", x), dtype_name("cast", dtype))
+
+
+def as_dtype(x: Tensor, dtype: str) -> Tensor:
     if dtype == x._dtype:
         return x
     if kind("cast", x._dtype) == COMPLEX and BOOL < KINDS[dtype] <= FLOAT:

@@ -9,20 +9,27 @@ from .._backends import NUMPY, Raw
 from .._backends.dtypes import INT_RANGE
 from .._core.dim import Dim
 from .._core.frames import Frame, frame_of, plan
-from .._core.placement import Place, Site, check_volume, engine_at, nearest, site_of
+from .._core.placement import HOST, Place, Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_dims, check_has, describe, union, without
+from .._core.structure import axes_of, check_dims, check_has, describe, extents, union, without
 from .._core.tensor import Tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
-from .._engines.lines import CLIP, FROM_END, STRICT, Axes, Picks, Refused, arranged
+from .._engines.lines import CLIP, FROM_END, SKIP, STRICT, Axes, Picks, Refused, arranged
 from .carry import Carrier, Source, called, carried_by, check_entries, entries_of, feature_among, same_kind
-from .operands import as_operand
+from .operands import aligned, as_operand, expanded
 
 _OP = "gather"
 
 
-def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, clip_to_valid: bool = False) -> Source:
+def gather(
+    source: Source,
+    *,
+    indices: Tensor | int,
+    axis: Dim | None = None,
+    clip_to_valid: bool = False,
+    ignore_index: int | None = None,
+) -> Source:
     """Take the entries at ``indices`` along ``axis``: ``[B, T, F]`` and ``[B, I] -> [B, I, F]``.
 
     Dims that source and indices share are batch Dims; the indices' other Dims take the place of ``axis``, which
@@ -30,7 +37,7 @@ def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, cl
     int counts from each sequence's end. Sizes that depend on ``axis`` are gathered too, into a new Dim.
 
     ``clip_to_valid`` clips each index to its own sequence instead, and an empty sequence gives zero. Then -1 gives
-    the *first* frame: for the last one, use :func:`last`.
+    the *first* frame: for the last one, use :func:`last`. An index that equals ``ignore_index`` gives zero.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
     >>> gather(x, indices=2, axis=x.dim("time"), clip_to_valid=True).to_list()
@@ -38,7 +45,45 @@ def gather(source: Source, *, indices: Tensor | int, axis: Dim | None = None, cl
     """
     index = indices if type(indices) is Tensor else as_integers(_OP, "indices", indices)
     mode = CLIP if clip_to_valid else FROM_END if isinstance(index, int) and index < 0 else STRICT
-    return same_kind(source, _gather(entries_of(source), index, axis, mode, None))
+    wanted = None if ignore_index is None else not_ignored(_OP, index, ignore_index)
+    if wanted is False:
+        index, mode = -1, SKIP
+    mask = wanted if isinstance(wanted, Tensor) else None
+    return same_kind(source, _gather(_OP, entries_of(source), index, axis, mode, mask, None))
+
+
+def taken(op: str, x: Tensor, index: Tensor | int, axis: Dim, mode: int) -> Tensor:
+    """``gather`` for another op. The index may lack Dims that its lengths depend on, if those of ``axis`` do too."""
+    return _gather(op, {None: x}, index, axis, mode, None, None)[0]
+
+
+def index_place(engine: Engine) -> Place:
+    """Where to work out an index for an engine. The C kernels read NumPy's arrays, whose calls cost least."""
+    return HOST if engine.name == "native" else Place(engine.backend, engine.like)
+
+
+def flattened(op: str, x: Tensor, dims: tuple[Dim, ...], flat: Dim) -> Tensor:
+    """To be ``taken`` from: the Tensor with one axis for all positions of ``dims``, be they padding or not."""
+    site, axes, before, after = _flat_recipe(op, x, dims)
+    engine, wanted = engine_at(site), before + dims + after
+    raw = expanded(engine, aligned(engine, x, axes, x._dtype), x, wanted)
+    raw = raw if len(wanted) == len(x._dims) else engine.backend.broadcast_to(raw, extents(wanted))
+    dims = (*before, flat, *after)
+    return x._like(engine.backend.reshape(raw, extents(dims)), dims, engine.backend)
+
+
+@recipe
+def _flat_recipe(op: str, x: Tensor, dims: tuple[Dim, ...]) -> tuple[Site, Axes, tuple[Dim, ...], tuple[Dim, ...]]:
+    split = min([x._dims.index(dim) for dim in dims if dim in x._dims] + [len(x._dims)])
+    before, after = x._dims[:split], without(x._dims[split:], dims)
+    return site_of(op, [x], dims), axes_of(x._dims, before + dims + after), before, after
+
+
+def not_ignored(op: str, index: Tensor | int, ignore_index: Any) -> Tensor | bool:
+    ignored = as_integers(op, "ignore_index", ignore_index)
+    if isinstance(ignored, Tensor):
+        raise TypeError(f"{op}: ignore_index must be an int, got a Tensor.")
+    return index != ignored
 
 
 class Indexing(NamedTuple):
@@ -69,35 +114,37 @@ def indexing_of(op: str, index: Tensor | int, batch: tuple[Dim, ...], axis: Dim,
     return Indexing(site, frame_of(batch, (axis,)), frame_of(batch, own), axes, problem)
 
 
-def pick(op: str, engine: Engine, indexing: Indexing, index: Tensor | int, mode: int) -> Picks:
+def pick(op: str, engine: Engine, indexing: Indexing, index: Tensor | int, mode: int, mask: Tensor | None) -> Picks:
+    """Only the indices count at which ``mask``, which has their Dims, is True."""
     site, source, target, axes, problem = indexing
     if engine.like is not None and site.arrays:  # an index on the host is checked there
         engine = engine_at(site)
     raw = index._raw if isinstance(index, Tensor) else index
-    return engine.pick(plan(op, engine, source), plan(op, engine, target), raw, axes, mode, problem)
+    lines = plan(op, engine, target) if mask is None else plan(op, engine, target, mask._raw, axes)
+    return engine.pick(plan(op, engine, source), lines, raw, axes, mode, problem)
 
 
 @recipe
-def _recipe(entries: dict[Any, Any], index: Tensor | int, axis: Any) -> tuple[Dim, tuple[_Take, ...]]:
-    check_entries(_OP, entries)
+def _recipe(op: str, entries: dict[Any, Any], index: Tensor | int, axis: Any) -> tuple[Dim, tuple[_Take, ...]]:
+    check_entries(op, entries)
     tensors = [index] if isinstance(index, Tensor) else []
     if tensors:
-        as_integers(_OP, "indices", index)
+        as_integers(op, "indices", index)
     if axis is None:
         axis = tensors[0]._sparse if tensors else None
         if axis is None:
-            raise ValueError(f"{_OP}: there is no axis to gather along. Pass axis, or indices with a sparse_dim.")
-    check_dims(_OP, [axis])
+            raise ValueError(f"{op}: there is no axis to gather along. Pass axis, or indices with a sparse_dim.")
+    check_dims(op, [axis])
     for key, x in entries.items():
-        check_has(_OP, called(key), x._dims, [axis])
-    frame, takes = check_dims(_OP, union(axis._deps, *[x._dims for x in tensors])), []
+        check_has(op, called(key), x._dims, [axis])
+    frame, takes = check_dims(op, union(axis._deps, *[x._dims for x in tensors])), []
     for x in entries.values():
-        check_moves_along(_OP, x, axis, frame)
+        check_moves_along(op, x, axis, frame)
         batch = tuple([dim for dim in without(x._dims, [axis]) if dim in frame])
         own, rest, split = without(frame, batch), without(x._dims, (*batch, axis)), x._dims.index(axis)
         dims = x._dims[:split] + own + x._dims[split + 1 :]
         axes, order = axes_of(x._dims, (*batch, axis, *rest)), axes_of(batch + own + rest, dims)
-        site, indexing = site_of(_OP, [x, *tensors]), indexing_of(_OP, index, batch, axis, own)
+        site, indexing = site_of(op, [x, *tensors]), indexing_of(op, index, batch, axis, own)
         takes.append(_Take(site, indexing, axes, order, dims, carried_by(x, (*frame, axis)), feature_among(x, dims)))
     return axis, tuple(takes)
 
@@ -114,34 +161,40 @@ def check_moves_along(op: str, x: Tensor, axis: Dim, frame: Sequence[Dim]) -> No
 
 
 def _gather(
-    entries: dict[Any, Any], index: Tensor | int, axis: Any, mode: int, carrier: Carrier | None
+    op: str,
+    entries: dict[Any, Any],
+    index: Tensor | int,
+    axis: Any,
+    mode: int,
+    mask: Tensor | None,
+    carrier: Carrier | None,
 ) -> list[Tensor]:
-    axis, takes = _recipe(entries, index, axis)
+    axis, takes = _recipe(op, entries, index, axis)
     results = []
     for x, (site, indexing, axes, order, dims, carried, feature) in zip(entries.values(), takes):
         engine = engine_at(site)
-        check_volume(_OP, engine, dims, x._dtype)
+        check_volume(op, engine, dims, x._dtype)
         try:
-            raw = gradients.take(engine, pick(_OP, engine, indexing, index, mode), engine.bring(x._raw), axes)
+            raw = gradients.take(engine, pick(op, engine, indexing, index, mode, mask), engine.bring(x._raw), axes)
         except Refused:
-            explain_refusal(_OP, index, axis)
+            explain_refusal(op, index, axis, mask)
             raise
         raw = raw if order is None else arranged(engine.backend, raw, order)
         y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
         if carried:
-            carrier = carrier or _carrier(engine, index, axis, mode)
+            carrier = carrier or _carrier(op, engine, index, axis, mode, mask)
             y = carrier.mend(y, carried, None)
         results.append(y)
     return results
 
 
-def _carrier(engine: Engine, index: Tensor | int, axis: Dim, mode: int) -> Carrier:
+def _carrier(op: str, engine: Engine, index: Tensor | int, axis: Dim, mode: int, mask: Tensor | None) -> Carrier:
     def move(sizes: Tensor, carrier: Carrier) -> Tensor:
         if isinstance(index, int) and axis._size is None:  # with nothing else to say where, they go beside the data
             sizes = Place(engine.backend, engine.like).bring(sizes)
-        return _gather({None: sizes}, index, axis, mode, carrier)[0]
+        return _gather(op, {None: sizes}, index, axis, mode, mask, carrier)[0]
 
-    return Carrier(_OP, [axis], move)
+    return Carrier(op, [axis], move)
 
 
 def as_integers(op: str, what: str, value: Any) -> Tensor | int:
@@ -158,7 +211,7 @@ def _remedy(op: str) -> str:
     return "Check the indices" + (", or pass clip_to_valid=True." if op == _OP else ".")
 
 
-def explain_refusal(op: str, index: Tensor | int, axis: Dim) -> None:
+def explain_refusal(op: str, index: Tensor | int, axis: Dim, mask: Tensor | None) -> None:
     """Raise the error for an index on the host that an engine has refused."""
     tensors = [index] if isinstance(index, Tensor) else []
     frame = union(axis._deps, *[x._dims for x in tensors])
@@ -169,8 +222,9 @@ def explain_refusal(op: str, index: Tensor | int, axis: Dim) -> None:
     else:
         shown = at.backend.full([1] * len(frame), index, NUMPY._index, None)
     counted = at.backend.elementwise("add", shown, sizes) if isinstance(index, int) and index < 0 else shown
+    inside = at.backend.elementwise("and_", counted >= 0, at.backend.elementwise("lt", counted, sizes))
     at.require(
-        at.backend.elementwise("and_", counted >= 0, at.backend.elementwise("lt", counted, sizes)),
+        inside if mask is None else at.backend.where(at.align(mask, frame), inside, True),
         frame,
         IndexError,
         f"{op}: an index is outside its sequence.",

@@ -39,19 +39,20 @@ def pack_padded(
     enforce_sorted: bool = False,
     out_dim: Dim | None = None,
     capacity: int | None = None,
+    pad_value: Number = 0,
 ) -> tuple[Source, Dim]:
     """Drop the padding: ``[B, T, F] -> [N, F]``. Returns the packed Tensor and its new Dim.
 
     The order of ``dims`` is the packed order, the first being major. Dims outside ``dims`` that their sizes depend
     on stay, and come first. ``enforce_sorted`` orders sequences longest first, stably. ``out_dim`` is a packed Dim
-    to use again, and ``capacity`` fixes the new Dim's extent, with zeros in the unused tail.
+    to use again, and ``capacity`` fixes the new Dim's extent, with ``pad_value`` in the unused tail.
 
     >>> x = rfx.from_list([[4, 5], [], [6]])
     >>> packed, frames = pack_padded(x, dims=x.dims)
     >>> packed.to_list(), frames
     ([4, 5, 6], Dim(packed=3))
     """
-    return _select("pack_padded", source, dims, None, bool(enforce_sorted), out_dim, capacity)
+    return _select("pack_padded", source, dims, None, bool(enforce_sorted), out_dim, capacity, pad_value)
 
 
 def masked_select(
@@ -67,7 +68,7 @@ def masked_select(
     >>> masked_select(x, mask=x != 0, dims=[x.dim("time")])[0].to_list()
     [[1, 3], [5]]
     """
-    return _select("masked_select", tensor, dims, _given("masked_select", mask), False, out_dim, capacity)
+    return _select("masked_select", tensor, dims, _given("masked_select", mask), False, out_dim, capacity, 0)
 
 
 def pad_packed(
@@ -133,7 +134,14 @@ def _select_recipe(
 
 
 def _select(
-    op: str, source: Any, dims: Any, mask: Tensor | None, longest_first: bool, out_dim: Dim | None, capacity: Any
+    op: str,
+    source: Any,
+    dims: Any,
+    mask: Tensor | None,
+    longest_first: bool,
+    out_dim: Dim | None,
+    capacity: Any,
+    value: Any,
 ) -> tuple[Any, Dim]:
     entries = entries_of(source)
     capacity, given = (None, ()) if capacity is None else as_capacity(op, capacity)
@@ -146,7 +154,7 @@ def _select(
         raise ValueError(f"{op}: out_dim {describe([out_dim])} lacks the capacity {capacity}. Pass only one.")
     else:
         selection.use_dim(op, out_dim, totals, "out_dim")
-    return same_kind(source, selection.pack(op, entries, moves, None, engine)), selection.dim
+    return same_kind(source, selection.pack(op, entries, moves, value, None, engine)), selection.dim
 
 
 @recipe

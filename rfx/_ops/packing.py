@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._backends import NUMPY, Number, Raw, under_dynamo
+from .._backends import NUMPY, Backend, Number, Raw, under_dynamo
 from .._backends.dtypes import float_dtype, reduced_dtype
+from .._backends.names import Mode
 from .._core.dim import Dim
 from .._core.frames import masked
-from .._core.placement import Place, Site, check_volume, site_of
+from .._core.placement import Place, Site, beside, check_volume, site_of
 from .._core.recipes import recipe
 from .._core.structure import (
     axes_of,
@@ -24,8 +25,9 @@ from .._core.structure import (
 )
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
-from .._engines.lines import Axes, arranged, restored
+from .._engines.lines import Axes, Lines, arranged, restored
 from .carry import Source, carried_by, entries_of, feature_among, same_kind
+from .offsets import dims_of_offsets, dims_of_position_ids
 from .pack import pack_padded
 from .selection import Choice, Selection, as_capacity, check_sequences, choice_of, has_sequences
 
@@ -54,6 +56,32 @@ class Packing:
         self._selection = Selection("Packing", choice, False)
         self._selection.create_dim("Packing", name, capacity)
 
+    @classmethod
+    def from_cu_seqlens(cls, offsets: Any, *, max_seqlen: int | None = None, capacity: int | None = None) -> Packing:
+        """The Packing of rows that are packed already, from 0 and where each sequence ends.
+
+        ``capacity`` is the number of rows, if some at the end are unused or the offsets are not to be read. Then
+        ``max_seqlen``, a bound on the lengths, keeps the padded Dims from being as wide as that.
+
+        >>> Packing.from_cu_seqlens([0, 2, 2, 3]).dims
+        (Dim(batch=3), Dim(time=[2,0,1]))
+        """
+        limit = capacity if max_seqlen is None else max_seqlen
+        return cls(dims_of_offsets("Packing.from_cu_seqlens", offsets, limit), capacity=capacity)
+
+    @classmethod
+    def from_position_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
+        """The Packing of rows that are packed already, from positions that start at 0 in each sequence.
+
+        The rows of a raw matrix lie end to end. Of a Tensor, the last Dim is the packed one, and the others stay.
+        With ``max_sequences``, no shape depends on the ids.
+
+        >>> Packing.from_position_ids([0, 1, 2, 0, 0, 1]).dims
+        (Dim(batch=3), Dim(time=[3,1,2]))
+        """
+        dim, *dims = dims_of_position_ids("Packing.from_position_ids", ids, max_sequences)
+        return packing_from(None, dim, dims)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return packing_from, parts_of(self)
 
@@ -78,33 +106,45 @@ class Packing:
         """The packed Dim."""
         return self._selection.dim
 
-    def pack(self, x: Source) -> Source:
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The padded Dims: those that stay, if any, and then those that are packed."""
+        return self._selection.groups + self._selection.dims
+
+    def pack(self, x: Source, *, pad_value: Number = 0) -> Source:
         """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
-        return same_kind(x, selection.pack(op, entries, selection.moves(op, True, entries)))
+        return same_kind(x, selection.pack(op, entries, selection.moves(op, True, entries), pad_value))
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
         """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
         op, selection, entries = "Packing.pad", self._current(), entries_of(y)
         return same_kind(y, selection.pad(op, entries, selection.moves(op, False, entries), pad_value))
 
-    def coords(self, dim: Dim) -> Tensor:
-        """For each packed row, its position along one of the padded Dims."""
-        selection = self._current()
+    def coords(self, dim: Dim, *, like: Any = None) -> Tensor:
+        """For each packed row, its position along one of the padded Dims. ``like`` is as in ``get_position_ids``."""
+        op, selection = "Packing.coords", self._current()
         padded, at = selection.groups + selection.dims, Place(selection.lines.backend, selection.lines.like)
-        check_has("Packing.coords", "the Packing", padded, check_dims("Packing.coords", [dim]))
-        return self.pack(
-            make(at.expand(at.positions(dim, padded), padded), padded, at.backend, at.backend._index, None, dim)
-        )
+        check_has(op, "the Packing", padded, check_dims(op, [dim]))
+        raw = at.expand(at.positions(dim, padded), padded)
+        y = self.pack(make(raw, padded, at.backend, at.backend._index, None, dim))
+        return y if like is None else beside(op, like).bring(y)
 
     @property
     def position_ids(self) -> Tensor:
         """For each packed row, its position in its sequence: from 0, and counting only what is packed."""
+        return self.get_position_ids()
+
+    def get_position_ids(self, *, like: Any = None) -> Tensor:
+        """``position_ids``, on the backend and device of ``like``, a Tensor or a raw array."""
         selection = self._sequences("position_ids")
-        planner, dims = selection.planner, (*selection.groups, selection.dim)
-        check_volume("Packing.position_ids", planner, dims, planner.backend._index)
-        raw = planner.bring(selection.lines.positions(selection.dim._extent))
-        return make(raw, dims, planner.backend, planner.backend._index)
+        planner, dims, (lines, backend, fetch) = (
+            selection.planner,
+            (*selection.groups, selection.dim),
+            _at(selection, like),
+        )
+        check_volume("Packing.position_ids", planner, dims, backend._index)
+        return make(fetch(lines.positions(selection.dim._extent)), dims, backend, backend._index)
 
     @property
     def cu_seqlens(self) -> Raw:
@@ -113,12 +153,17 @@ class Packing:
         It lies beside the lengths or the mask. With a capacity its shape is static too: if some entries of
         ``dims[:-1]`` are padding, as many empty sequences follow the real ones.
         """
+        return self.get_cu_seqlens()
+
+    def get_cu_seqlens(self, *, like: Any = None) -> Raw:
+        """``cu_seqlens``, on the backend and device of ``like``, a Tensor or a raw array."""
         selection = self._sequences("cu_seqlens")
         if selection.groups:
             raise ValueError(
                 f"Packing: cu_seqlens needs one packed axis, but {describe(selection.groups)} stays. Add it to dims."
             )
-        lines, outer, dim, backend = selection.lines, selection.dims[:-1], selection.dim, selection.lines.backend
+        (lines, _, fetch), outer, dim = _at(selection, like), selection.dims[:-1], selection.dim
+        backend = lines.backend
         if has_padding(outer):
             at = Place(backend, lines.like)
             counts = at.tensor(backend.reshape(lines.counts(), lines.outer), outer)
@@ -133,7 +178,7 @@ class Packing:
                 ends = backend.elementwise("minimum", ends, dim._extent)
         elif ends[-1] > _INT32_MAX:
             raise ValueError(f"{problem}, not {ends[-1]}. Split the batch.")
-        return selection.planner.bring(backend.cast(ends, "int32"))
+        return fetch(backend.cast(ends, "int32"))
 
     @property
     def max_seqlen(self) -> int:
@@ -146,12 +191,21 @@ class Packing:
         counts = backend.reshape(lines.counts(), [volume(self._selection.groups + self._selection.dims[:-1])])
         return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
 
-    def reduce(self, y: Tensor, mode: str = "sum") -> Tensor:
+    def reduce(self, y: Tensor, mode: Mode = "sum") -> Tensor:
         """One result per sequence, without padding first: ``[N, F] -> [B, F]``.
 
         ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
         """
         return within("Packing.reduce", self, y, mode)
+
+
+def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw], Raw]]:
+    """The plan to compute on, the backend of the result, and the way there."""
+    if like is None:
+        return selection.lines, selection.planner.backend, selection.planner.bring
+    at = beside("Packing", like)
+    lines = at.nearest_plan(selection.lines)
+    return lines, at.backend, lambda raw: at.fetch(raw, lines.backend)
 
 
 def within(op: str, packing: Packing, y: Tensor, mode: str, normalizes: bool = False) -> Tensor:

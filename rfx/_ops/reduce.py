@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import BOOL, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
+from .._backends.dtypes import BOOL, FLOAT_MAX, accumulator, float_dtype, kind, reduced_dtype, sum_dtype, to_ordered
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, place, site_of
@@ -16,8 +16,10 @@ from .._engines import gradients
 from .._engines.grouping import ordered
 from .._engines.lines import Axes
 from .carry import feature_among
-from .elementwise import cast
+from .elementwise import as_dtype
+from .order import check_ordered, first_within
 from .packing import Packing, within
+from .within import beside_each_row, running_sums
 
 Axis = Dim | Sequence[Dim] | Packing
 
@@ -146,7 +148,7 @@ def reduce_all(x: Tensor, *, axis: Axis) -> Tensor:
     return _reduce_bool("reduce_all", "min", x, axis)
 
 
-def reduce_argmax(x: Tensor, *, axis: Dim | Sequence[Dim]) -> Tensor:
+def reduce_argmax(x: Tensor, *, axis: Axis) -> Tensor:
     """The first position of the largest valid value, as int64; NaN is largest, and an empty sequence gives 0.
 
     Over one Dim, that Dim is the result's ``sparse_dim``. Over several, positions count row-major through their
@@ -156,7 +158,30 @@ def reduce_argmax(x: Tensor, *, axis: Dim | Sequence[Dim]) -> Tensor:
     >>> reduce_argmax(x, axis=x.dim("time")).to_list()
     [1, 0]
     """
-    op = "reduce_argmax"
+    return _best_position("reduce_argmax", x, axis, False)
+
+
+def reduce_argmin(x: Tensor, *, axis: Axis) -> Tensor:
+    """As :func:`reduce_argmax`, for the smallest valid value. NaN wins here too, as it does in :func:`reduce_min`.
+
+    >>> x = rfx.from_list([[5, 1, 1], [2]])
+    >>> reduce_argmin(x, axis=x.dim("time")).to_list()
+    [1, 0]
+    """
+    return _best_position("reduce_argmin", x, axis, True)
+
+
+def _turned_over(x: Tensor) -> Tensor:
+    """Values in the opposite order."""
+    raw, dtype = to_ordered(x._backend, x._backend.stop_gradient(x._raw), x._dtype)
+    return make(x._backend.elementwise("neg" if dtype in FLOAT_MAX else "invert", raw), x._dims, x._backend, dtype)
+
+
+def _best_position(op: str, x: Tensor, axis: Axis, smallest: bool) -> Tensor:
+    check_ordered(op, x)
+    x = _turned_over(x) if smallest else x
+    if isinstance(axis, Packing):
+        return first_within(op, x, axis)
     if isinstance(axis, (set, frozenset)) and len(axis) > 1:
         raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
     axes = _axes(op, x, axis)
@@ -176,7 +201,7 @@ def reduce_argmax(x: Tensor, *, axis: Dim | Sequence[Dim]) -> Tensor:
     return make(raw, kept, backend, backend._index, None, axes[0] if len(axes) == 1 else None)
 
 
-def moments(x: Tensor, *, axis: Dim | Sequence[Dim]) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
     """The mean and the population variance of the valid values; both 0 for an empty sequence.
 
     The variance is taken around the mean, so a large mean cancels none of its digits.
@@ -186,25 +211,33 @@ def moments(x: Tensor, *, axis: Dim | Sequence[Dim]) -> tuple[Tensor, Tensor]:
     [[2.0, 0.0, 5.0], [1.0, 0.0, 0.0]]
     """
     op = "moments"
-    axes, dtype = _axes(op, x, axis), float_dtype(op, x._dtype, False)
-    x = cast(x, accumulator(op, dtype))
-    mean = _reduce(op, "mean", x, axes)
-    centred = x - mean
-    return cast(mean, dtype), cast(_reduce(op, "mean", centred * centred, axes), dtype)
+    dtype = float_dtype(op, check_tensor(op, "x", x)._dtype, False)
+    axis = axis if isinstance(axis, Packing) else _axes(op, x, axis)
+    x = as_dtype(x, accumulator(op, dtype))
+    mean = _reduce(op, "mean", x, axis)
+    centred = x - (beside_each_row(op, axis, mean) if isinstance(axis, Packing) else mean)
+    return as_dtype(mean, dtype), as_dtype(_reduce(op, "mean", centred * centred, axis), dtype)
 
 
-def cumsum(x: Tensor, *, spatial_dim: Dim) -> Tensor:
+def cumsum(x: Tensor, *, axis: Dim | Packing | None = None, spatial_dim: Dim | Packing | None = None) -> Tensor:
     """The running sum of the valid values along a Dim. Bools and integers sum in int64.
 
+    ``spatial_dim`` is another name for ``axis``.
+
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> cumsum(x, spatial_dim=x.dim("time")).to_list()
+    >>> cumsum(x, axis=x.dim("time")).to_list()
     [[1, 3, 6], [4]]
     """
     op = "cumsum"
-    _axes(op, x, [spatial_dim])
+    if (axis is None) == (spatial_dim is None):
+        raise TypeError(f"{op}: pass the Dim to sum along once, as axis or as spatial_dim.")
+    along: Any = spatial_dim if axis is None else axis
+    if isinstance(along, Packing):
+        return running_sums(op, along, x)
+    _axes(op, x, [along])
     dtype, x = sum_dtype(op, x._dtype), masked(op, x, None)
     backend = x._backend
-    raw = backend.cumsum(backend.cast(x._raw, accumulator(op, x._dtype)), x._dims.index(spatial_dim))
+    raw = backend.cumsum(backend.cast(x._raw, accumulator(op, x._dtype)), x._dims.index(along))
     return fenced(op, make(backend.cast(raw, dtype), x._dims, backend, dtype, None, None, x._feature))
 
 

@@ -3,68 +3,102 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, Literal
 
-from .._backends.dtypes import reduced_dtype
-from .._core.dim import Dim
+from .._backends.dtypes import MODES, reduced_dtype
+from .._backends.names import Mode
+from .._core.dim import Dim, full_dim
 from .._core.frames import masked
-from .._core.placement import Site, check_volume, engine_at, site_of
+from .._core.placement import Site, check_volume, engine_at, place, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_closed, check_dims, check_has, union, without
+from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, outer_first, union, volume, without
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
-from .._engines.lines import STRICT, Axes, Refused, arranged
+from .._engines.lines import SKIP, STRICT, Axes, Refused, arranged
 from .carry import carried_by, feature_among
-from .gather import Indexing, as_integers, explain_refusal, indexing_of, pick
+from .gather import Indexing, as_integers, explain_refusal, flattened, indexing_of, not_ignored, pick, taken
 
 _OP = "scatter"
 
 
-def scatter(x: Tensor, *, indices: Tensor, indices_dim: Dim | Sequence[Dim], out_dim: Dim, mode: str = "sum") -> Tensor:
+def scatter(
+    x: Tensor,
+    *,
+    indices: Tensor,
+    indices_dim: Dim | Sequence[Dim],
+    out_dim: Dim,
+    mode: Mode | Literal["first"] = "sum",
+    ignore_index: int | None = None,
+) -> Tensor:
     """Send each entry along ``indices_dim`` to its index in ``out_dim``: ``[B, I, F]`` and ``[B, I] -> [B, T, F]``.
 
-    Entries that meet are combined by ``mode``: sum, mean, max, min or logsumexp. A position that gets none is like
-    an empty sequence in the reduction of that name. Padding is not sent. An index outside its own sequence of
-    ``out_dim`` is an IndexError.
+    Entries that meet are combined by ``mode``: sum, mean, max, min or logsumexp, or the first of them is kept. A
+    position that gets none is like an empty sequence in the reduction of that name, and zero for first. Padding is not
+    sent, nor is an entry whose index is ``ignore_index``. Any other index outside its sequence is an IndexError.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
     >>> scatter(x, indices=x % 2, indices_dim=x.dim("time"), out_dim=rfx.Dim(2, name="parity")).to_list()
     [[2, 4], [4, 0]]
     """
-    site, indexing, axes, order, dims, dtype, feature, carried = _recipe(x, indices, indices_dim, out_dim, mode)
+    if mode != "first" and mode not in MODES:
+        raise ValueError(f"{_OP}: {mode!r} is not a mode. Use one of {', '.join(MODES)}, first.")
+    mask: Any = None
+    if ignore_index is not None:
+        mask = not_ignored(_OP, as_integers(_OP, "indices", check_tensor(_OP, "indices", indices)), ignore_index)
+    if mode == "first":
+        return _first(x, indices, check_dims(_OP, indices_dim), out_dim, mask)
+    return sent(_OP, x, indices, indices_dim, out_dim, mode, STRICT, mask)
+
+
+def sent(
+    op: str, x: Tensor, indices: Tensor, indices_dim: Any, out_dim: Dim, mode: str, outside: int, mask: Any = None
+) -> Tensor:
+    """``scatter`` for any op. Its indices may lack Dims, as those of ``taken`` may."""
+    site, indexing, axes, order, dims, dtype, feature, carried = _recipe(op, x, indices, indices_dim, out_dim, mode)
     engine = engine_at(site)
-    check_volume(_OP, engine, dims, dtype)
-    raw = engine.bring((masked(_OP, x, None, carried) if carried else x)._raw)
+    check_volume(op, engine, dims, dtype)
+    raw = engine.bring((masked(op, x, None, carried) if carried else x)._raw)
     try:
-        raw = gradients.scatter(engine, mode, pick(_OP, engine, indexing, indices, STRICT), raw, axes)
+        raw = gradients.scatter(engine, mode, pick(op, engine, indexing, indices, outside, mask), raw, axes)
     except Refused:
-        explain_refusal(_OP, indices, out_dim)
+        explain_refusal(op, indices, out_dim, mask)
         raise
     return make(arranged(engine.backend, raw, order), dims, engine.backend, dtype, None, None, feature)
 
 
+def _first(x: Tensor, indices: Tensor, over: tuple[Dim, ...], out_dim: Dim, mask: Tensor | None) -> Tensor:
+    """Each entry sends its own number, and the least that arrives says which to take."""
+    dims = _recipe(_OP, x, indices, over, out_dim, "first")[4]
+    at, flat = place(_OP, [indices]), volume(over)
+    numbers = at.tensor(at.backend.reshape(at.backend.arange(flat, at.like), extents(over)), over)
+    numbers = at.tensor(at.expand(at.align(numbers, indices._dims), indices._dims), indices._dims)
+    least, axis = sent(_OP, numbers, indices, over, out_dim, "min", STRICT, mask), full_dim(None, flat, at.backend)
+    return taken(_OP, flattened(_OP, x, over, axis), least, axis, SKIP).copy_transpose(dims)
+
+
 @recipe
 def _recipe(
-    x: Tensor, indices: Tensor, indices_dim: Dim | Sequence[Dim], out_dim: Dim, mode: str
+    op: str, x: Tensor, indices: Tensor, indices_dim: Dim | Sequence[Dim], out_dim: Dim, mode: str
 ) -> tuple[Site, Indexing, Axes, Axes, tuple[Dim, ...], str, Dim | None, tuple[Dim, ...]]:
-    check_tensor(_OP, "x", x)
-    as_integers(_OP, "indices", check_tensor(_OP, "indices", indices))
-    sent = check_dims(_OP, indices_dim)
-    check_dims(_OP, [out_dim])
-    have = check_dims(_OP, union(x._dims, indices._dims, out_dim._deps))
-    check_has(_OP, "indices", indices._dims, sent)
-    split = min([have.index(dim) for dim in sent], default=len(have))
-    dims = check_dims(_OP, (*have[:split], out_dim, *without(have[split:], sent)))
-    check_closed(_OP, dims)
-    frame = tuple([dim for dim in have if dim in indices._dims or dim in out_dim._deps])
-    batch, rest = without(frame, sent), without(x._dims, frame)
-    sent = without(frame, batch)
+    check_tensor(op, "x", x)
+    as_integers(op, "indices", check_tensor(op, "indices", indices))
+    over = check_dims(op, indices_dim)
+    check_dims(op, [out_dim])
+    have = check_dims(op, union(x._dims, indices._dims, out_dim._deps))
+    check_has(op, "indices", indices._dims, over)
+    split = min([have.index(dim) for dim in over], default=len(have))
+    dims = check_dims(op, (*have[:split], out_dim, *without(have[split:], over)))
+    check_closed(op, dims)
+    frame = tuple([dim for dim in have if dim in outer_first(indices._dims) or dim in out_dim._deps])
+    batch, rest = without(frame, over), without(x._dims, frame)
+    over = without(frame, batch)
     return (
-        site_of(_OP, [x, indices], [out_dim]),
-        indexing_of(_OP, indices, batch, out_dim, sent),
-        axes_of(x._dims, batch + sent + rest),
+        site_of(op, [x, indices], [out_dim]),
+        indexing_of(op, indices, batch, out_dim, over),
+        axes_of(x._dims, batch + over + rest),
         axes_of((*batch, out_dim, *rest), dims),
         dims,
-        reduced_dtype(_OP, mode, x._dtype),
+        x._dtype if mode == "first" else reduced_dtype(op, mode, x._dtype),
         feature_among(x, rest),
         carried_by(x, frame),
     )

@@ -265,21 +265,23 @@ class Selection:
         op: str,
         entries: dict[Any, Tensor],
         moves: Sequence[Move],
+        value: Any,
         carrier: Carrier | None = None,
         shared: Engine | None = None,
     ) -> list[Tensor]:
-        """``[padded..., rest...] -> [groups..., packed, rest...]``, from any axis order."""
+        """``[padded..., rest...] -> [groups..., packed, rest...]``, from any axis order, with ``value`` in the tail."""
         dim, results = self.dim, []
         packed, tight = (*self.groups, dim), len(self.groups) == 0 and not dim._padded
         for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
             engine, dims = shared or self.engine_for(site), packed + rest
             check_volume(op, engine, dims, x._dtype)
-            raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, None, tight)
+            fill = None if type(value) is int and value == 0 else fill_value(op, value, x._dtype)
+            raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, fill, tight)
             y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
             if carried:
                 self._warn_of_a_second_time_dim(op, x, carried)
                 carrier = carrier or self.carrier(op, True)
-                y = carrier.mend(y, carried, None)
+                y = carrier.mend(y, carried, fill)
             results.append(y)
         return results
 
@@ -320,6 +322,6 @@ class Selection:
         def move(sizes: Tensor, carrier: Carrier) -> Tensor:
             entries = {None: sizes}
             moves = self.moves(op, packing, entries)
-            return (self.pack(op, entries, moves, carrier) if packing else self.pad(op, entries, moves, 0, carrier))[0]
+            return (self.pack if packing else self.pad)(op, entries, moves, 0, carrier)[0]
 
         return Carrier(op, self.dims if packing else [self.dim], move, adopt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import Backend, Number, Raw, Size
+from .._backends import NUMPY, Number, Raw, Size
 from .._backends.dtypes import fill_value
 from .._core.dim import MAX_EXTENT, Dim, static_dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
@@ -17,7 +17,6 @@ from .._core.structure import (
     check_dims,
     check_has,
     describe,
-    fresh_name,
     union,
     without,
 )
@@ -26,9 +25,12 @@ from .._engines import gradients
 from .._engines.interface import FLIP_SOURCE, Engine
 from .._engines.lines import Axes, Lines, Unfixed, arranged
 from .carry import Carrier, carried_by, feature_among
+from .derive import chosen_name, new_name, over_out_dim, smaller
 from .elementwise import where
 from .gather import as_integers, check_moves_along
 from .operands import Operand, as_operand, tensors_of
+from .packing import Packing
+from .within import moved_within
 
 
 class _Copy(NamedTuple):
@@ -47,7 +49,7 @@ class _Copy(NamedTuple):
 
 
 @recipe
-def _recipe(
+def copy_recipe(
     op: str, x: Tensor, axis: Dim, outer: tuple[Dim, ...] | None, bounds: tuple[Any, ...], has_axis: bool
 ) -> _Copy:
     """The lines are ``outer``: by default, the Dims of the axis's sizes and of the bounds."""
@@ -95,41 +97,90 @@ def _copied(
     raw = gradients.copy(engine, source, target, engine.bring(x._raw), axes, between, first, flips, fill)
     raw = raw if order is None else arranged(engine.backend, raw, order)
     y = make(
-        raw, dims, engine.backend, x._dtype, x._name, x._sparse, dim if dim is axis and x._feature == dim else feature
+        raw,
+        dims,
+        engine.backend,
+        x._dtype,
+        x._name,
+        x._sparse,
+        dim if x._feature is not None and x._feature == axis else feature,
     )
     if not carried:
         return y
 
     def move(sizes: Tensor, carrier: Carrier) -> Tensor:
-        own = _recipe(op, sizes, axis, frame.dims[:-1], (), dim is not None)
+        own = copy_recipe(op, sizes, axis, frame.dims[:-1], (), dim is not None)
         return _copied(op, sizes, own, engine, source, target, dim, first, flips, None, carrier)
 
     return (carrier or Carrier(op, [axis], move)).mend(y, carried, fill)
 
 
-def _within(op: str, x: Tensor, axis: Dim, has_axis: bool, first: int, flips: int, default: Any) -> Tensor:
-    """A copy that makes no new Dim, with a number or a Tensor as ``default`` wherever there is no row to take."""
-    how = _recipe(op, x, axis, None, (), has_axis)
-    default = default if type(default) is int else as_operand(op, default)
-    engine = engine_at(how.site)
+def moved(op: str, x: Tensor, how: _Copy, dim: Dim | None, first: int, flips: int, default: Any) -> Tensor:
+    """A copy along a Dim that exists, with a number or a Tensor as ``default`` wherever there is no row to take."""
+    default = as_default(op, default, x)
+    engine, outer = engine_at(how.site), how.ends.dims
     source = plan(op, engine, how.frame)
-    target, dim = (source, axis) if has_axis else (plan(op, engine, how.ends), None)
+    if dim is None:
+        target = plan(op, engine, how.ends)
+    else:
+        target = source if dim is how.frame.dims[-1] else plan(op, engine, _frame_recipe(outer, dim))
     if not isinstance(default, Tensor):
-        return _copied(op, x, how, engine, source, target, dim, first, flips, fill_value(op, default, x._dtype))
+        return _copied(op, x, how, engine, source, target, dim, first, flips, default)
     y = _copied(op, x, how, engine, source, target, dim, first, flips, None)
-    check_has(op, "the result", y._dims, default._dims)
-    backend, dims = engine.backend, how.frame.dims
-    inside = engine.copy(
-        source, target, backend.full((), True, "bool", engine.like), (-1,) * len(dims), 0, first, flips, None
-    )
-    return where(make(inside, dims if has_axis else dims[:-1], backend, "bool"), y, default).copy_transpose(y._dims)
+    backend, axes = engine.backend, (-1,) * (len(outer) + 1)
+    inside = engine.copy(source, target, backend.full((), True, "bool", engine.like), axes, 0, first, flips, None)
+    return or_default(op, make(inside, outer if dim is None else (*outer, dim), backend, "bool"), y, default)
 
 
-def new_name(axis: Dim, dims: Sequence[Dim]) -> str | None:
-    return None if axis._name is None else fresh_name(axis._name.rstrip("0123456789"), dims)
+@recipe
+def _frame_recipe(outer: tuple[Dim, ...], dim: Dim) -> Frame:
+    return frame_of(outer, (dim,))
 
 
-def reverse_sequence(x: Tensor, *, axis: Dim) -> Tensor:
+def as_default(op: str, value: Any, x: Tensor) -> Operand | None:
+    """A Tensor, a number of the dtype of ``x``, or None for zero."""
+    value = value if type(value) is int else as_operand(op, value)
+    return value if isinstance(value, Tensor) else fill_value(op, value, x._dtype)
+
+
+def or_default(op: str, inside: Tensor, y: Tensor, default: Operand) -> Tensor:
+    check_has(op, "the result", y._dims, default._dims if isinstance(default, Tensor) else ())
+    return where(inside, y, default).copy_transpose(y._dims)
+
+
+def _within(op: str, x: Tensor, axis: Dim | Packing, has_axis: bool, first: int, flips: int, default: Any) -> Tensor:
+    if not isinstance(axis, Packing):
+        how = copy_recipe(op, x, axis, None, (), has_axis)
+        return moved(op, x, how, how.frame.dims[-1] if has_axis else None, first, flips, default)
+    (y, index), default = moved_within(op, axis, x, has_axis, first, flips != 0), as_default(op, default, x)
+    if not has_axis:
+        y = y.copy_transpose(union(index._dims, y._dims))
+    elif isinstance(default, Tensor) and any([dim in default._dims for dim in without(axis.dims, index._dims)]):
+        default = axis.pack(default)  # one for each sequence
+    return y if default is None else or_default(op, index >= 0, y, default)
+
+
+def pieces(op: str, x: Tensor, axis: Dim, dims: Sequence[Dim]) -> tuple[Tensor, ...]:
+    """One stretch of each sequence after the other, as long as each of the Dims says."""
+    outer = union(axis._deps, *[dim._deps for dim in dims])
+    how, results = copy_recipe(op, x, axis, outer, (), True), []
+    engine = engine_at(how.site)
+    source, first = plan(op, engine, how.frame), 0
+    for dim in dims:
+        check_dims(op, (*how.before, dim, *how.after))
+        target = plan(op, engine, _frame_recipe(outer, dim))
+        results.append(_copied(op, x, how, engine, source, target, dim, first, 0, None))
+        if dim._static:
+            first = first + dim._extent
+        else:
+            on_host = source.backend is NUMPY and all(
+                [own._backend is NUMPY or engine.name == "native" for own in dims]
+            )
+            first = (target if on_host else target.beside(engine.backend, engine.like)).lengths() + first
+    return tuple(results)
+
+
+def reverse_sequence(x: Tensor, *, axis: Dim | Packing) -> Tensor:
     """Reverse each sequence within its own length. The padding stays at the end, and is zero.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
@@ -139,7 +190,7 @@ def reverse_sequence(x: Tensor, *, axis: Dim) -> Tensor:
     return _within("reverse_sequence", x, axis, True, 0, FLIP_SOURCE, 0)
 
 
-def last(x: Tensor, *, axis: Dim, default: Operand = 0) -> Tensor:
+def last(x: Tensor, *, axis: Dim | Packing, default: Operand = 0) -> Tensor:
     """The last valid entry of each sequence, or ``default`` for an empty one: ``[B, T, F] -> [B, F]``.
 
     >>> x = rfx.from_list([[1, 2, 3], [], [4]])
@@ -149,14 +200,14 @@ def last(x: Tensor, *, axis: Dim, default: Operand = 0) -> Tensor:
     return _within("last", x, axis, False, 0, FLIP_SOURCE, default)
 
 
-def _shift(op: str, x: Tensor, axis: Dim, pad_value: Operand, amount: Any, sign: int) -> Tensor:
+def _shift(op: str, x: Tensor, axis: Dim | Packing, pad_value: Operand, amount: Any, sign: int) -> Tensor:
     steps = as_integers(op, "amount", amount)
     if not isinstance(steps, int) or steps < 0:
         raise ValueError(f"{op}: amount must be an int of 0 or more, got {amount!r}. Shift the other way, or gather.")
     return _within(op, x, axis, True, sign * steps, 0, pad_value)
 
 
-def shift_right(x: Tensor, *, axis: Dim, pad_value: Operand, amount: int = 1) -> Tensor:
+def shift_right(x: Tensor, *, axis: Dim | Packing, pad_value: Operand, amount: int = 1) -> Tensor:
     """Delay each sequence: ``pad_value`` enters at the start, and its last entries drop out. The Dims stay.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
@@ -166,7 +217,7 @@ def shift_right(x: Tensor, *, axis: Dim, pad_value: Operand, amount: int = 1) ->
     return _shift("shift_right", x, axis, pad_value, amount, -1)
 
 
-def shift_left(x: Tensor, *, axis: Dim, pad_value: Operand, amount: int = 1) -> Tensor:
+def shift_left(x: Tensor, *, axis: Dim | Packing, pad_value: Operand, amount: int = 1) -> Tensor:
     """Advance each sequence: its first entries drop out, and ``pad_value`` enters at its own end. The Dims stay.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
@@ -183,6 +234,8 @@ def slice(
     start: Tensor | int | None = None,
     end: Tensor | int | None = None,
     size: Tensor | int | None = None,
+    name: str | None = None,
+    out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
     """``sequence[start:end]`` of each sequence, or at most ``size`` entries from ``start``. Returns it and its Dim.
 
@@ -200,7 +253,8 @@ def slice(
     stop = None if end is None else as_integers(op, "end", end)
     count = None if size is None else as_integers(op, "size", size)
     bounds = (first, stop, count)
-    how, (name, axes) = _recipe(op, x, axis, None, bounds, True), _slice_recipe(x, axis, bounds)
+    how, (default, axes) = copy_recipe(op, x, axis, None, bounds, True), _slice_recipe(x, axis, bounds)
+    name = default if name is None and out_dim is None else chosen_name(op, name, out_dim, None, how.before + how.after)
     engine, outer = engine_at(how.site), how.ends.dims
     if count is not None and (not isinstance(count, int) or count < 0):
         _check_size(op, count, outer)
@@ -208,14 +262,14 @@ def slice(
     if static:
         capacity: Size = len(range(axis._extent)[first:stop][:count])  # type: ignore[index]
     else:
-        capacity = _room(engine.backend, axis._extent, first, stop, count) if axis._capped or axis._static else None
+        capacity = _room(axis._extent, first, stop, count) if axis._capped or axis._static else None
     raws = [bound._raw if isinstance(bound, Tensor) else bound for bound in bounds]
     try:
         begin, target = engine.cut(source, raws, axes, capacity)
     except Unfixed as error:
         raise needs_capacity(op, name, error.mode) from None
     dim = static_dim(name, capacity) if static else dim_of(engine, target, outer, name, capacity is not None)
-    return _copied(op, x, how, engine, source, target, dim, begin, 0, None), dim
+    return over_out_dim(op, _copied(op, x, how, engine, source, target, dim, begin, 0, None), dim, out_dim)
 
 
 @recipe
@@ -234,12 +288,8 @@ def _check_size(op: str, count: Tensor | int, outer: tuple[Dim, ...]) -> None:
     at.require(wanted >= 0, outer, ValueError, problem, lambda position: f"{problem}{position}. Pass 0 or more.")
 
 
-def _room(backend: Backend, extent: Size, first: Any, stop: Any, count: Any) -> Size:
+def _room(extent: Size, first: Any, stop: Any, count: Any) -> Size:
     """The most entries that a slice can have of a sequence of up to ``extent``, as far as the int bounds tell."""
-
-    def smaller(a: Size, b: Size) -> Size:
-        less = backend.decide(a <= b) if type(a) is int and not backend.tracing() else None
-        return (a + b - abs(a - b)) // 2 if less is None else a if less else b  # of symbols, without a guard
 
     limits = [count] if isinstance(count, int) else []
     if isinstance(first, int) and first < 0:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.frames import fenced
-from .._core.placement import Place, Site, check_volume, engine_at, nearest, place, site_of
+from .._core.placement import Place, Site, beside, check_volume, engine_at, nearest, place, site_of
 from .._core.recipes import recipe
 from .._core.structure import (
     check_closed,
@@ -34,33 +34,37 @@ def _over_recipe(op: str, dims: Any) -> tuple[Site, tuple[Dim, ...]]:
     return site_of(op, [], dims), dims
 
 
-def _over(op: str, dims: Any) -> tuple[Place, tuple[Dim, ...]]:
+def _over(op: str, dims: Any, like: Any) -> tuple[Place, tuple[Dim, ...]]:
     """Where a Tensor over these Dims belongs, and its Dims: first come those that their sizes depend on."""
     site, dims = _over_recipe(op, dims)
     engine = engine_at(site)
     check_volume(op, engine, dims, "int64")
-    return Place(engine.backend, engine.like), dims
+    return Place(engine.backend, engine.like) if like is None else beside(op, like), dims
 
 
-def range_over_dim(dim: Dim) -> Tensor:
+def range_over_dim(dim: Dim, *, like: Any = None) -> Tensor:
     """The positions 0, 1, 2, ... of each sequence, as int64 with ``dim`` as ``sparse_dim``: ``T -> [B, T]``.
+
+    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
 
     >>> range_over_dim(rfx.from_list([[7, 7, 7], [7]]).dim("time")).to_list()
     [[0, 1, 2], [0]]
     """
-    at, dims = _over("range_over_dim", [dim])
+    at, dims = _over("range_over_dim", [dim], like)
     return make(
         at.expand(at.backend.arange(dim._extent, at.like), dims), dims, at.backend, at.backend._index, None, dim
     )
 
 
-def sequence_mask(dims: Dim | Sequence[Dim]) -> Tensor:
+def sequence_mask(dims: Dim | Sequence[Dim], *, like: Any = None) -> Tensor:
     """True at the valid positions of these Dims, and False in their padding: ``T -> [B, T]``.
+
+    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
 
     >>> sequence_mask(rfx.from_list([[7, 7], [7]]).dims).raw_tensor.tolist()
     [[True, True], [True, False]]
     """
-    at, dims = _over("sequence_mask", dims)
+    at, dims = _over("sequence_mask", dims, like)
     valid = at.valid(dims)
     return at.tensor(at.full(dims, True, "bool") if valid is None else at.expand(valid, dims), dims, "bool")
 
@@ -84,7 +88,7 @@ def check_same_sizes(op: str, a: Dim, b: Dim, remedy: str) -> None:
     )
 
 
-def _redescribe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], flat: Dim) -> Tensor:
+def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], flat: Dim) -> Tensor:
     """Put ``new`` in the place of ``old``. Both describe one flat axis of equal sizes, with the extent of ``flat``."""
 
     def move(x: Tensor, carrier: Carrier) -> Tensor:
@@ -133,7 +137,7 @@ def replace_dim(x: Tensor, *, in_dim: Dim, out_dim: Dim | str) -> tuple[Tensor, 
         return x, out_dim
     else:
         check_same_sizes(op, in_dim, out_dim, "Only a Dim of the same sizes can stand for another.")
-    return _redescribe(op, x, (in_dim,), (out_dim,), in_dim), out_dim
+    return redescribed(op, x, (in_dim,), (out_dim,), in_dim), out_dim
 
 
 def _scaled(op: str, outer: Dim, inner: Sequence[Dim], name: str | None) -> Dim:
@@ -168,7 +172,7 @@ def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
     names = [dim._name for dim in merged if dim._name is not None]
     name = fresh_name("*".join(names), without(x._dims, merged)) if len(names) == len(merged) else None
     dim = _scaled(op, merged[0], merged[1:], name)
-    return _redescribe(op, x, merged, (dim,), dim), dim
+    return redescribed(op, x, merged, (dim,), dim), dim
 
 
 def split_dims(x: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
@@ -184,7 +188,7 @@ def split_dims(x: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
     check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
     whole = _scaled(op, parts[0], parts[1:], "*".join([dim._name or "_" for dim in parts]))
     check_same_sizes(op, axis, whole, "Pass Dims whose sizes multiply to that of the axis.")
-    return _redescribe(op, x, (axis,), parts, axis)
+    return redescribed(op, x, (axis,), parts, axis)
 
 
 def _some(op: str, dims: Sequence[Dim]) -> tuple[Dim, ...]:

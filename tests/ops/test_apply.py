@@ -49,7 +49,7 @@ def test_apply_checks_what_comes_back(array):
         with pytest.raises(ValueError, match=r"apply: fn returned the shape .* needs \(6, 4\)"):
             rfx.apply(fn, x, in_dims=[feature], out_dims=[feature])
     with pytest.raises(TypeError, match="apply: the result of fn"):
-        rfx.apply(lambda rows: (rows, rows), x)
+        rfx.apply(lambda rows: {0: rows}, x)
     with pytest.raises(ValueError, match="apply: the sizes of .* depend on"):
         rfx.apply(lambda rows: rows[:, 0], x, in_dims=[batch])
 
@@ -114,3 +114,44 @@ def test_a_result_that_is_too_narrow_is_refused(array):
     x = rfx.from_padded(array(np.ones((1, 4))), [4])
     with pytest.raises(ValueError, match=r"apply: fn returned the shape \(1, 1\).* \(1, 2\). Check their sizes"):
         rfx.apply(lambda rows: rows[:, :1], x, in_dims=x.dims[1], out_dims=_halved(x.dims[1]))
+
+
+def test_a_mask_travels_with_its_data_and_several_results_come_back(differentiable):
+    def run(raw, lengths, scale):
+        x = rfx.from_padded(raw, lengths)
+        batch, time = x.dims
+        inputs = (x, rfx.sequence_mask(time, like=x), rfx.convert_to_tensor(scale))
+
+        def fn(rows, mask, scale):
+            return rows * scale[:, None], mask[:, 2], rows[:, 2]
+
+        results = rfx.apply(
+            fn, inputs, in_dims=([time], [time], []), out_dims=([time], [], []), pad_value=(7, False, 0)
+        )
+        return [y.copy_masked(0).raw_tensor for y in results]
+
+    inputs = [np.array([[1.0, 2, 3], [4, np.nan, np.nan]]), np.array([3, 1]), np.array(2.0)]
+    results, (_, gradient) = differentiable.run_with_gradients(run, inputs)
+    assert [y.tolist() for y in results] == [[[2, 4, 6], [8, 0, 0]], [True, False], [3, 7]]
+    assert gradient == pytest.approx(np.nansum(modes.weights((2, 3)) * inputs[0]))
+
+
+def test_rows_of_padding_repeat_the_same_row_of_every_input(array):
+    ids, seen = rfx.from_padded(array([[9, 9], [3, 9]]), [0, 1]), []
+    rfx.apply(lambda *rows: seen.extend(np.asarray(row).tolist() for row in rows) or rows, (ids, ids / 2))
+    assert seen == [[3] * 4, [1.5] * 4]
+
+
+def test_tuples_that_do_not_match_are_refused(array):
+    x = rfx.from_padded(array(np.ones((2, 3))), [3, 1])
+    time = x.dim("time")
+    for error, message, call in [
+        (TypeError, "needs a list of Dims for each", lambda: rfx.apply(max, (x, x), in_dims=[time])),
+        (ValueError, "in_dims has 1 lists", lambda: rfx.apply(max, (x, x), in_dims=[[time]])),
+        (ValueError, "another has it too", lambda: rfx.apply(max, (x, x), in_dims=([time], []))),
+        (ValueError, "pad_value has 1 entries", lambda: rfx.apply(max, (x, x), pad_value=[1])),
+        (TypeError, "fn returned 2 results", lambda: rfx.apply(lambda r: (r, r), x, in_dims=[time], out_dims=[time])),
+        (TypeError, "fn returned 1 results", lambda: rfx.apply(lambda r: r, x, out_dims=([], []))),
+    ]:
+        with pytest.raises(error, match=f"apply: .*{message}"):
+            call()

@@ -95,3 +95,8 @@ def test_clip_refuses_a_fractional_bound_on_integers_and_an_accidental_broadcast
             rfx.clip_by_value(x, bound, None)
     with pytest.raises(ValueError, match="clip_by_value: .*allow_broadcast_all_sources"):
         rfx.clip_by_value(x, 0, vector(array, [1, 2], "int32", rfx.Dim(2)))
+
+
+def test_either_bound_may_be_left_out(array):
+    x = rfx.from_padded(array([[1, 5]]), [2])
+    assert [rfx.clip_by_value(x, 2).to_list(), rfx.clip_by_value(x, clip_value_max=2).to_list()] == [[[2, 5]], [[1, 2]]]

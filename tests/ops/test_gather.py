@@ -133,3 +133,22 @@ def test_any_extent_may_be_zero(mode, rows, columns, picks):
         oracle.ref([axis, feature], "float64", lambda at: 1.5),
         oracle.ref([pick], "int64", lambda at: 1),
     )
+
+
+def test_an_ignored_index_gives_zero_and_no_gradient(mode):
+    def run(raw, lengths, indices):
+        x = rfx.from_padded(raw, lengths)
+        indices = rfx.convert_to_tensor(indices, dims=[x.dims[0], rfx.Dim(2, name="picks")])
+        results = [rfx.gather(x, indices=indices, axis=x.dims[1], ignore_index=-100, clip_to_valid=c) for c in (0, 1)]
+        return [y.raw_tensor for y in (*results, rfx.gather(x, indices=-1, axis=x.dims[1], ignore_index=-1))]
+
+    inputs = [np.array([[np.nan, 2], [np.nan, np.nan]]), np.array([2, 0]), np.array([[-100, 1], [-100, -100]])]
+    assert [y.tolist() for y in mode.run(run, inputs)] == [[[0, 2], [0, 0]]] * 2 + [[0, 0]]
+    if mode.differentiable:
+        assert (mode.run_with_gradients(run, inputs)[1][0] != 0).tolist() == [[False, True], [False, False]]
+
+
+def test_another_bad_index_is_still_refused_beside_an_ignored_one(array):
+    x = rfx.from_padded(array([[-100, -1]]), [2])
+    with pytest.raises(IndexError, match="the index -1 at batch 0, time 1"):
+        rfx.gather(x, indices=x, axis=x.dim("time"), ignore_index=-100)

@@ -52,3 +52,33 @@ def test_scatter_refuses_an_index_outside_its_own_sequence(array):
         rfx.scatter(x, indices=x, indices_dim=batch, out_dim=rfx.Dim(3))
     with pytest.raises(TypeError, match="scatter: indices must be"):
         rfx.scatter(x, indices=x / 2, indices_dim=time, out_dim=rfx.Dim(3))
+
+
+@in_every_mode
+def test_first_keeps_the_earliest_entry_that_is_not_ignored(mode, draw):
+    axes, out = draw.axes(high=3), oracle.Axis("out", (), {(): 3}, static=True)
+    sent = draw.removable(axes)
+    indices = draw.ref(draw.closed_subset(axes, sent), "int32", lambda at: draw.random.choice([0, 1, 1, -7]))
+    x = draw.ref(draw.order(axes), draw.dtype())
+    split = min(x.axes.index(axis) for axis in sent)
+
+    def run(d, x, indices):
+        options = {"indices": indices, "indices_dim": d(sent), "out_dim": d(out), "ignore_index": -7}
+        return rfx.scatter(x, **options, mode="first").copy_masked(0)
+
+    def plain(x, indices):
+        def first(at):
+            return next((x(p) for p in oracle.positions(sent, at) if indices(p) == at["out"]), 0)
+
+        return oracle.ref((*x.axes[:split], out, *oracle.minus(x.axes[split:], sent)), x.dtype, first)
+
+    check(mode, run, plain, x, indices, axes=[out])
+
+
+def test_an_ignored_entry_does_not_count_in_a_mean(eager):
+    x = rfx.from_padded(eager.array([[np.nan, 1, 2, 8]]), [4])
+    words = rfx.convert_to_tensor(eager.array([[-1, 0, 0, 2]]), dims=x.dims)
+    options = {"indices_dim": x.dim("time"), "out_dim": rfx.Dim(3), "ignore_index": -1}
+    assert rfx.scatter(x, indices=words, mode="mean", **options).to_list() == [[1.5, 0, 8]]
+    with pytest.raises(IndexError, match="the index 4 at batch 0, time 3"):
+        rfx.scatter(x, indices=words * abs(words), **options)

@@ -126,7 +126,7 @@ def test_sequence_ops_refuse_bounds_that_make_no_sense(array):
         (TypeError, "shift_right: the number 0.5", lambda: rfx.shift_right(x, axis=time, pad_value=0.5)),
         (TypeError, "concat: expected pairs", lambda: rfx.concat(x, x)),
         (ValueError, "concat: no source holds", lambda: rfx.concat((wide, wide.dim("other")), (tall, None))),
-        (ValueError, "concat: the sizes of", lambda: rfx.concat((x, batch), (x, batch))),
+        (ValueError, "concat: the sizes of", lambda: rfx.concat((x, batch), (1, None))),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume
 
 import rfx
-from tests import oracle
+from tests import modes, oracle
 from tests.oracle import Axis, check, closure, minus
 from tests.strategies import in_every_mode
 
@@ -88,3 +88,16 @@ def test_merging_padding_among_valid_positions_points_to_pack_padded(array):
     for dims in ([batch, time], [time, batch], [feature, time]):
         with pytest.raises(ValueError, match="merge_dims: .*pack_padded"):
             rfx.merge_dims(x, dims=dims)
+
+
+@pytest.mark.parametrize("holder", modes.params(modes.BY_BACKEND.values()))
+def test_with_like_the_layout_lies_beside_the_data_whatever_holds_the_lengths(array, holder):
+    x = rfx.from_padded(np.ones((2, 2)), holder.array([2, 1]))
+    time, packing, data = x.dim("time"), rfx.Packing(x.dims), array([1.0])
+    for like in (data, rfx.convert_to_tensor(data, dims=[rfx.Dim(1)])):
+        tensors = [rfx.sequence_mask(time, like=like), rfx.range_over_dim(time, like=like)]
+        tensors += [packing.get_position_ids(like=like), packing.coords(x.dims[0], like=like)]
+        raws = [*[y.raw_tensor for y in tensors], packing.get_cu_seqlens(like=like)]
+        assert {type(raw) for raw in raws} == {type(data)}
+        expected = [[[1, 1], [1, 0]], [[0, 1], [0, 1]], [0, 1, 0], [0, 0, 1], [0, 2, 3]]
+        assert [np.asarray(raw).tolist() for raw in raws] == expected

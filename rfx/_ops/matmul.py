@@ -1,0 +1,87 @@
+"""matmul: the framework's own product, with its axes found by Dim."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .._backends.dtypes import WORKING, kind, promote
+from .._core.dim import Dim
+from .._core.frames import fenced, masked
+from .._core.placement import Site, check_volume, engine_at, site_of
+from .._core.recipes import recipe
+from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, volume, without
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines.lines import Axes
+from .elementwise import records_gradient
+from .operands import aligned
+
+_OP = "matmul"
+
+
+def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
+    """The sum of ``a * b`` over ``reduce``: ``[B, T, F]`` and ``[B, U, F] -> [B, T, U]``.
+
+    The other Dims that both have are batch Dims, and come first; then those of ``a``, then those of ``b``. Padding
+    along ``reduce`` adds nothing.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4]])
+    >>> matmul(x, x, reduce=x.dim("time")).to_list()
+    [14, 16]
+    """
+    site, shared, rows, inner, columns, axes, dtype, ragged, feature = _recipe(a, b, reduce)
+    engine, dims = engine_at(site), shared + rows + columns
+    check_volume(_OP, engine, dims, dtype)
+    backend, gradient = engine.backend, records_gradient((a, b))
+    if gradient or ragged:  # each operand meets the other's gradient, and 0 * NaN is NaN
+        a, b = masked(_OP, a, None, None if gradient else ragged), masked(_OP, b, None, None if gradient else ragged)
+    working, groups, size = WORKING.get(dtype, dtype), volume(shared), volume(inner)
+    first = backend.reshape(aligned(engine, a, axes[0], working, gradient), [groups, volume(rows), size])
+    second = backend.reshape(
+        aligned(engine, b, axes[1], working, gradient),
+        [groups, volume(columns), size] if axes[2] else [groups, size, volume(columns)],
+    )
+    raw = backend.matmul(first, backend.transpose(second, [0, 2, 1]) if axes[2] else second)
+    raw = backend.reshape(raw if working == dtype else backend.cast(raw, dtype), extents(dims))
+    return fenced(_OP, make(raw, dims, backend, backend.dtype(raw), None, None, feature))  # autocast may narrow it
+
+
+class _Product(NamedTuple):
+    site: Site
+    shared: tuple[Dim, ...]
+    rows: tuple[Dim, ...]
+    inner: tuple[Dim, ...]
+    columns: tuple[Dim, ...]
+    axes: tuple[Axes, Axes, bool]  # the last says that b is to be transposed, which as a matrix takes no copy
+    dtype: str
+    ragged: tuple[Dim, ...]  # those of `inner` that have padding
+    feature: Dim | None
+
+
+@recipe
+def _recipe(a: Tensor, b: Tensor, reduce: Any) -> _Product:
+    inner = check_dims(_OP, reduce)
+    check_has(_OP, "a", check_tensor(_OP, "a", a)._dims, inner)
+    check_has(_OP, "b", check_tensor(_OP, "b", b)._dims, inner)
+    rows, columns = without(a._dims, b._dims), without(b._dims, a._dims)
+    shared = without(a._dims, rows + inner)
+    dims = check_dims(_OP, shared + rows + columns)
+    check_closed(_OP, dims)
+    dtype, transposed = promote(_OP, a._dtype, b._dtype), len(b._dims) > 0 and b._dims[-1] in inner
+    kind(_OP, dtype)
+    features = [x._feature for x in (b, a) if x._feature is not None and x._feature in dims]
+    return _Product(
+        site_of(_OP, [a, b]),
+        shared,
+        rows,
+        inner,
+        columns,
+        (
+            axes_of(a._dims, shared + rows + inner),
+            axes_of(b._dims, shared + columns + inner if transposed else shared + inner + columns),
+            transposed,
+        ),
+        "int64" if dtype == "bool" else dtype,
+        tuple([dim for dim in inner if dim._padded]),
+        features[0] if features else None,
+    )

@@ -1,0 +1,190 @@
+"""top_k and sort: the valid values of each sequence in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+from .._backends import Size
+from .._backends.dtypes import COMPLEX, kind
+from .._core.dim import Dim, trusted_dim
+from .._core.frames import Frame, frame_of, plan
+from .._core.placement import Site, engine_at, site_of
+from .._core.recipes import recipe
+from .._core.structure import axes_of, check_closed, check_dims, check_has, fresh_name, has_padding, volume, without
+from .._core.tensor import Tensor, check_tensor, make
+from .._engines.lines import CLIP, Axes, arranged
+from .derive import as_count, chosen_name, derived, over_out_dim, smaller
+from .gather import flattened, taken
+from .packing import Packing
+from .shape import redescribed
+from .within import first_rows, packed_rows
+
+
+@overload
+def top_k(
+    x: Tensor, *, axis: Dim | Packing, k: int, name: str | None = None, out_dim: Dim | None = None
+) -> tuple[Tensor, Tensor, Dim]: ...
+@overload
+def top_k(
+    x: Tensor, *, axis: Sequence[Dim], k: int, name: str | None = None, out_dim: Dim | None = None
+) -> tuple[Tensor, tuple[Tensor, ...], Dim]: ...
+def top_k(
+    x: Tensor, *, axis: Any, k: int, name: str | None = None, out_dim: Dim | None = None
+) -> tuple[Tensor, Any, Dim]:
+    """The ``k`` largest valid values, largest first: ``[B, T] -> [B, K]``. Returns them, their positions, and K.
+
+    A sequence with fewer values gives those that it has. Ties go to the lower position, and NaN is largest. Over a
+    list of Dims, the first being major, the positions are a tuple with one Tensor for each.
+
+    >>> x = rfx.from_list([[1, 5, 3], [4]])
+    >>> values, positions, best = top_k(x, axis=x.dim("time"), k=2)
+    >>> values.to_list(), positions.to_list()
+    ([[5, 3], [4]], [[1, 2], [0]])
+    """
+    op = "top_k"
+    k = as_count(op, "k", k)
+    indices: list[Tensor]
+    if isinstance(axis, Packing):
+        others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
+        dim = _best_of_packed(op, axis, chosen_name(op, name, out_dim, fresh_name("top", others), others), k)
+        values, *indices = _ordered_within(op, x, axis, dim, True)
+    else:
+        axes, others, default = _top_recipe(x, axis)
+        name = chosen_name(op, name, out_dim, default, others)
+        x, flat, unravel = _as_one_axis(op, x, axes)
+        dim = _best_of(op, flat, name, k)
+        values, found = _ordered(op, x, flat, dim, True)
+        indices = unravel(found)
+    if out_dim is not None:
+        indices = [redescribed(op, index, (dim,), (out_dim,), dim) for index in indices]
+    values, dim = over_out_dim(op, values, dim, out_dim)
+    return values, indices[0] if isinstance(axis, (Dim, Packing)) else tuple(indices), dim
+
+
+def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """Each sequence's valid values in order, and the positions that they had. Both have the Dims of ``x``.
+
+    Equal values keep their order, and NaN is largest.
+
+    >>> x = rfx.from_list([[3, 1, 3], [4]])
+    >>> [y.to_list() for y in sort(x, axis=x.dim("time"))]
+    [[[1, 3, 3], [4]], [[1, 0, 2], [0]]]
+    """
+    if isinstance(axis, Packing):
+        return _ordered_within("sort", x, axis, None, bool(descending))
+    return _ordered("sort", x, axis, axis, bool(descending))
+
+
+def first_within(op: str, x: Tensor, packing: Packing) -> Tensor:
+    """The position of each packed sequence's largest value, or 0."""
+    selection, engine, axes, _ = packed_rows(op, packing, x)
+    backend, dims = engine.backend, packing.dims[:-1] + without(x._dims, [*packing.dims, packing.dim])
+    raw = engine.order(selection.lines, True, arranged(backend, engine.bring(x._raw), axes), 1, True)
+    raw = backend.reshape(raw, [dim._extent for dim in dims])
+    return make(raw, dims, backend, backend._index, None, None if selection.masked else packing.dims[-1])
+
+
+def check_ordered(op: str, x: Tensor) -> None:
+    if kind(op, check_tensor(op, "x", x)._dtype) == COMPLEX:
+        raise TypeError(f"{op}: {x._dtype} values have no order. Order their abs.")
+
+
+@recipe
+def _top_recipe(x: Tensor, axis: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...], str]:
+    axes = check_dims("top_k", axis)
+    check_has("top_k", "x", check_tensor("top_k", "x", x)._dims, axes)
+    if not axes:
+        raise ValueError("top_k: axis is empty. Pass at least one Dim.")
+    check_closed("top_k", without(x._dims, axes))
+    return axes, without(x._dims, axes), fresh_name("top", x._dims)
+
+
+def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim, Any]:
+    """The Tensor with one Dim for ``axes``; that Dim; and the way from its positions to theirs."""
+    if len(axes) == 1:
+        return x, axes[0], lambda found: [found]
+    outer, inner = axes[0], axes[1:]
+    if has_padding(inner) or any([dim in outer._deps for dim in inner]) or (outer._static and not inner[-1]._static):
+        capped = all([dim._capped or dim._static for dim in axes])
+        packing = Packing(axes, capacity=volume(axes) if capped else None)
+        y = packing.pack(x)
+        split = min([x._dims.index(dim) for dim in axes])
+        y = y.copy_transpose([*x._dims[:split], packing.dim, *without(x._dims[split:], axes)])
+
+        def looked_up(found: Tensor) -> list[Tensor]:
+            return [
+                taken(op, packing.coords(dim), found, packing.dim, CLIP).copy_transpose(found._dims) for dim in axes
+            ]
+
+        return y, packing.dim, looked_up
+    size = volume(inner)
+    flat = derived(op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size)
+
+    def divided(found: Tensor) -> list[Tensor]:
+        backend, rest, raws = found._backend, found._raw, []
+        for dim in reversed(inner):
+            extent: Size = dim._extent + 1 - smaller(dim._extent, 1)  # not 0
+            raws.append(backend.elementwise("mod", rest, extent))
+            rest = backend.elementwise("floordiv", rest, extent)
+        return [make(raw, found._dims, backend, found._dtype, None, dim) for raw, dim in zip([rest, *raws[::-1]], axes)]
+
+    return flattened(op, x, axes, flat), flat, divided
+
+
+def _best_of(op: str, axis: Dim, name: str | None, k: int) -> Dim:
+    return derived(op, axis, name, smaller(axis._extent, k), lambda backend, n: backend.elementwise("minimum", n, k))
+
+
+def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:
+    selection = packing._sequences(op)
+    if not selection.masked:
+        return _best_of(op, selection.dims[-1], name, k)
+    lines, planner = selection.lines, selection.planner
+    sizes = planner.bring(lines.backend.elementwise("minimum", lines.backend.reshape(lines.counts(), lines.outer), k))
+    sizes = make(sizes, packing.dims[:-1], planner.backend, planner.backend._index)
+    return trusted_dim(name, sizes, smaller(lines.width, k), True)
+
+
+@recipe
+def _recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, Axes, int]:
+    check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
+    check_ordered(op, x)
+    check_closed(op, without(x._dims, [axis]))
+    split = x._dims.index(axis)
+    outer = tuple([dim for number, dim in enumerate(x._dims) if number < split or dim in axis._deps])
+    dims = (*outer, axis, *without(x._dims, (*outer, axis)))
+    return (
+        site_of(op, [x]),
+        frame_of(outer, (axis,), (axis, *axis._deps)),
+        axes_of(x._dims, dims),
+        axes_of(dims, x._dims),
+        split,
+    )
+
+
+def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, descending: bool) -> tuple[Tensor, Tensor]:
+    """The first values along ``axis``, as many as ``dim`` has room for, and their positions."""
+    site, frame, axes, back, split = _recipe(op, x, axis)
+    engine = engine_at(site)
+    backend, k = engine.backend, None if dim is axis else dim._extent
+    raw = engine.order(plan(op, engine, frame), False, arranged(backend, engine.bring(x._raw), axes), k, descending)
+    dims = (*x._dims[:split], dim, *x._dims[split + 1 :])
+    found = make(arranged(backend, raw, back), dims, backend, backend._index, None, axis)
+    return taken(op, x, found, axis, CLIP), found
+
+
+def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, descending: bool) -> tuple[Tensor, Tensor]:
+    """The same for packed rows. Without ``dim`` all are ordered, and stay packed."""
+    check_ordered(op, x)
+    selection, engine, axes, _ = packed_rows(op, packing, x)
+    backend, packed = engine.backend, (*selection.groups, selection.dim)
+    raw = arranged(backend, engine.bring(x._raw), axes)
+    raw = engine.order(selection.lines, True, raw, None if dim is None else dim._extent, descending)
+    dims = (*(packed if dim is None else (*packing.dims[:-1], dim)), *without(x._dims, packed))
+    found = make(
+        raw, check_dims(op, dims), backend, backend._index, None, None if selection.masked else packing.dims[-1]
+    )
+    found = found.copy_transpose(x._dims) if dim is None else found
+    values = taken(op, x, found + first_rows(selection, dim is None), selection.dim, CLIP)
+    return values.copy_transpose(found._dims), found

@@ -1,0 +1,88 @@
+"""pad: more entries at each sequence's own ends."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from .._core.dim import Dim
+from .._core.placement import Place, check_volume, engine_at, nearest
+from .._core.structure import describe
+from .._core.tensor import Tensor
+from .._engines.lines import CLIP
+from .derive import as_count, chosen_name, derived, new_name, over_out_dim
+from .gather import index_place, taken
+from .operands import Operand
+from .sequence import as_default, copy_recipe, moved, or_default
+
+_OP = "pad"
+
+
+def pad(
+    x: Tensor,
+    *,
+    axis: Dim,
+    left: int = 0,
+    right: int = 0,
+    value: Operand = 0,
+    mode: Literal["constant", "reflect", "replicate"] = "constant",
+    name: str | None = None,
+    out_dim: Dim | None = None,
+) -> tuple[Tensor, Dim]:
+    """Extend each sequence at its own ends: ``[B, T, F] -> [B, left+T+right, F]``. Returns it and its new Dim.
+
+    The new entries are ``value``; or mirror the sequence, which must be longer than they are (``"reflect"``); or
+    repeat its first and last entry (``"replicate"``), for which an empty sequence has ``value``.
+
+    >>> x = rfx.from_list([[1, 2, 3], [4, 5]])
+    >>> pad(x, axis=x.dim("time"), right=1, value=9)[0].to_list()
+    [[1, 2, 3, 9], [4, 5, 9]]
+    >>> pad(x, axis=x.dim("time"), left=1, right=1, mode="reflect")[0].to_list()
+    [[2, 1, 2, 3, 2], [5, 4, 5, 4]]
+    """
+    how, left, right = (
+        copy_recipe(_OP, x, axis, None, (), True),
+        as_count(_OP, "left", left),
+        as_count(_OP, "right", right),
+    )
+    if mode not in ("constant", "reflect", "replicate"):
+        raise ValueError(f"{_OP}: {mode!r} is not a mode. Use one of constant, reflect, replicate.")
+    name = chosen_name(_OP, name, out_dim, new_name(axis, x._dims), how.before + how.after)
+    if mode == "constant":
+        return over_out_dim(_OP, *extended(_OP, x, axis, left, right, value, name), out_dim)
+    engine, dim = engine_at(how.site), _longer(_OP, axis, left + right, name)
+    at, default = index_place(engine), as_default(_OP, value, x)
+    check_volume(_OP, engine, (*how.before, dim, *how.after), x._dtype)
+    if mode == "reflect" and left + right > 0:
+        y = taken(_OP, x, _mirrored(at, axis, dim, left, max(left, right)), axis, CLIP)
+    else:
+        y = taken(_OP, x, at.tensor(at.backend.arange(dim._extent, at.like) - left, [dim]), axis, CLIP)
+        y = y if default is None else or_default(_OP, axis.get_size_tensor() > 0, y, default)
+    return over_out_dim(_OP, y, dim, out_dim)
+
+
+def extended(
+    op: str, x: Tensor, axis: Dim, left: int, right: int, value: Operand, name: str | None
+) -> tuple[Tensor, Dim]:
+    dim = _longer(op, axis, left + right, name)
+    return moved(op, x, copy_recipe(op, x, axis, None, (), True), dim, -left, 0, value), dim
+
+
+def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:
+    return derived(op, axis, name, axis._extent + more, lambda backend, lengths: lengths + more)
+
+
+def _mirrored(at: Place, axis: Dim, dim: Dim, left: int, widest: int) -> Tensor:
+    """For each position along ``dim``, the one along ``axis`` that it mirrors."""
+    near, problem = nearest(_OP, [], [axis]), f"{_OP}: a reflection is as wide as its sequence, or wider"
+    remedy, sizes = 'Pad by less, or use mode="replicate".', near.sizes(axis, axis._deps)
+    near.require(
+        sizes > widest,
+        axis._deps,
+        ValueError,
+        f"{problem}. {remedy}",
+        lambda position, size: f"{problem}: {widest} entries of {size} along {describe([axis])}{position}. {remedy}",
+        sizes,
+    )
+    dims, compute = (*axis._deps, dim), at.backend.elementwise
+    steps, last = compute("abs", at.positions(dim, dims) - left), at.sizes(axis, dims) - 1
+    return at.tensor(at.expand(last - compute("abs", last - steps), dims), dims)

@@ -1,0 +1,110 @@
+"""stack, and split, which undoes concat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from .._core.dim import Dim, static_dim
+from .._core.frames import fenced
+from .._core.placement import check_volume, engine_at, nearest
+from .._core.recipes import recipe
+from .._core.structure import check_dims, check_has, describe, extents, fresh_name, union, without
+from .._core.tensor import Tensor, check_tensor, make, type_name
+from .derive import as_count, chosen_name, new_name, over_out_dim
+from .elementwise import Joint, joint_of
+from .operands import aligned, expanded, joint_dtype
+from .pairing import own_dims, paired
+from .sequence import pieces
+
+
+def stack(sources: Sequence[Tensor], *, name: str | None = None, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
+    """Put Tensors side by side along a new first axis: ``[B, T], [B, T] -> [2, B, T]``. Returns that and its Dim.
+
+    If each has its own time Dim, the result has a new one, in which every sequence keeps its length.
+
+    >>> a = rfx.from_list([[1, 2], [3]])
+    >>> stack([a, rfx.from_list([[4], [5, 6, 7]], batch=a.dim("batch"))])[0].to_list()
+    [[[1, 2], [3]], [[4], [5, 6, 7]]]
+    """
+    op = "stack"
+    if not isinstance(sources, (list, tuple)):
+        raise TypeError(f"{op}: expected a list of Tensors, got {type_name(sources)}.")
+    if not sources:
+        raise ValueError(f"{op}: the list is empty. Pass at least one Tensor.")
+    owns, others, default = _pairs_recipe(sources)
+    dim = static_dim(chosen_name(op, name, out_dim, default, others), len(sources))
+    if owns:
+        y, _ = paired(op, sources, owns, [None] * len(sources), lambda parts, _: (_stacked(parts, dim), dim))
+    else:
+        y = fenced(op, _stacked(sources, dim))
+    return over_out_dim(op, y, dim, out_dim)
+
+
+@recipe
+def _pairs_recipe(sources: Sequence[Tensor]) -> tuple[tuple[tuple[Dim, ...], ...], tuple[Dim, ...], str]:
+    owns = own_dims([check_tensor("stack", "a source", x) for x in sources], [None] * len(sources))
+    others = union(*[without(x._dims, own) for x, own in zip(sources, owns)], owns[0])
+    return tuple(owns) if all([len(own) > 0 for own in owns]) else (), others, fresh_name("stack", union(others, *owns))
+
+
+@recipe
+def _recipe(sources: Sequence[Tensor]) -> tuple[Joint, str]:
+    dtype, dims = joint_dtype("stack", sources), union(*[x._dims for x in sources])
+    if not any([len(x._dims) == len(dims) for x in sources]):
+        held = ", ".join([describe(x._dims) for x in sources])
+        raise ValueError(
+            f"stack: no source holds all the Dims of the others: {held}. Only Dims with lengths may differ."
+        )
+    return joint_of("stack", sources, dtype, False), dtype
+
+
+def _stacked(sources: Sequence[Tensor], dim: Dim) -> Tensor:
+    (site, dims, axes, sparse, feature), dtype = _recipe(sources)
+    engine, shape = engine_at(site), extents(dims)
+    check_volume("stack", engine, check_dims("stack", (dim, *dims)), dtype)
+    backend = engine.backend
+    raws = [expanded(engine, aligned(engine, x, own, dtype), x, dims) for x, own in zip(sources, axes)]
+    raws = [raw if len(x._dims) == len(dims) else backend.broadcast_to(raw, shape) for x, raw in zip(sources, raws)]
+    raw = backend.concat([backend.reshape(raw, [1, *shape]) for raw in raws])
+    return make(raw, (dim, *dims), backend, dtype, None, sparse, feature)
+
+
+def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tensor, ...]:
+    """Undo :func:`concat`: ``[B, T+U] -> [B, T], [B, U]``. The sizes of ``out_dims`` must add up to those of ``axis``.
+
+    An int stands for a new static Dim of that size.
+
+    >>> a = rfx.from_list([[1, 2], [3]])
+    >>> joined, time = rfx.concat((a, a.dim("time")), (9, None))
+    >>> [y.to_list() for y in split(joined, axis=time, out_dims=[a.dim("time"), 1])]
+    [[[1, 2], [3]], [[9], [9]]]
+    """
+    op = "split"
+    check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
+    if not isinstance(out_dims, (list, tuple)) or not out_dims:
+        raise TypeError(f"{op}: out_dims must be a list with a Dim or an int for each part, got {out_dims!r}.")
+    name: Any = new_name(axis, x._dims)
+    parts = [part if isinstance(part, Dim) else static_dim(name, as_count(op, "a size", part)) for part in out_dims]
+    _check_sum(op, axis, parts)
+    return pieces(op, x, axis, parts)
+
+
+def _check_sum(op: str, axis: Dim, parts: Sequence[Dim]) -> None:
+    if all([dim._static for dim in (axis, *parts)]) and sum(extents(parts)) == axis._extent:
+        return
+    outer = union(axis._deps, *[dim._deps for dim in parts])
+    at = nearest(op, [], [axis, *parts, *outer])
+    total, sizes = at.sizes(parts[0], outer), at.sizes(axis, outer)
+    for dim in parts[1:]:
+        total = total + at.sizes(dim, outer)
+    problem, remedy = f"{op}: the sizes of out_dims do not add up to that of '{axis._name}'", "For a part, use slice."
+    at.require(
+        at.backend.elementwise("eq", total, sizes),
+        outer,
+        ValueError,
+        f"{problem}. {remedy}",
+        lambda position, total, size: f"{problem}{position}: {total} and {size}. {remedy}",
+        total,
+        sizes,
+    )
