@@ -6,14 +6,13 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
-#define INLINE static inline __attribute__((always_inline))
+#undef MIN /* some systems have their own */
+#undef MAX
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 #define MAX_AXES 20
-#define HUGE_PAGE (1 << 21)
 #define MAPPED_BYTES (1 << 25) /* malloc takes more than this from the system, whose pages are zero already */
 
 /* The layouts that version 1 of the DLPack standard fixes. */
@@ -71,12 +70,6 @@ static PyObject *table_name, *is_cpu_name, *is_neg_name, *is_conj_name;
 static int require(int condition, const char *message) {
     if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, message);
     return condition;
-}
-
-/* -1 if either is negative, or if the product overflows. */
-static int64_t product(int64_t a, int64_t b) {
-    int64_t result;
-    return a < 0 || b < 0 || __builtin_mul_overflow(a, b, &result) ? -1 : result;
 }
 
 static int64_t volume(const Shape *shape, int first, int end) {
@@ -301,10 +294,7 @@ static int export_block(Call *call, Array *a, const Array *like, int64_t bytes, 
     t->data = a->data = (char *)(((uintptr_t)(block + 1) + 63) & ~(uintptr_t)63);
     t->ndim = a->shape.ndim, t->offset = 0, t->shape = block->shape, t->strides = block->strides;
     for (int i = 0; i < t->ndim; i++) t->shape[i] = a->shape.size[i], t->strides[i] = a->stride[i] / a->itemsize;
-#ifdef MADV_HUGEPAGE /* with small pages, a large fresh result spends most of its time in page faults */
-    uintptr_t first = ((uintptr_t)t->data + 4095) & ~(uintptr_t)4095;
-    if (bytes >= 2 * HUGE_PAGE) madvise((void *)first, (uintptr_t)t->data + bytes - first, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(a->data, bytes);
     return require(like->table->import(&block->owned, (void **)&call->result) == 0, "the result was not taken");
 }
 

@@ -8,7 +8,7 @@
 #define BLOCK 64   /* tiles in a block */
 #define LANES 16
 #define EACH(n) for (int64_t i = 0; i < (n); i++)
-#define EACH_LANE(n) _Pragma("GCC unroll 1") EACH(n) /* unrolled, it would not be vectorized */
+#define EACH_LANE(n) NOT_UNROLLED EACH(n) /* unrolled, it would not be vectorized */
 #define COLUMNS EACH(one ? 1 : s->w)
 #define OWN(values) values[one ? 0 : i] /* what belongs to the column of a tile's value i */
 #define log_float logf
@@ -321,7 +321,10 @@ INLINE void F(sequence)(int one, const Sequence *s, int64_t number) {
     const Along *j = s->job;
     T gradient[TILE];
     char *row = j->mode >= SOFTMAX ? NULL : line_of(&j->totals.rows, number) + s->column * j->totals.across;
-    if (row && !j->backward) return F(reduce)(one, s, row);
+    if (row && !j->backward) {
+        F(reduce)(one, s, row);
+        return;
+    }
     if (s->count) {
         if (row) F(read_tile)(&j->totals, gradient, row, 1, s->w);
         if (j->mode < LOGSUMEXP) F(reduce_gradient)(one, s, gradient);
@@ -399,7 +402,10 @@ INLINE void F(add_list)(const Add *j, char *to, char *const *rows, const int64_t
     const Floats *source = &j->source;
     T buffer[TILE];
     F(Sum) sum;
-    if (!next[head] && source->across == source->itemsize) return (void)memcpy(to, rows[head], j->out.rows.bytes);
+    if (!next[head] && source->across == source->itemsize) {
+        memcpy(to, rows[head], j->out.rows.bytes);
+        return;
+    }
     for (int64_t column = 0; column < j->columns; column += TILE) {
         int64_t w = MIN(TILE, j->columns - column);
         F(start)(0, &sum, w);
@@ -417,7 +423,10 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
     const Plan *into = j->picks.source, *from = j->picks.target;
     int64_t bytes = j->out.rows.bytes, room = from->largest + 1; /* entry 0 ends a list */
     int64_t *picks = calloc(3 * room + into->width, 8), *next = picks ? picks + room : NULL;
-    if (!picks) return (void)(j->starved = 1);
+    if (!picks) {
+        j->starved = 1;
+        return;
+    }
     char **rows = (char **)(next + room);
     int64_t *heads = next + 2 * room;
     for (int64_t task = first; task < end; task++) {

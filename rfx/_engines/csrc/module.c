@@ -3,16 +3,12 @@
  * Nothing here trusts a length, a mask or an index: each is read once, and checked against the array that it leads
  * into, with 64-bit offsets. No kernel reads padding.
  */
+#ifndef Py_GIL_DISABLED
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 
-/* Compiles a function a second time for processors with AVX2, and lets the loader choose. */
-#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
-#define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define VECTORIZED
-#endif
-
+#include "platform.h"
 #include "arrays.h"
 #include "threads.h"
 #include "rows.h"
@@ -38,9 +34,13 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    pthread_atfork(NULL, NULL, note_fork);
+    watch_for_forks();
     table_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     is_neg_name = PyUnicode_InternFromString("is_neg"), is_conj_name = PyUnicode_InternFromString("is_conj");
     is_cpu_name = PyUnicode_InternFromString("is_cpu");
-    return table_name && is_cpu_name && is_neg_name && is_conj_name ? PyModule_Create(&definition) : NULL;
+    PyObject *module = table_name && is_cpu_name && is_neg_name && is_conj_name ? PyModule_Create(&definition) : NULL;
+#ifdef Py_GIL_DISABLED /* calls share only plans, which never change, and atomics */
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
 }

@@ -94,7 +94,7 @@ static void copy_picked(const Rows *r, char *to, const char *line, const int64_t
     int64_t bytes = r->bytes, step = r->step, fetched = r->row.ndim ? 0 : MIN(bytes, 512);
     for (int64_t i = 0; i < count; i++, to += bytes) {
         if (i + AHEAD < count && picks[i + AHEAD] >= 0)
-            for (int64_t at = 0; at < fetched; at += 64) __builtin_prefetch(line + picks[i + AHEAD] * step + at);
+            for (int64_t at = 0; at < fetched; at += 64) PREFETCH(line + picks[i + AHEAD] * step + at);
         if (picks[i] < 0) memset(to, 0, bytes);
         else if (r->row.ndim) copy_strided_row(r, 0, to, line + picks[i] * step);
         else memcpy(to, line + picks[i] * step, bytes);

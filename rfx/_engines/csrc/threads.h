@@ -4,18 +4,13 @@
  * caller works too, and never waits for one that has not started. But after each of its own ops, a framework on OpenMP
  * keeps its threads spinning on the cores that new ones need. So its team does the work, if its runtime is loaded.
  */
-#include <dlfcn.h>
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <time.h>
 
 #define MAX_THREADS 64
 #define BYTES_PER_THREAD (1 << 20) /* less than this is copied before a new thread has started */
 #define BYTES_PER_CLAIM (1 << 18)
-#define STALL 1000000 /* nanoseconds */
 
 typedef void (*Work)(void *job, int64_t first, int64_t end);
 
@@ -25,8 +20,6 @@ typedef struct {
     int64_t tasks, claim;
     _Atomic int64_t next, done;
     _Atomic int users;
-    pthread_t caller;
-    int64_t busy; /* for how long the caller itself worked */
 } Team;
 
 static void drain(void *shared) {
@@ -42,20 +35,34 @@ static void leave(Team *team) {
     if (atomic_fetch_sub(&team->users, 1) == 1) free(team);
 }
 
-static void *assist(void *team) {
+static THREAD(assist, team) {
     drain(team);
     leave(team);
-    return NULL;
+    return 0;
 }
-
-static _Atomic int forked; /* OpenMP's threads do not survive a fork, and it would wait for them for ever */
-
-static void note_fork(void) { forked = 1; }
 
 static int useful_threads(int64_t threads, int64_t bytes) {
     int64_t most = bytes / BYTES_PER_THREAD < MAX_THREADS ? bytes / BYTES_PER_THREAD : MAX_THREADS;
     return most < 1 || threads == 0 ? 1 : (int)(threads > most || threads < -most ? most : llabs(threads));
 }
+
+#ifdef WITH_DLFCN
+#include <dlfcn.h>
+#include <time.h>
+
+#define STALL 1000000 /* nanoseconds */
+
+typedef struct {
+    Team *team;
+    pthread_t caller;
+    int64_t busy; /* for how long the caller itself worked */
+} Loan;
+
+static _Atomic int forked; /* OpenMP's threads do not survive a fork, and it would wait for them for ever */
+
+static void note_fork(void) { forked = 1; }
+
+static void watch_for_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
 
 static int64_t nanoseconds(void) {
     struct timespec now;
@@ -64,10 +71,10 @@ static int64_t nanoseconds(void) {
 }
 
 static void drain_and_note(void *shared) {
-    Team *team = shared;
+    Loan *loan = shared;
     int64_t start = nanoseconds();
-    drain(team);
-    if (pthread_equal(pthread_self(), team->caller)) team->busy = nanoseconds() - start;
+    drain(loan->team);
+    if (pthread_equal(pthread_self(), loan->caller)) loan->busy = nanoseconds() - start;
 }
 
 /* OpenMP waits for each of its threads, and so for a whole time slice if another process has that thread's core.
@@ -79,11 +86,17 @@ static int share_with_openmp(Team *team, int64_t threads) {
     if (threads >= 0 || threads < -4096 || forked || start < shunned_until) return 0;
     *(void **)&parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
     if (!parallel) return 0;
-    parallel(drain_and_note, team, -threads, 0); /* all of them, since a smaller team would end the others */
-    int64_t end = nanoseconds(), stall = end - start - team->busy;
+    Loan loan = {team, pthread_self(), 0};
+    parallel(drain_and_note, &loan, -threads, 0); /* all of them, since a smaller team would end the others */
+    int64_t end = nanoseconds(), stall = end - start - loan.busy;
     if (stall > STALL) shunned_until = end + 32 * stall;
     return 1;
 }
+#else
+static void watch_for_forks(void) {}
+
+static int share_with_openmp(Team *team, int64_t threads) { return 0; }
+#endif
 
 /* Runs work over [0, tasks), which writes `bytes` in all. */
 static void share(Work work, void *job, int64_t tasks, int64_t threads, int64_t bytes) {
@@ -93,15 +106,13 @@ static void share(Work work, void *job, int64_t tasks, int64_t threads, int64_t 
         work(job, 0, tasks);
         return;
     }
-    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1, pthread_self(), 0};
+    *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1};
     if (!share_with_openmp(team, threads))
         for (int i = 1; i < count; i++) {
-            pthread_t thread;
             atomic_fetch_add(&team->users, 1);
-            if (pthread_create(&thread, NULL, assist, team) == 0) pthread_detach(thread);
-            else atomic_fetch_sub(&team->users, 1);
+            if (!start_thread(assist, team)) atomic_fetch_sub(&team->users, 1);
         }
     drain(team);
-    while (atomic_load(&team->done) < tasks) sched_yield();
+    while (atomic_load(&team->done) < tasks) yield_core();
     leave(team);
 }

@@ -44,7 +44,7 @@ def test_too_few_or_too_many_arguments_are_refused(name):
 @pytest.mark.parametrize("name", KERNELS)
 def test_an_argument_of_another_type_is_refused(name):
     good = arguments(name)
-    assert call(name, good) is not None
+    assert call(name, good) is not None or good["out"].any()
     for key in good.keys() - FLAGS:
         for other in ["text", object(), {}, ["text"] * 3, ("text",) * 3]:
             with pytest.raises((ValueError, TypeError)):
@@ -83,7 +83,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("copy", "between", [1, 2, 3, *WILD]),
         ("copy", "target_plan", [Plan([1] * 3, 3).handle, Plan([1, 1], 1, 0, np.ones((2, 1), bool)).handle]),
         ("join", "parts", [(), ((),)]),
-        ("take", "mode", [3, *WILD]),
+        ("take", "mode", [4, *WILD]),
         ("take", "target_plan", [Plan([3, 1], 3, 0).handle, Plan([1] * 3, 3, 1).handle]),
         ("add", "dtype", [1, 2, 4, *WILD]),
         ("reduce", "mode", [5, *WILD]),
@@ -92,6 +92,9 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("reduce_gradient", "gradient", [np.ones((2, 4), "f4"), np.ones((2, 3))]),
         ("softmax", "mode", [4, 7, *WILD]),
         ("softmax", "gradient", [np.ones((2, 4, 2), "f4"), np.ones((2, 4, 3))]),
+        ("scan", "backward", [2, *WILD]),
+        ("order", "k", [1, 3, *WILD]),
+        ("order", "out", [np.zeros((2, 2, 3), "i4"), laid_out(np.zeros((2, 2, 3), "i8"), "unaligned")]),
         ("pointwise", "op", [6, *WILD]),
         ("pointwise", "a", [np.ones((2, 4, 2), "f4"), np.ones((2, 4, 3)), np.ones((3, 2, 4, 3), "f4")]),
     ],

@@ -3,12 +3,15 @@
 import itertools
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import rfx
+from rfx._core import recipes
 from rfx._engines import _kernels as kernels
 from rfx._engines.lines import CLIP, STRICT
 from tests.engines.kernels.checks import check_copy, check_join, check_pack_pad_and_keep, check_take
@@ -109,6 +112,25 @@ def test_several_python_threads_may_call_at_once():
         assert list(pool.map(threaded_round_trip, range(8))) == list(range(8))
 
 
+def test_ops_are_right_while_other_threads_change_the_cache_of_recipes_and_their_arguments(monkeypatch):
+    monkeypatch.setattr(recipes, "MAX_PATTERNS", 3)
+    shared = rfx.from_list([[1, 2], [], [3]])
+    dims = list(shared.dims)
+    entries = {"x": shared}
+
+    def work(seed):
+        for step in range(400):
+            dims[:], entries["x"] = shared.dims, rfx.Tensor(None, shared.dims, raw_tensor=shared.raw_tensor)
+            assert rfx.pack_padded(entries, dims=dims)[0]["x"].to_list() == [1, 2, 3]
+            x = rfx.from_padded(np.full((2, 3), seed + step), [3, 1], time_name=f"time{step % 5}")
+            assert rfx.reduce_sum(x, axis=x.dims[1]).to_list() == [3 * (seed + step), seed + step]
+        return seed
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == list(range(4))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_threads_work_after_a_fork():
     threaded_round_trip(0)
