@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -24,10 +24,20 @@ from ._hooks import CompositeTensor
 
 _OP = "rfx_tf.dataset"
 
+if TYPE_CHECKING:
+
+    class Batches(tf.data.Dataset):
+        """TensorFlow's own type does not say what a Dataset yields."""
+
+        def __iter__(self) -> Iterator[TensorDict]: ...
+
+else:
+    Batches = tf.data.Dataset
+
 
 def dataset(
     batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate, advance_epoch: bool = False
-) -> tf.data.Dataset:
+) -> Batches:
     """A ``tf.data.Dataset`` of a pipeline's batches, as TensorDicts that all reach one trace of a :func:`function`.
 
     Each pass gives the pipeline's current epoch: call ``set_epoch`` and ``state_dict`` on the pipeline itself. One

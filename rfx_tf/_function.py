@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
 import tensorflow as tf
 
@@ -19,6 +20,7 @@ from ._backend import TF
 
 _OP = "rfx_tf.function"
 _serials = itertools.count()
+Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
 
 
 def _unconverted(fn: Any) -> Any:
@@ -27,6 +29,10 @@ def _unconverted(fn: Any) -> Any:
     return fn
 
 
+@overload
+def function(fn: None = None, /, **options: Any) -> Callable[[Wrapped], Wrapped]: ...
+@overload
+def function(fn: Wrapped, /, **options: Any) -> Wrapped: ...
 def function(fn: Any = None, /, **options: Any) -> Any:
     """``tf.function`` for a function, method or module that takes and returns Tensors, Dims and nests of them.
 
@@ -153,8 +159,9 @@ class _Function:
 
             self._methods[id(instance)] = _Function(method, self._options)
             weakref.finalize(instance, self._methods.pop, id(instance))
-        traces = self._methods[id(instance)]
-        return functools.partial(_call_method, traces, instance)
+        bound = functools.partial(_call_method, self._methods[id(instance)], instance)
+        vars(bound)["__wrapped__"] = types.MethodType(self.__wrapped__, instance)  # for inspect.signature
+        return bound
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

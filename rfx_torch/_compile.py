@@ -9,7 +9,7 @@ import math
 import re
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import torch
 
@@ -17,6 +17,7 @@ import rfx
 from rfx._backends import Raw
 from rfx._core.dim import scope
 from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
+from rfx._versions import require
 
 from . import _hooks
 from ._backend import TORCH, is_compiling
@@ -24,12 +25,17 @@ from ._backend import TORCH, is_compiling
 _OP = "rfx_torch.compile"
 _CONSTANT = re.compile(r"(\w+\()*(L\['key'\]|G\['__import_rfx(_torch)?(_dot__|'))")
 _serials = itertools.count()
+Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
 
 # An op that reads an extent from values breaks the graph of a plain torch.compile.
 for _function in rfx._entry_points():
     _hooks.run_whole_after_a_break(_function)
 
 
+@overload
+def compile(fn: None = None, /, **options: Any) -> Callable[[Wrapped], Wrapped]: ...
+@overload
+def compile(fn: Wrapped, /, **options: Any) -> Wrapped: ...
 def compile(fn: Any = None, /, **options: Any) -> Any:
     """``torch.compile`` for a function, method or module that takes and returns Tensors, Dims and nests of them.
 
@@ -44,6 +50,7 @@ def compile(fn: Any = None, /, **options: Any) -> Any:
     >>> doubled(x).to_list(), doubled(x).dims == x.dims
     ([[2, 4], [6]], True)
     """
+    require(_OP, "torch", torch.__version__, "2.10", "call the function as it is")
     if fn is None:
         return functools.partial(compile, **options)
     if not callable(fn):

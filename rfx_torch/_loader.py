@@ -6,7 +6,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -19,11 +19,19 @@ from rfx.data._state import Mark, Pass
 
 from . import _loader_callers as callers
 from ._hooks import pin_nest
-from ._loader_base import checked_epoch, collated, on_the_host, warn_unless_sharded
+from ._loader_base import Batch, checked_epoch, collated, on_the_host, warn_unless_sharded
 from ._loader_planned import PlannedLoader, planned_loader
 from ._loader_streams import WholeStream
 
 
+@overload
+def data_loader(
+    batches: Iterable[Any], *, collate_fn: Callable[[Any], Batch], stateful: bool = False, **options: Any
+) -> Loader[Batch] | PlannedLoader[Batch]: ...
+@overload
+def data_loader(
+    batches: Iterable[Any], *, stateful: bool = False, **options: Any
+) -> Loader[rfx.TensorDict] | PlannedLoader[rfx.TensorDict]: ...
 def data_loader(
     batches: Iterable[Any], *, collate_fn: Callable[[Any], Any] = collate, stateful: bool = False, **options: Any
 ) -> Loader | PlannedLoader:
@@ -182,11 +190,16 @@ class Run:
     position: Position
 
 
-class Loader(DataLoader):
+class Loader(DataLoader[Batch]):
     """What `data_loader` returns for a pipeline without lengths."""
 
     dataset: _Steps
     _run: Run | None = None
+
+    if TYPE_CHECKING:  # no type tells whether a pipeline has lengths, and trainers look for these at run time
+
+        def state_dict(self) -> dict[str, Any]: ...
+        def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
     @property
     def epoch(self) -> int:
@@ -209,7 +222,7 @@ class Loader(DataLoader):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None}
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         if (epoch := callers.lightning_first_epoch()) is not None:
             self.dataset.set_trainers_epoch(epoch)
         return self._start(self._first_position())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -13,6 +13,8 @@ import rfx
 from rfx.data import Shard
 from rfx.data._samples import check_int
 from rfx.data._stage import Stage
+
+Batch = TypeVar("Batch", covariant=True)
 
 
 def collated(collate_fn: Callable[[Any], Any], batch: Any) -> Any:

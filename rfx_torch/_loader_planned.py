@@ -19,7 +19,7 @@ from rfx.data._stage import Stage
 from rfx.data._state import Pass
 
 from . import _loader_callers as callers
-from ._loader_base import checked_epoch, collated, on_the_host, shard_of, warn_unless_sharded
+from ._loader_base import Batch, checked_epoch, collated, on_the_host, shard_of, warn_unless_sharded
 
 Ranks = tuple[int, int]
 
@@ -124,7 +124,7 @@ def _orders(plan: Plan, numbers: range) -> Iterator[_Order]:
         yield order
 
 
-class PlannedLoader(DataLoader):
+class PlannedLoader(DataLoader[Batch]):
     """What `data_loader` returns for a pipeline with lengths. Its state is the pipeline's."""
 
     dataset: _Batches
@@ -159,7 +159,7 @@ class PlannedLoader(DataLoader):
             return fitted_steps(pipeline, world_size)
         return len(pipeline)
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return self._start_late() if callers.is_lightning() else self._start()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What is particular to rfx_tf.function."""
 
 import gc
+import inspect
 import weakref
 
 import numpy as np
@@ -121,3 +122,13 @@ def test_bad_arguments_are_refused_at_once():
         rfx_tf.function(3)
     with pytest.raises(TypeError, match="leave out input_signature"):
         rfx_tf.function(encoder, input_signature=[tf.TensorSpec([None])])
+
+
+def test_a_function_and_a_bound_method_keep_their_signatures():
+    class Layer:
+        @rfx_tf.function
+        def call(self, x, training=False):
+            return x
+
+    assert str(inspect.signature(Layer.call)) == "(self, x, training=False)"
+    assert str(inspect.signature(Layer().call)) == "(x, training=False)"
