@@ -1,5 +1,11 @@
 """rfx on PyTorch: the backend, and glue for compiling, other layouts, data loading and packed language models."""
 
+import torch as _torch
+
+from rfx import _versions
+
+_versions.require("rfx_torch", "torch", _torch.__version__, _versions.FLOORS["torch"])  # before the imports that fail
+
 from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._block_mask import block_mask
 from ._compile import compile

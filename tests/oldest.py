@@ -1,0 +1,36 @@
+"""A plugin for ``make test-oldest``. It leaves out what torch 2.8 cannot do, or what is not installed beside it."""
+
+import pytest
+
+# Triton, ONNX and the trainers, and the manual and doctest that compile.
+_LEFT_OUT = [
+    "*triton*",
+    "interpreter.py",
+    "test_cuda.py",
+    "test_onnx.py",
+    "*trainers.py",
+    "test_docs.py",
+    "_compile.py",
+]
+
+
+def pytest_ignore_collect(collection_path):
+    return any(map(collection_path.match, _LEFT_OUT)) or None
+
+
+def _skip(*args, **kwargs):
+    pytest.skip("compiling and exporting need torch 2.10")
+
+
+def _compile(fn=None, **options):
+    """A module may compile a function as it is imported, so it is the call that skips."""
+    return _compile if fn is None else _skip
+
+
+def pytest_configure():
+    import torch
+
+    import rfx_torch
+
+    torch.compile = rfx_torch.compile = _compile
+    torch.export.export = rfx_torch._hooks.compiling_backward_at_once = _skip
