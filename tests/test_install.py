@@ -15,6 +15,7 @@ import rfx
 
 ROOT = Path(__file__).parents[1]
 FIRST_EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)[1]
+NO_TORCH = "Triton kernels: off (torch is not loaded)"
 
 
 def run(*command, cwd, **variables):
@@ -61,30 +62,37 @@ def install(source, folder, **variables):
     return python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sdist", "git"])
 def test_a_source_install_runs_the_first_example_on_the_kernels(kind, built, repository, tmp_path):
     python = install(f"git+{repository.as_uri()}" if kind == "git" else built[kind], tmp_path)
     assert "native kernels: on" in python(FIRST_EXAMPLE + "rfx.show_config()")
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_first_example_with_the_kernels_on_and_off(built, tmp_path):
     python = install(built["wheel"], tmp_path)
     code = (
         FIRST_EXAMPLE
         + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._engines._kernels' in sys.modules)"
     )
-    assert python(code).endswith(f"rfx {rfx.__version__}\nnative kernels: on\nTrue\n")
-    assert python(code, RFX_NATIVE="0").endswith("native kernels: off (RFX_NATIVE=0)\nFalse\n")
+    assert python(code).endswith(f"jax not installed\nrecipe cache: on\nnative kernels: on\n{NO_TORCH}\nTrue\n")
+    assert python(code, RFX_NATIVE="0").endswith(f"native kernels: off (RFX_NATIVE=0)\n{NO_TORCH}\nFalse\n")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_install_succeeds_and_runs_the_portable_way(built, tmp_path):
     python = install(built["sdist"], tmp_path, CC="false")
     assert "native kernels: off (not built" in python(FIRST_EXAMPLE + "rfx.show_config()")
 
 
+@pytest.mark.slow
 def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
     assert built["wheel"].name.startswith(f"rfx_frontend-{rfx.__version__}-cp311-abi3-")
-    info, packages = f"rfx_frontend-{rfx.__version__}.dist-info", ["rfx", "rfx_tf", "rfx_torch"]
+    info, packages = (
+        f"rfx_frontend-{rfx.__version__}.dist-info",
+        [path.parent.name for path in ROOT.glob("rfx*/__init__.py")],
+    )
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names, metadata = set(wheel.namelist()), wheel.read(f"{info}/METADATA").decode()
     assert {name.split("/")[0] for name in names} == {info, *packages}
@@ -94,10 +102,20 @@ def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
         *[f"{package}/py.typed" for package in packages],
     }
     assert re.findall(r"^Requires-Dist: ([\w-]+)[^;\n]*$", metadata, re.M) == ["numpy"]
-    assert {"torch", "tf"} <= set(re.findall(r"^Provides-Extra: (\w+)", metadata, re.M))
+    assert {"torch", "tf", "jax"} <= set(re.findall(r"^Provides-Extra: (\w+)", metadata, re.M))
 
 
-def test_importing_and_using_rfx_loads_neither_framework():
+def test_importing_and_using_rfx_loads_no_framework():
     code = FIRST_EXAMPLE + "import sys, rfx.data, rfx.testing\nprint(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())
-    assert loaded & {"rfx", "rfx_torch", "rfx_tf", "torch", "tensorflow"} == {"rfx"}
+    assert loaded & {"rfx", "rfx_torch", "rfx_tf", "rfx_jax", "torch", "tensorflow", "jax"} == {"rfx"}
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_make_shows_an_installs_output_only_if_it_fails(status):
+    script = f"echo collecting; echo warning >&2; exit {status}"
+    command = ["bash", ".ci/quietly", "Installing", "sh", "-c", script]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    failure = f"failed:\n$ sh -c {script}\ncollecting\nwarning\n"
+    assert (done.returncode, done.stdout) == (status, "")
+    assert re.sub(r"\d+ s", "N s", done.stderr) == "Installing ... " + (failure if status else "done in N s\n")

@@ -34,6 +34,7 @@ class Model(torch.nn.Module):
         return rfx.reduce_sum(self(x), axis=x.dim("time"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1])
 def test_all_batches_with_an_extent_of_zero_or_one_share_a_second_graph(compiler, first):
     compiled = compiler(encoder)
@@ -44,6 +45,7 @@ def test_all_batches_with_an_extent_of_zero_or_one_share_a_second_graph(compiler
     assert compiler.graphs <= 2
 
 
+@pytest.mark.slow
 def test_inductors_graph_for_a_batch_of_one_has_the_right_gradient_on_other_shapes(compiler):
     def loss(x):
         return rfx.reduce_sum(x * x, axis=x.dims)
@@ -167,6 +169,7 @@ def test_bad_arguments_are_refused_at_once():
         rfx_torch.compile(encoder, full_graph=True)
 
 
+@pytest.mark.slow
 def test_the_first_call_of_a_fresh_process_may_be_compiled():
     script = """if True:
         import sys, torch, rfx

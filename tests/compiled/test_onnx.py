@@ -18,6 +18,7 @@ def exported(joint):
     return lambda arrays: session.run(None, dict(zip(names, joint.inputs(arrays), strict=True)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", table.slow_cases("ONNX", ["pack_and_pad", "pack_sorted", "select_all"]), ids=str)
 def test_an_export_is_right_on_other_lengths(cases):
     joint = table.Joint(cases)
@@ -26,6 +27,7 @@ def test_an_export_is_right_on_other_lengths(cases):
         joint.assert_right(arrays, run(arrays))
 
 
+@pytest.mark.slow
 def test_an_overflow_fails_although_onnx_has_no_asserts():
     joint = table.Joint([(programs.PROGRAMS["pack_and_pad"], 9)])
     run, full = exported(joint), programs.batch([5, 4])

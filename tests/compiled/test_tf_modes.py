@@ -19,6 +19,7 @@ def _traced(fn, raws, **options):
     return tf.function(fn, input_signature=signature, autograph=False, **options)
 
 
+@pytest.mark.slow
 def test_values_and_gradients_under_xla():
     table.check(modes.TF, lambda fn, raws: _traced(fn, raws, jit_compile=True), table.cases("XLA"), table.BATCHES[1:])
 
@@ -58,6 +59,7 @@ _SERVE = """if True:
 """
 
 
+@pytest.mark.slow
 def test_a_saved_model_gives_values_and_gradients_in_a_process_without_rfx(tmp_path):
     joint, arrays, model = table.Joint(table.cases("SavedModel")), table.BATCHES[1], tf.Module()
     model.run = _traced(joint.function(), modes.TF.arrays(joint.inputs(table.BATCHES[0])))

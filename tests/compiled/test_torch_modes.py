@@ -56,11 +56,13 @@ def test_values_and_gradients(name):
     table.check(modes.TORCH, EAGER_MODES[name], table.cases(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", table.cases("torch.export"), ids=str)
 def test_one_export_serves_other_shapes_and_lengths(case):
     table.check(modes.TORCH, _export, [case])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", INDUCTOR_CASES, ids=str)
 def test_one_inductor_graph_serves_other_shapes_and_lengths(case):
     table.check(modes.TORCH, inductor, case)

@@ -16,6 +16,7 @@ def report(script, **environment):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [pytest.param("tensorflow", marks=pytest.mark.tf), "torch"])
 def test_a_keras_layer_trains_with_fit(name, tmp_path):
     learnt = report("keras_fit", KERAS_BACKEND=name, KERAS_HOME=str(tmp_path))
@@ -23,6 +24,7 @@ def test_a_keras_layer_trains_with_fit(name, tmp_path):
     np.testing.assert_allclose(learnt["kernel"], [2, -1], atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.tf
 def test_a_mirrored_step_on_two_devices_equals_the_step_on_one():
     weights = report("mirrored_step")

@@ -33,7 +33,7 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_persistent_workers_give_each_sample_once_in_a_new_repeatable_order(context):
     def order(epoch):
         loader.set_epoch(epoch)
@@ -248,7 +248,13 @@ def test_a_loader_without_lengths_says_why_it_has_no_len():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_workers": 3}, {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}],
+    [
+        {},
+        {"num_workers": 3},
+        pytest.param(
+            {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}, marks=pytest.mark.slow
+        ),
+    ],
 )
 def test_with_lengths_the_batches_and_the_len_are_the_pipelines_for_any_workers(options):
     loader, reference = data_loader(everything(planned()), **options), everything(shuffled())

@@ -53,12 +53,14 @@ def unbroken(tmp_path_factory):
     return train(tmp_path_factory.mktemp("unbroken"))
 
 
+@pytest.mark.slow
 def test_the_loss_falls(unbroken):
     losses, dev_losses, _ = ([float(value) for value in column] for column in zip(*epochs_in(unbroken[0])))
     assert losses[0] > losses[1] > losses[2]
     assert dev_losses[0] > dev_losses[2]
 
 
+@pytest.mark.slow
 def test_uneven_data_does_not_hang_the_run(unbroken):
     assert "Shard: dropped the last 1 batch" in unbroken[0]
     assert len(epochs_in(unbroken[0])) == 3
@@ -71,6 +73,7 @@ def test_the_batch_size_follows_the_progress():
     assert first > 1.2 * len(list(batches))
 
 
+@pytest.mark.slow
 def test_the_schedules_follow_the_progress(unbroken):
     updates = re.findall(r"at (\S+), (\d) step\(s\), lr (\S+), gradient norm (\d\S+)", unbroken[0])
     at, steps, rates, norms = ([float(value) for value in column] for column in zip(*updates))
@@ -78,6 +81,7 @@ def test_the_schedules_follow_the_progress(unbroken):
     assert rates[-1] < max(rates) / 2 and min(norms) > 0
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_resumed_ends_with_the_same_weights(unbroken, tmp_path):
     with training(tmp_path) as run:
         assert any("update 4:" in line for line in run.stdout)

@@ -16,9 +16,12 @@ from rfx_torch import data_loader
 from tests.data import trainers
 from tests.data.trainers import EPOCHS, loader, pipeline, with_accelerate, with_lightning, with_trainer
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated", "ignore:::lightning"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings(
+        "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated", "ignore:::lightning"
+    ),
+]
 
 
 @pytest.fixture(autouse=True)

@@ -71,6 +71,7 @@ def test_all_layouts_in_the_race_compute_the_same_loss(tiny, dataset):
     assert losses == pytest.approx([each_alone(model, samples)[0]] * 3, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_one_process_checks_trains_saves_and_races(tiny, dataset, tmp_path, capsys):
     main(["--out", str(tmp_path), "--model", tiny, "--length", "40", "--steps", "2", "--race", "1"])
     log = capsys.readouterr().out
@@ -81,6 +82,7 @@ def test_one_process_checks_trains_saves_and_races(tiny, dataset, tmp_path, caps
     assert float(fills["padded, shuffled"]) < float(fills["padded, sorted"]) <= float(fills["flattened"]) == 100
 
 
+@pytest.mark.slow
 def test_distilgpt2_on_two_ranks_with_accumulation_gets_the_update_of_each_sample_alone(dataset, tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
     script = "--local-addr 127.0.0.1 examples/finetune.py --length 40 --rows 1 --accumulate 2 --steps 1 --race 0"

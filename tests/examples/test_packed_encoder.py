@@ -41,6 +41,7 @@ def test_an_all_ones_mask_on_the_packed_row_would_mix_the_sentences(tokenizer, p
     assert (embed_packed(unmasked, tokenizer(TEXTS, padding=True, **OPTIONS)) - alone).abs().max() > 0.1
 
 
+@pytest.mark.slow
 def test_the_race_reports_all_three_and_their_agreement(capsys):
     main(count=4)
     output = capsys.readouterr().out

@@ -45,7 +45,11 @@ def test_the_mask_equals_the_one_that_torch_makes_from_all_pairs(lengths, tail, 
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("attend", [flex_attention, torch.compile(flex_attention)], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "attend",
+    [flex_attention, pytest.param(torch.compile(flex_attention), marks=pytest.mark.slow)],
+    ids=["eager", "compiled"],
+)
 def test_attention_equals_that_of_each_sequence_alone(attend):
     query, key, value = torch.randn(3, 1, 2, 700, 16, generator=torch.Generator().manual_seed(0))
     for lengths, causal in [([300, 0, 1, 130], True), ([1, 390, 0, 309], False)]:
