@@ -1,5 +1,6 @@
-"""The fixtures of the equivalence suite. ``-m "not tf"`` runs it where TensorFlow is missing; nothing is skipped."""
+"""The fixtures of the equivalence suite. ``-m "not tf and not jax"`` runs it without those; nothing is skipped."""
 
+import os
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("suite")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is all the time that a test of JAX takes
 pytest.register_assert_rewrite("tests.oracle", "tests.programs")
 
 

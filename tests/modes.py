@@ -6,6 +6,7 @@ tests of one run where the other is missing.
 
 import collections
 import contextlib
+import functools
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,9 @@ from rfx._engines import choice, native
 
 BACKENDS = ("numpy", "torch", "tf")
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch cannot take these from NumPy
+
+
+QUICK_XLA = {"xla_cpu_use_fusion_emitters": False}  # it compiles twice as fast
 
 
 class Watched:
@@ -35,6 +39,7 @@ class Mode:
 
     backend = "numpy"
     traced = False  # the function sees symbols for arrays
+    fixed = False  # no shape may depend on values
     differentiable = False
     device = None
 
@@ -232,6 +237,60 @@ class TensorFlowFunction(TensorFlow):
         return tf.errors.InvalidArgumentError
 
 
+class Jax(Mode):
+    """Eager JAX with its default 32 bits, where ``array`` narrows as rfx does: an integer saturates."""
+
+    backend = "jax"
+    differentiable = True
+
+    def __init__(self, name, kernels=True, x64=False):
+        super().__init__(name, kernels)
+        self.x64 = x64
+
+    def array(self, values):
+        import jax
+
+        values = np.array(values)
+        if values.dtype == np.int64 and not jax.enable_x64.value:
+            values = values.clip(-(2**31), 2**31 - 1)
+        return jax.device_put(values)
+
+    @contextlib.contextmanager
+    def active(self):
+        import jax
+
+        with jax.enable_x64(self.x64), super().active():
+            yield
+
+    def with_gradients(self, fn, *raws):
+        """The results and the gradients. As one function, so that a mode can compile it in one piece."""
+        import jax
+
+        floats = [i for i, raw in enumerate(raws) if jax.numpy.issubdtype(raw.dtype, np.floating)]
+
+        def forward(*sources):
+            results = list(fn(*[dict(zip(floats, sources)).get(i, raw) for i, raw in enumerate(raws)]))
+            return [y for y in results if jax.numpy.issubdtype(y.dtype, np.floating)], results
+
+        outputs, backward, results = jax.vjp(forward, *[raws[i] for i in floats], has_aux=True)
+        return results, backward([np.asarray(weights(y.shape), y.dtype) for y in outputs])
+
+    def run_with_gradients(self, fn, inputs):
+        with self.active():
+            raws = self.arrays(inputs)
+            found = self.wrap(functools.partial(self.with_gradients, fn), raws)(*raws)
+            return [[self.numpy(raw) for raw in part] for part in found]
+
+
+class JaxJit(Jax):
+    traced = fixed = True
+
+    def wrap(self, fn, raws):
+        import jax
+
+        return jax.jit(fn, compiler_options=QUICK_XLA)
+
+
 NUMPY, TORCH, TF = Mode("numpy"), Torch("torch"), TensorFlow("tf")
 BY_BACKEND = {"numpy": NUMPY, "torch": TORCH, "tf": TF}
 EAGER = [
@@ -246,12 +305,18 @@ TRACED = [TorchCompile("torch-compile"), TensorFlowFunction("tf-function")]
 CUDA = [TorchCuda("torch-cuda"), TorchCuda("torch-cuda-host-lengths", host_lengths=True)]
 TRITON = [TorchInterpreted("torch-triton"), TorchInterpreted("torch-triton-host-lengths", host_lengths=True)]
 MODES = EAGER + TRACED + CUDA + TRITON
+# XLA compiles each eager op for each new shape, so these are not among the MODES, which every test may take.
+JAX, JAX_JIT = Jax("jax"), JaxJit("jax-jit")
+JAX_X64 = [Jax("jax-x64", x64=True), JaxJit("jax-jit-x64", x64=True)]
 
 
 def marks(backend, device=None):
-    return [*([pytest.mark.tf] if backend == "tf" else []), *([getattr(pytest.mark, device)] if device else [])]
+    return [
+        *([getattr(pytest.mark, backend)] if backend in ("tf", "jax") else []),
+        *([getattr(pytest.mark, device)] if device else []),
+    ]
 
 
 def params(modes):
-    """Modes as pytest parameters, marked ``tf``, ``cuda`` and ``triton`` where they need one."""
+    """Modes as pytest parameters, marked ``tf``, ``jax``, ``cuda`` and ``triton`` where they need one."""
     return [pytest.param(mode, id=mode.name, marks=marks(mode.backend, mode.device)) for mode in modes]

@@ -35,7 +35,7 @@ def test_a_folder_imports_only_from_those_before_it():
 
 
 def test_only_the_registry_imports_the_packages_of_the_frameworks():
-    assert {path.as_posix() for path, name in imports() if name[0] in ("rfx_torch", "rfx_tf")} == {
+    assert {path.as_posix() for path, name in imports() if name[0] in ("rfx_torch", "rfx_tf", "rfx_jax")} == {
         "rfx/_backends/registry.py"
     }
 
@@ -60,5 +60,5 @@ def test_only_the_core_assigns_the_slots_of_dims_and_tensors():
             return False
         return node.attr in slots and ast.unparse(node.value) != "self"  # another class may use the same names
 
-    found = [(path, node.lineno) for path, node in nodes("rfx", "rfx_torch", "rfx_tf") if assigns(node)]
+    found = [(path, node.lineno) for path, node in nodes("rfx", "rfx_torch", "rfx_tf", "rfx_jax") if assigns(node)]
     assert found and [(path, line) for path, line in found if path.parts[1] != "_core"] == []

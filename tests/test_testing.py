@@ -80,6 +80,7 @@ def test_tolerance_follows_the_dtype_unless_given():
 
 
 @pytest.mark.tf
+@pytest.mark.jax
 def test_backends_agree_runs_each_backend_and_keeps_host_dims():
     x, seen = ragged(), []
 
@@ -88,7 +89,7 @@ def test_backends_agree_runs_each_backend_and_keeps_host_dims():
         return rfx.masked_select(y, mask=y > 0, dims=[x.dim("time")])
 
     assert_backends_agree(fn, x)
-    assert seen == ["numpy", "torch", "tensorflow"]
+    assert seen == ["numpy", "torch", "tensorflow", "jaxlib"]
 
 
 @pytest.mark.tf
@@ -194,7 +195,7 @@ def test_a_check_that_could_not_fail_is_refused():
 
 
 def test_importing_loads_no_framework():
-    code = "import sys, rfx.testing; sys.exit('torch' in sys.modules or 'tensorflow' in sys.modules)"
+    code = "import sys, rfx.testing; sys.exit(len({'torch', 'tensorflow', 'jax'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -211,7 +212,7 @@ def test_the_runs_alone_can_be_skipped():
 
 # Gradients
 
-FRAMEWORKS = [pytest.param(name, marks=modes.marks(name)) for name in modes.BACKENDS if name != "numpy"]
+FRAMEWORKS = [pytest.param(name, marks=modes.marks(name)) for name in ("torch", "tf", "jax")]
 each_framework = pytest.mark.parametrize("backend", FRAMEWORKS)
 
 
@@ -225,8 +226,8 @@ def only_gradient(x):
 
 
 @pytest.fixture
-def weight(backend, array):
-    raw = array(np.float32(1.5))
+def weight(backend):
+    raw = rfx.convert_to_tensor(1.5, dtype="float32").to(backend).raw_tensor
     return raw.requires_grad_() if backend == "torch" else raw
 
 

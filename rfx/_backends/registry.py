@@ -14,7 +14,7 @@ _registered: list[Backend] = []
 
 
 def register_backend(backend: Backend) -> None:
-    """Let Tensors hold the arrays of another framework."""
+    """Let Tensors hold the arrays of another framework. For JAX, such a backend takes the place of rfx's own."""
     if not isinstance(backend, Backend):
         raise TypeError(f"register_backend: expected an instance of rfx.Backend, got {backend!r}.")
     if backend.name in ["numpy", "torch", "tf", *(other.name for other in _registered)]:
@@ -37,7 +37,12 @@ def backend_named(name: str) -> Backend:
     for backend in _registered:
         if backend.name == name:
             return backend
-    raise ValueError(f"There is no backend named {name!r}. Use 'numpy', 'torch' or 'tf'.")
+    if name == "jax":
+        import rfx_jax
+
+        return rfx_jax._backend.JAX
+    names = dict.fromkeys(["numpy", "torch", "tf", "jax", *[backend.name for backend in _registered]])
+    raise ValueError(f"There is no backend named {name!r}. Use one of {', '.join(map(repr, names))}.")
 
 
 def backend_of(raw: object) -> Backend | None:
@@ -52,6 +57,9 @@ def backend_of(raw: object) -> Backend | None:
     for backend in _registered:
         if backend.owns(raw):
             return backend
+    if not under_dynamo() and isinstance(raw, getattr(sys.modules.get("jax"), "Array", ())):
+        backend = backend_named("jax")
+        return backend if backend.owns(raw) else None
     return None
 
 

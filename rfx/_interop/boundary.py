@@ -22,6 +22,7 @@ from .._core.placement import mixed
 from .._core.structure import check_not_captured
 from .._core.tensor import Tensor, make
 from .._core.tensor_dict import TensorDict, Withheld
+from .._core.transfer import converted
 from .._ops.packing import Packing, packing_from, parts_of
 
 # A key is (nodes, dims, layouts): plain tuples, which compilers take as constants.
@@ -35,17 +36,25 @@ Node = tuple[str, Any, tuple[Any, ...]]
 class Flat:
     """A list of values as ``key``, ``arrays``, and the ``others`` that hold nothing of rfx.
 
-    For the results of a function, ``known`` are the Dims of its arguments.
+    For the results of a function, ``known`` are the Dims of its arguments. With ``keep_dims`` no Dim or Packing
+    crosses: only the Tensors' own arrays do, to be rebuilt over ``dims``.
     """
 
-    __slots__ = ("key", "arrays", "others", "dims", "metas", "_op", "_backend", "_inside", "_new", "_layouts")
+    __slots__ = ("key", "arrays", "others", "dims", "metas", "_op", "_backend", "_inside", "_keeps", "_new", "_layouts")
 
-    def __init__(self, op: str, backend: Backend, values: Sequence[Any], known: Sequence[Dim] | None = None) -> None:
+    def __init__(
+        self,
+        op: str,
+        backend: Backend,
+        values: Sequence[Any],
+        known: Sequence[Dim] | None = None,
+        keep_dims: bool = False,
+    ) -> None:
         self.arrays: list[Raw] = []
         self.others: list[Any] = []
         self.dims: list[Dim] = [] if known is None else list(known)
         self.metas: list[Mapping[str, Any]] = []
-        self._op, self._backend, self._inside = op, backend, known is not None
+        self._op, self._backend, self._inside, self._keeps = op, backend, known is not None, keep_dims
         self._new: list[tuple[Dim, int | None]] = []
         self._layouts: list[tuple[Any, ...]] = []
         nodes = tuple([self._node(value) or self._other(value) for value in values])
@@ -63,7 +72,7 @@ class Flat:
         if isinstance(value, TensorDict):
             entries = [self._node(x) for x in value._entries.values()]
             return "batch", tuple(value._entries), (self._meta(value._meta), *entries)
-        if isinstance(value, Packing):
+        if isinstance(value, Packing) and not self._keeps:
             mask, dim, dims = parts_of(value)
             return (
                 "packing",
@@ -106,7 +115,7 @@ class Flat:
         if x._backend is not self._backend:
             if x._backend is not NUMPY:
                 raise mixed(self._op, self._backend, x._backend)
-            raw = self._backend.convert(raw, None)
+            raw = converted(self._op, x, self._backend) if self._backend._narrows else self._backend.convert(raw, None)
             dtype = self._backend.dtype(raw)
         self.arrays.append(raw)
         self._layouts.append((numbers, dtype, x._name, sparse, feature))
@@ -116,8 +125,9 @@ class Flat:
         for number, other in enumerate(self.dims):
             if other is dim or (dim._static and other._name == dim._name and dim._name is not None and other == dim):
                 return number
-        check_not_captured(self._op, [dim])
-        self._new.append((dim, None if dim._size is None else self._array(dim._size)))
+        if not self._keeps:
+            check_not_captured(self._op, [dim])
+            self._new.append((dim, None if dim._size is None else self._array(dim._size)))
         self.dims.append(dim)
         return len(self.dims) - 1
 
@@ -133,6 +143,11 @@ class Flat:
         empty = self._backend.full([dim._extent, 0], None, "bool", None)
         array = self._array(make(empty, (dim, static_dim("", 0)), self._backend, "bool"))
         return dim._name, dim._capped, None, sizes, array, 0
+
+
+def may_hold_dims(leaf: Any) -> bool:
+    """For a framework that takes tuples, lists and dicts apart by itself: whether to flatten what is left."""
+    return isinstance(leaf, (Tensor, Dim, TensorDict, Packing)) or hasattr(type(leaf), "__dataclass_fields__")
 
 
 def static_shapes(key: Key) -> list[list[int | None]]:

@@ -50,8 +50,8 @@ def assert_backends_agree(
 ) -> None:
     """Run ``fn`` with its inputs on each backend, and compare the results as :func:`assert_close` does.
 
-    ``backends`` defaults to NumPy and each of torch and TensorFlow that is installed. With ``gradients``, those of
-    the float Tensors among the inputs must agree too, on the backends that have any.
+    ``backends`` defaults to NumPy and each of torch, TensorFlow and JAX that is installed. With ``gradients``, those
+    of the float Tensors among the inputs must agree too, on the backends that have any.
 
     >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
     >>> assert_backends_agree(lambda x: rfx.softmax(x, axis=x.dim("time")), x, backends=["numpy", "torch"])
@@ -59,7 +59,7 @@ def assert_backends_agree(
     op = "assert_backends_agree"
     input_dims(op, inputs)
     if backends is None:
-        modules = {"numpy": "numpy", "torch": "torch", "tf": "tensorflow"}
+        modules = {"numpy": "numpy", "torch": "torch", "tf": "tensorflow", "jax": "jax"}
         backends = [name for name, module in modules.items() if importlib.util.find_spec(module)]
     if isinstance(backends, str) or len(set(backends)) < 2:
         raise ValueError(f"{op}: {backends!r} leaves nothing to compare. Install and name at least two backends.")

@@ -63,7 +63,10 @@ class Comparison:
         a, b = wrapped(a), wrapped(b)
         tensors = [x for x in (a, b) if isinstance(x, Tensor)]
         dtypes = [x._dtype for x in tensors]
-        if self._check_dtype and len(set(dtypes)) > 1:
+        held = dtypes
+        for x in tensors:  # JAX gives 32 bits where the others give 64
+            held = [x._backend.held_dtype(dtype) for dtype in held]
+        if self._check_dtype and len(set(held)) > 1:
             return f"the dtypes{inside} differ: {dtypes[0]} and {dtypes[1]}"
         dtypes = dtypes or ["float64" for x in (a, b) if isinstance(x, (float, complex))]
         rtol, atol = max([_TOLERANCES.get(dtype, (0, 0)) for dtype in dtypes], default=(0, 0))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from .._backends import NUMPY, Backend, Raw
 from .._backends.dtypes import INT_RANGE, KINDS
 from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.placement import Place
 from .._core.rebuild import rebuilder
 from .._core.tensor import Tensor, make
+from .._core.transfer import converted
 from .._ops.carry import resize
 from ._calls import map_leaves, matches
 
@@ -30,8 +29,9 @@ def on_backend(backend: Backend, tree: Any) -> Any:
         return trusted_dim(dim._name, sizes, dim._extent, dim._capped)
 
     def new_tensor(x: Tensor, dims: tuple[Dim, ...]) -> Tensor:
-        raw = x._raw if x._backend is backend else backend.convert(np.array(x._backend.to_numpy(x._raw)), None)
-        return make(raw, dims, backend, x._dtype)
+        if x._backend is backend:
+            return make(x._raw, dims, backend, x._dtype)
+        return make(backend._copy(converted("rfx.testing", x, backend)), dims, backend, x._dtype)  # fn may overwrite it
 
     return map_leaves(rebuilder(new_dim, new_tensor), tree)
 
