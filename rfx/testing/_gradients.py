@@ -61,7 +61,7 @@ class Gradients:
             terms = []
             for path, y in results_of(op, call(op, self._fn, inputs, f"{case}, for its gradients")).items():
                 if _is_float(y := wrapped(y)) and (not per_sequence or has_dim(y, self._batch)):
-                    y = cast(y, accumulator(op, y._dtype))
+                    y = y if y._dtype == "float64" else cast(y, "float32")
                     terms.append(reduce_sum(y * self._factors(path, y, first), axis=y._dims))
             return sum(terms[1:], terms[0])._raw if terms else None
 
