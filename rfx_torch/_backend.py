@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
 from rfx._backends import Array, Backend, Number, Raw, Size
-from rfx._backends.dtypes import KINDS
+from rfx._backends.dtypes import INT_RANGE, KINDS
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 from rfx._engines import native
@@ -25,6 +25,7 @@ from ._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, tran
 _DTYPES = {name: getattr(torch, name) for name in KINDS}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LENGTHS = {_DTYPES[name] for name in INT_RANGE}
 _NOT_IN_NUMPY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 _IN_NUMPY = {dtype for name, dtype in _DTYPES.items() if name not in _NOT_IN_NUMPY}
 _FROM_NUMPY = {np.dtype(name) for name in _DTYPES if name not in _NOT_IN_NUMPY}
@@ -39,6 +40,7 @@ _FUNCTIONS["floordiv"] = lambda a, b: torch.div(a, b, rounding_mode="floor")  # 
 _LONG_LINE = 4096  # elements; from here on, a slice per line costs less than an index per row
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+_ONE_QUEUE = ("cpu", "mps", "meta")  # these devices have no streams and capture no graphs
 _MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system
 
 
@@ -183,6 +185,8 @@ class TorchBackend(Backend):
 
     def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
         like = a if isinstance(a, torch.Tensor) else b
+        if not is_dynamo_compiling() and condition.is_inference() and is_grad_enabled():
+            condition = condition.clone()  # a plan's mask from inference mode cannot be saved for a backward pass
         if like.dtype in _STORAGE_ONLY:
             a, b = [_scalar(x, like).view(_INTEGERS[like.element_size()]) for x in (a, b)]
             return torch.where(condition, a, b).view(like.dtype)
@@ -288,6 +292,9 @@ class TorchBackend(Backend):
         return self._send(raw, device)
 
     def _send(self, raw: Raw, device: Any) -> Raw:
+        if not is_dynamo_compiling() and raw.dtype in _LENGTHS and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # so that they have a version
+                return self._send(raw, device)
         return raw.to(device, non_blocking=_copies_aside(raw, device))
 
     def pin_memory(self, raw: Raw) -> Raw:
@@ -363,6 +370,16 @@ class TorchBackend(Backend):
             return False
         kernels = native.kernels
         return kernels.readable(arrays, _PLAIN) if _EXCHANGES and kernels is not None else super()._lends(arrays)
+
+    def _queue(self, like: Raw) -> Any:
+        if not self._takes_adjoints() or type(like) not in _PLAIN:
+            return None
+        if like.is_cuda:
+            return None if torch.cuda.is_current_stream_capturing() else torch.accelerator.current_stream(like.device)
+        return like.device if like.device.type in _ONE_QUEUE else None
+
+    def _version(self, raw: Raw) -> int | None:
+        return None if raw.is_inference() else raw._version
 
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         return _triton.engine_for(self, like, arrays)

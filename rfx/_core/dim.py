@@ -16,6 +16,7 @@ from .._backends.dtypes import INT_RANGE
 from . import upward
 
 if TYPE_CHECKING:
+    from .._engines.mirrors import Mirror
     from .tensor import Tensor
 
 MAX_EXTENT = 2**36
@@ -33,7 +34,8 @@ class Dim:
     """An axis, with a size that is fixed or differs from sequence to sequence.
 
     ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
-    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size.
+    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
+    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded now, and by no later op.
 
     A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
     are not copied: do not change their array while the Dim is in use.
@@ -44,7 +46,7 @@ class Dim:
     (Dim(time=[3,1]), None, 3)
     """
 
-    __slots__ = "_name _size _deps _extent _static _capped _padded _backend _scope __weakref__".split()
+    __slots__ = "_name _size _deps _extent _static _capped _padded _backend _scope _mirror __weakref__".split()
 
     _name: str | None
     _size: Tensor | None  # None where the extent is the size
@@ -55,13 +57,17 @@ class Dim:
     _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
     _backend: Backend
     _scope: str | None  # where it was made
+    _mirror: Mirror | None  # the sizes as ops on a device want them; no part of a recipe's pattern
 
-    def __init__(self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None) -> None:
+    def __init__(
+        self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None, like: Any = None
+    ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
+        data = None if like is None else placement.beside("Dim", like)
         if isinstance(size, tensor.Tensor):
-            size, extent = sizes.checked_sizes("Dim", size, name, capacity)
-            _set_sizes(self, name, size, extent, capacity is not None)
+            size, extent, mirror = sizes.checked_sizes("Dim", size, name, capacity, data)
+            _set_sizes(self, name, size, extent, capacity is not None, mirror)
             return
         extent, backend = as_size("Dim", f"the size of {name!r}", size)
         if capacity is not None and capacity != extent:
@@ -154,6 +160,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
+    dim._mirror = None
     dim._scope = scope.current
 
 
@@ -170,16 +177,17 @@ def full_dim(name: str | None, extent: Size, backend: Backend, capped: bool = Fa
     return dim
 
 
-def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool) -> Dim:
+def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool, mirror: Mirror | None = None) -> Dim:
     """A dynamic Dim whose sizes need no check, and whose extent is known."""
     dim = object.__new__(Dim)
-    _set_sizes(dim, name, size, extent, capped)
+    _set_sizes(dim, name, size, extent, capped, mirror)
     return dim
 
 
-def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: bool) -> None:
+def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: bool, mirror: Mirror | None) -> None:
     dim._name = name
     dim._size = size
+    dim._mirror = mirror
     dim._deps = size._dims
     dim._extent = extent
     dim._static = False
@@ -189,9 +197,12 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._scope = scope.current
 
 
-def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Dim:
+def sized_dim(
+    op: str, size: Tensor, name: str | None, capacity: Size | None, data: placement.Place | None = None
+) -> Dim:
     """``Dim(size, ...)``, with errors that name ``op``."""
-    return trusted_dim(name, *sizes.checked_sizes(op, size, name, capacity), capacity is not None)
+    size, extent, mirror = sizes.checked_sizes(op, size, name, capacity, data)
+    return trusted_dim(name, size, extent, capacity is not None, mirror)
 
 
 def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._backends import Number, Raw
-from .._engines import gradients
+from .._engines import gradients, mirrors
 from .._engines.interface import Engine
 from .._engines.lines import Axes, Bound, Lines, Refused
 from .dim import Dim
@@ -46,13 +46,18 @@ def plan(
     op: str, engine: Engine, frame: Frame, mask: Raw = None, mask_axes: Axes = None, longest_first: bool = False
 ) -> Lines:
     dims, kept, unit, bounds = frame
-    shape, size = [], 1
+    shape, size, mirrored = [], 1, False
     for dim in dims:  # a loop costs less than a comprehension
         shape.append(dim._extent)
         size = size * dim._extent
+        if dim._mirror is not None:
+            mirrored = True
     if engine.exceeds(size, MAX_BYTES):  # a plan may have a byte for each position
         check_volume(op, engine, dims, "bool")
     try:
+        if mirrored and bounds:
+            held = [dims[bound[0]]._mirror for bound in bounds]
+            return mirrors.plan(engine, held, shape, kept, unit, bounds, mask, mask_axes, longest_first)
         return engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
     except Refused:
         raise ValueError(f"{op}: the lengths of {describe(dims)} changed in place. Make a new Dim for them.") from None

@@ -121,7 +121,10 @@ class Place:
     def sizes(self, dim: Dim, dims: Sequence[Dim]) -> Raw:
         """The Dim's sizes, aligned to ``dims``. In their own padding they may be anything."""
         if dim._padded and dim._size is not None:
-            return self.arrange(self.index(dim._size), dim._deps, dims)
+            held = None if dim._mirror is None else dim._mirror.beside(self.backend, self.like)
+            return self.arrange(
+                self.index(dim._size) if held is None else index_beside(self.backend, held, self.like), dim._deps, dims
+            )
         return self.backend.full([1] * len(dims), dim._extent, self.backend._index, self.like)
 
     def valid(self, dims: Sequence[Dim]) -> Raw | None:
@@ -199,7 +202,13 @@ class Beside(Place):
             if type(size) is int or dim._backend is self.backend:
                 return self.tensor(self.backend.full((), size, self.backend._index, self.like), ())
             return self.bring(dim.get_size_tensor())
-        return self.bring(dim._size)
+        backend, size = self.backend, dim._size
+        there = size._backend is backend and backend.on_device(size._raw) == (self.like is not None)
+        held = None if there or dim._mirror is None else dim._mirror.beside(backend, self.like)
+        if held is None:
+            return self.bring(size)
+        raw = backend._copy(held) if backend.dtype(held) == size._dtype else backend.cast(held, size._dtype)
+        return size._like(raw, size._dims, backend)
 
     def bring(self, x: Tensor) -> Tensor:
         raw = self.raw(x)
@@ -207,7 +216,7 @@ class Beside(Place):
 
     def nearest_plan(self, lines: Lines) -> Lines:
         """The same plan, from which there is the least to fetch."""
-        return lines
+        return lines.on_host() or lines if self.like is None else choose(self.backend, [self.like]).near(lines)
 
 
 def beside(op: str, like: object) -> Beside:
@@ -230,7 +239,8 @@ def nearest(op: str, tensors: Sequence[Tensor], dims: Iterable[Dim]) -> Place:
     """Where to check lengths, masks and indices: in NumPy, whose calls are the cheapest, if all are readable."""
     dims = list(dims)
     at = place(op, tensors, dims)
-    if at.like is not None or at.backend.tracing():
+    if at.backend.tracing():
         return at
-    parts = [*tensors, *[dim._size for dim in dims if dim._size is not None]]
+    unmirrored = [dim for dim in dims if dim._mirror is None or dim._mirror.on_host() is None]
+    parts = [*tensors, *[dim._size for dim in unmirrored if dim._size is not None]]
     return HOST if all([x._view() is not None for x in parts]) else at

@@ -1,41 +1,101 @@
-"""The checks of a new Dim's sizes, and its extent."""
+"""A new Dim's sizes: their checks, their extent, and their Mirror if they are for a device."""
 
 from __future__ import annotations
 
-from .._backends import NUMPY, Size
+from collections.abc import Callable
+
+from .._backends import NUMPY, Array, Size
 from .._backends.dtypes import INT_RANGE, check_positions, index_number
+from .._engines import mirrors
 from .._engines.choice import choose
-from .._engines.lines import Unfixed, largest_of
-from .dim import MAX_EXTENT, as_size
+from .._engines.interface import Engine
+from .._engines.lines import Lines, Unfixed, largest_of
+from .._engines.mirrors import Mirror
+from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
 from .frames import masked
-from .placement import place
+from .placement import Place, place
 from .structure import has_padding, volume
-from .tensor import Tensor
+from .tensor import Tensor, make
 
 
-def checked_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> tuple[Tensor, Size]:
-    """Check the sizes of a new Dim. Returns them and its extent. Only a missing capacity waits for a device."""
+def checked_sizes(
+    op: str, size: Tensor, name: str | None, capacity: Size | None, data: Place | None = None
+) -> tuple[Tensor, Size, Mirror | None]:
+    """Check the sizes of a new Dim, whose ``data`` may be elsewhere. Only a missing capacity waits for a device."""
     if capacity is not None:
         capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
         if size._backend is NUMPY and symbolic is not NUMPY:
             size = size._like(symbolic.convert(size._raw, None), size._dims, symbolic)
-    return size, extent_for(op, masked(op, size, None) if has_padding(size._dims) else size, name, capacity)
+    return size, *extent_for(
+        op, size, masked(op, size, None) if has_padding(size._dims) else size, name, capacity, data
+    )
 
 
-def extent_for(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
-    """Check sizes that have no padding, and return the extent of their Dim."""
+def extent_for(
+    op: str, size: Tensor, valid: Tensor, name: str | None, capacity: Size | None, data: Place | None
+) -> tuple[Size, Mirror | None]:
+    """The extent of a Dim, and its Mirror. ``valid`` has the sizes with zeros in their own padding, and is checked."""
     if size._dtype not in INT_RANGE:
         raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
-    extremes = choose(size._backend, [size._raw]).extremes(size._raw)
+    extremes = choose(valid._backend, [valid._raw]).extremes(valid._raw)
     if extremes is None:
-        return _unread_extent(op, size, name, capacity)
+        return _unread_extent(op, size, valid, name, capacity)
     low, high = extremes
     if low < 0:
         raise ValueError(f"{op}: {name!r} has the negative size {low}. Sizes are 0 or more.")
     if capacity is None:
-        return high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
-    check_room(op, name, high, capacity)
-    return capacity
+        capacity = high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
+    else:
+        check_room(op, name, high, capacity)
+    return capacity, None if data is None else uploaded(size, size._view(), capacity, data)
+
+
+def uploaded(size: Tensor, host: Array | None, extent: Size, data: Place) -> Mirror | None:
+    """The Mirror of sizes whose values are ``host``, if the data is on a device."""
+    if host is None or data.like is None:
+        return None
+    given = size._raw if size._backend.on_device(size._raw) else host
+    return mirrors.from_host(data.backend, data.like, given, host, None if has_padding(size._dims) else extent)
+
+
+def mapped_dim(dim: Dim, function: Callable[[Place, Tensor], Tensor], name: str | None, extent: Size) -> Dim:
+    """A Dim with padding like ``dim``, whose sizes are a function of its sizes, and at most ``extent``.
+
+    Sizes that are in both places are mapped on the host and uploaded, which is less than a launch for each step.
+    """
+    size, mirror = dim.get_size_tensor(), dim._mirror
+    host = None if mirror is None else mirror.on_host()
+    if mirror is None or host is None:
+        return trusted_dim(name, function(place("Dim", [size]), size), extent, dim._capped)
+    data, mapped = Place(mirror.backend, mirror.like), function(Place(NUMPY, None), size._like(host, size._dims, NUMPY))
+    size = Place(size._backend, size._raw if size._backend.on_device(size._raw) else None).bring(mapped)
+    return trusted_dim(name, size, extent, dim._capped, uploaded(size, mapped._raw, extent, data))
+
+
+def dim_of_lengths(engine: Engine, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:
+    """The Dim along the width of a new plan."""
+    raw, mirror = mirrors.of_lengths(engine, lines)
+    return trusted_dim(name, make(raw, outer, engine.backend, engine.backend._index), lines.width, capped, mirror)
+
+
+def dim_of_totals(
+    op: str, engine: Engine, lines: Lines, groups: tuple[Dim, ...], name: str | None, capacity: Size | None
+) -> Dim:
+    """The Dim of a plan's packed rows."""
+    backend, extent = engine.backend, capacity
+    if capacity is None:
+        try:
+            extent = lines.largest()
+        except Unfixed as error:
+            raise needs_capacity(op, name, error.mode) from None
+        if not groups:
+            return full_dim(name, extent, backend)
+    elif type(capacity) is int and lines.on_host() is not None:
+        check_room(op, name, lines.largest(), capacity)
+    else:
+        return sized_dim(op, make(engine.bring(lines.totals()), groups, backend, backend._index), name, capacity)
+    raw, mirror = mirrors.of_totals(engine, lines)
+    return trusted_dim(name, make(raw, groups, backend, backend._index), extent, capacity is not None, mirror)
 
 
 def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
@@ -46,18 +106,23 @@ def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
         )
 
 
-def _unread_extent(op: str, size: Tensor, name: str | None, capacity: Size | None) -> Size:
-    at = place(op, [size])
-    backend = at.backend
-    values = backend.reshape(at.index(size), [volume(size._dims)])
+def _unread_extent(
+    op: str, size: Tensor, valid: Tensor, name: str | None, capacity: Size | None
+) -> tuple[Size, Mirror | None]:
+    at = place(op, [valid])
+    extent: Size = capacity
+    backend, problem = at.backend, f"{op}: a size of '{name}' is negative or above its capacity."
+    if capacity is None:
+        try:
+            extent = largest_of(backend, backend.reshape(at.index(valid), [volume(valid._dims)]))
+        except Unfixed as error:
+            raise needs_capacity(op, name, error.mode) from None
+    if at.like is not None and size._backend is backend and not backend.tracing() and extent <= MAX_EXTENT:
+        return extent, mirrors.from_device(backend, size._raw, at.raw(valid), extent, problem)
+    values = at.index(valid)
     limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)
-    backend.check((values >= 0) & (values <= limit), f"{op}: a size of '{name}' is negative or above its capacity.")
-    if capacity is not None:
-        return capacity
-    try:
-        return largest_of(backend, values)
-    except Unfixed as error:
-        raise needs_capacity(op, name, error.mode) from None
+    backend.check(backend.elementwise("eq", backend.clamp(values, 0, limit), values), problem)
+    return extent, None
 
 
 def needs_capacity(op: str, name: str | None, mode: str) -> ValueError:

@@ -8,9 +8,12 @@ from typing import Any
 from .._backends import Backend, Raw, backend_named
 from .._backends.dtypes import TooWide
 from .._backends.registry import is_torch_device
+from .._engines.mirrors import Mirror
 from .dim import Dim, full_dim, sized_dim, trusted_dim
 from .frames import masked
+from .placement import Place
 from .rebuild import rebuilder
+from .sizes import uploaded
 from .tensor import Tensor, make
 
 
@@ -51,6 +54,18 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
         arrives = dim._size._view() is None and size._view() is not None
         if dim._capped and arrives:  # its check may have been dropped
             return sized_dim(op, size, dim._name, dim._extent)
-        return trusted_dim(dim._name, size, dim._extent, dim._capped)
+        return trusted_dim(dim._name, size, dim._extent, dim._capped, _mirror_of(dim, size))
 
     return rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
+
+
+def _mirror_of(dim: Dim, size: Tensor) -> Mirror | None:
+    """For the moved sizes of a Dim. On a device they keep their copy on the host."""
+    old, mirror = dim._size, dim._mirror
+    if old is None or size._raw is old._raw:
+        return mirror
+    if not size._backend.on_device(size._raw):
+        return None
+    host = old._view()
+    host = mirror.on_host() if host is None and mirror is not None else host
+    return uploaded(size, host, dim._extent, Place(size._backend, size._raw))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from .._backends.dtypes import INT_RANGE, accumulator, index_beside, index_numbe
 from . import ordering, scanning
 from .grouping import Grouping, Indexed, Padded
 from .lines import Axes, Bound, Lines, Picks, arranged, product, take_vector
+
+if TYPE_CHECKING:
+    from .mirrors import Twin
 
 FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy counts its rows from the end of each line
 Part = tuple[Lines, Raw, Axes]
@@ -64,6 +68,25 @@ class Engine:
             NUMPY, None, shape, kept, unit, bounds, mask if mask is None else views[-1], mask_axes, longest_first
         )
 
+    def admit(self, sizes: Raw, width: Size, problem: str) -> Lines:
+        """The plan of a line for each of some sizes on the device. It asserts that they are from 0 to ``width``."""
+        backend, outer = self.backend, self.backend.shape(sizes)
+        sizes = index_beside(backend, sizes, self.like)
+        lines = Lines(backend, self.like, [*outer, width], 0, False, (), None, None, False)
+        lengths = backend.clamp(sizes, 0, width)
+        backend.check(backend.elementwise("eq", lengths, sizes), problem)
+        return lines.with_lengths(lengths, width)
+
+    def own(self, lines: Lines) -> Lines:
+        """A plan of the host's, uploaded."""
+        return lines.beside(self.backend, self.like)
+
+    def near(self, lines: Lines) -> Lines:
+        """The plan; or if that is on the host, and its lengths are on this device too, the same one there."""
+        if self.like is None or lines.backend is not NUMPY or under_dynamo() or lines.twin is None:
+            return lines
+        return lines.twin.near(self) or lines
+
     def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
         """``line[start:stop][:size]`` of each line: where that begins, and its plan, by default as wide as the longest.
 
@@ -89,20 +112,32 @@ class Engine:
         first = position(start)
         kept = elementwise("maximum", elementwise("sub", lengths if stop is None else position(stop), first), 0)
         kept = kept if size is None else elementwise("minimum", kept, elementwise("maximum", size, 0))
-        return first, lines.with_lengths(kept, width)
+        return first, lines.with_lengths(kept, width, self._cut_twin(lines, bounds, axes, width))
 
     def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
         """The plan of lines that are as long as those of the parts together, by default as wide as the longest."""
+        twin = self._chain_twin(parts, width)
         if any([lines.backend is not NUMPY for lines in parts]):
             parts = [lines.beside(self.backend, self.like) for lines in parts]
         lengths = parts[0].lengths()
         for lines in parts[1:]:
             lengths = lines.backend.elementwise("add", lengths, lines.lengths())
-        return parts[0].with_lengths(lengths, width)
+        return parts[0].with_lengths(lengths, width, twin)
+
+    def _cut_twin(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> Twin | None:
+        twin = None if lines.backend is NUMPY else lines.twin
+        return None if twin is None else twin.cut(self.backend, bounds, axes, width)
+
+    def _chain_twin(self, parts: Sequence[Lines], width: Size | None) -> Twin | None:
+        for lines in parts:
+            if lines.backend is not NUMPY and lines.twin is not None:
+                return lines.twin.chain(parts, width)
+        return None
 
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
         """Whether each group is known to have as many rows as an int or an array says. If not, the op must check."""
-        return False
+        twin = lines.twin if lines.backend is not NUMPY and isinstance(totals, int) else None
+        return twin is not None and twin.has_totals(totals)
 
     def pick(self, source: Lines, target: Lines, index: Raw, axes: Axes, mode: int, problem: str) -> Picks:
         """An index as a plan. One that is refused raises ``Refused``, here or on use, or asserts with ``problem``."""
@@ -131,14 +166,14 @@ class Engine:
 
     def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
         """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``. ``tight``: one group fills it."""
-        into = [*lines.shape[: lines.kept], extent]
+        lines, into = self.near(lines), [*lines.shape[: lines.kept], extent]
         return self._taken(lines, raw, axes, lines.shape, into, lines.pack_index(extent, tight), not tight, fill)
 
     def pad(
         self, lines: Lines, raw: Raw, axes: Axes, fill: Number | None, tight: bool, backup: Raw, backup_axes: Axes
     ) -> Raw:
         """The inverse of ``pack``. Valid positions that take no row have those of ``backup``, if there is one."""
-        backend, raw = self.backend, arranged(self.backend, raw, axes)
+        backend, raw, lines = self.backend, arranged(self.backend, raw, axes), self.near(lines)
         shape = backend.shape(raw)
         groups, extent, row = lines.shape[: lines.kept], shape[lines.kept], shape[lines.kept + 1 :]
         if axes is not None and -1 in axes:
@@ -268,7 +303,7 @@ class Engine:
 
     def scan(self, lines: Lines, raw: Raw, backward: bool) -> Raw:
         """The running sum within each line of arranged packed rows: from its start, or ``backward`` from its end."""
-        return scanning.scan(self.backend, self.like, lines, raw, backward)
+        return scanning.scan(self.backend, self.like, self.near(lines), raw, backward)
 
     def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
         """The positions of each line's first ``k`` values in their stable order: ``[lines..., k, row...]``.
@@ -276,7 +311,7 @@ class Engine:
         The array is arranged, and each column of a row is ordered on its own. NaN is largest. Without ``k`` all
         positions are found, and lie as the array does. Padded lines have no holes, and are at least ``k`` wide.
         """
-        return ordering.order(self.backend, self.like, lines, packed, raw, k, descending)
+        return ordering.order(self.backend, self.like, self.near(lines), packed, raw, k, descending)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
@@ -325,6 +360,7 @@ class Engine:
         return self.bring(lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)]))
 
     def _grouping(self, lines: Lines, packed: bool, shape: Sequence[Size], axes: Axes) -> Grouping:
+        lines = self.near(lines)
         if not packed:
             return Padded(self.backend, self.like, lines, axes, shape)
         over, row = shape[: lines.kept + 1], shape[lines.kept + 1 :]

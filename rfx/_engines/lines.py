@@ -8,12 +8,15 @@ first positions along the width, or those that a mask chooses. Packed, the lines
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._backends import NUMPY, Backend, Number, Raw, Size
+from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import check_positions, index_beside, index_number
+
+if TYPE_CHECKING:
+    from .mirrors import Twin
 
 # For each axis that a primitive sees, the array's own axis, or -1 where it lacks one. None if they are the same.
 Axes = tuple[int, ...] | None
@@ -21,6 +24,7 @@ Axes = tuple[int, ...] | None
 Bound = tuple[int, Raw, Axes]
 # What an index outside its line means: an error, the nearest row, an error once it is counted from the end, or no row.
 STRICT, CLIP, FROM_END, SKIP = range(4)
+_MOST_READY = 2**24  # positions, for which a Dim on a device holds a mask
 
 
 class Refused(ValueError):
@@ -155,6 +159,44 @@ class Lines:
         """Whether a line may have holes."""
         return self._mask is not None
 
+    @property
+    def whole(self) -> bool:
+        """Whether all positions are known to count."""
+        return self._lengths is None and self._inside is None and self._mask is None
+
+    @property
+    def twin(self) -> Twin | None:
+        """The way to the same plan on a device if this one is on the host, and else to that on the host."""
+        return self._known.get("twin")
+
+    def pair(self, twin: Twin | None) -> Lines:
+        if twin is not None:
+            self._known["twin"] = twin
+        return self
+
+    def on_host(self) -> Lines | None:
+        """The same plan on the host, if that needs no waiting. Its order may not be kept."""
+        if self.backend is NUMPY:
+            return self
+        twin = None if under_dynamo() else self.twin
+        return None if twin is None else twin.host()
+
+    def ready(self) -> Lines:
+        """A plan of plain lengths on a device, for a Dim to keep: with the mask that most calls need, but no data."""
+        if self.outer and product(self.shape) <= _MOST_READY:
+            self._known["steps"] = self.steps()
+            self._known["within"] = self.within()
+        lines = self.regrouped(0)
+        lines.like = self._lengths
+        return lines
+
+    def regrouped(self, kept: int) -> Lines:
+        """A plan of plain lengths, with other axes as its groups."""
+        lines = Lines(self.backend, self.like, self.shape, kept, False, (), None, None, False)
+        lines._lengths = self._lengths
+        lines._known = {name: self._known[name] for name in ("steps", "within") if name in self._known}
+        return lines
+
     def beside(self, backend: Backend, like: Raw) -> Lines:
         """This plan, or if that is on NumPy, the same on another backend. Its order is not kept."""
         if self.backend is backend:
@@ -176,6 +218,10 @@ class Lines:
         sizes = [*self.outer, self.width]
         steps = self.backend.arange(sizes[axis], self.like)
         return self.backend.reshape(steps, [size if i == axis else 1 for i, size in enumerate(sizes)])
+
+    def steps(self) -> Raw:
+        """The positions along the width."""
+        return self._once("steps", lambda: self.positions_along(len(self.outer)))
 
     def _both(self, a: Raw, b: Raw) -> Raw:
         return b if a is None else a if b is None else self.backend.elementwise("and_", a, b)
@@ -199,8 +245,9 @@ class Lines:
         """Whether a position is valid, be it chosen or not."""
         if self._lengths is None:
             return self._inside
-        below = self.backend.elementwise("lt", self.positions_along(len(self.outer)), self._lengths)
-        return self._both(self._inside, below)
+        return self._once(
+            "within", lambda: self._both(self._inside, self.backend.elementwise("lt", self.steps(), self._lengths))
+        )
 
     def valid(self) -> Raw:
         """Whether a position counts."""
@@ -252,8 +299,10 @@ class Lines:
 
     def largest(self) -> Size:
         """The largest total. This may wait for a device."""
-        backend = self.backend
-        if self.kept == 0 and self._lengths is None and self._inside is None and self._mask is None:
+        backend, host = self.backend, self.on_host()
+        if host is not None and host is not self:
+            return host.largest()
+        if self.kept == 0 and self.whole:
             return product(self.shape)
         if self.kept == 0 and self._starts is None and (self.masked or backend.tracing()):  # one op gives the index too
             selected = _may_vary(backend, backend.reshape(self.selected(), [product(self.shape)]))
@@ -261,15 +310,17 @@ class Lines:
             return backend.shape(self._known["tight"])[0]
         return largest_of(backend, backend.reshape(self.totals(), self.flat_shape[:1]))
 
-    def with_lengths(self, lengths: Raw, width: Size | None) -> Lines:
+    def with_lengths(self, lengths: Raw, width: Size | None, twin: Twin | None = None) -> Lines:
         """The same lines with other lengths, an array over ``outer`` that is 0 for a line that is padding."""
         backend, outer = self.backend, self.outer
         lengths = backend.broadcast_to(lengths, outer)
-        if width is None:
+        if twin is not None:
+            width = twin.host().width
+        elif width is None:
             width = largest_of(backend, backend.reshape(lengths, [product(outer)]))
         lines = Lines(backend, self.like, [*outer, width], self.kept, False, (), None, None, False)
         lines._lengths = backend.reshape(lengths, [*outer, 1])
-        return lines
+        return lines.pair(twin)
 
     def _starts_longest_first(self) -> Raw:
         backend, (groups, lines, width), counts = self.backend, self.flat_shape, self.counts()

@@ -11,7 +11,7 @@ from .._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, un
 from .._backends.dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from .._backends.on_numpy import exact_array, numpy_dtype
 from .._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
-from .._core.placement import place
+from .._core.placement import Place, place
 from .._core.sizes import extent_for
 from .._core.structure import MAX_RANK, check_dims, describe
 from .._core.tensor import Tensor, make, take_in
@@ -114,6 +114,7 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
     shape = backend.shape(raw)
     if not 2 <= len(shape) <= MAX_RANK:
         raise ValueError(f"{op}: the array has {len(shape)} axes, but [batch, time, ...] takes 2 to {MAX_RANK}.")
+    data = Place(backend, raw) if backend.on_device(raw) else None
     if isinstance(lengths, Tensor):
         batch = batch or (lengths._dims[0] if lengths._dims else None)
     else:
@@ -124,7 +125,8 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
         if batch is None and eager and holder in (backend, NUMPY):  # all Dims are new, and fit the array
             batch = full_dim("batch", shape[0], backend, True)
             sizes = make(lengths, (batch,), holder, holder.dtype(lengths))
-            time = trusted_dim(time_name, sizes, extent_for(op, sizes, time_name, shape[1]), True)
+            extent, mirror = extent_for(op, sizes, sizes, time_name, shape[1], data)
+            time = trusted_dim(time_name, sizes, extent, True, mirror)
             features = feature_dims(shape[2:])
             dims = (batch, time, *features)
             if time_name != "time":
@@ -132,7 +134,7 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
             return make(raw, dims, backend, backend.dtype(raw), None, None, features[-1] if features else None)
     batch = batch or full_dim("batch", shape[0], backend, True)
     time, features = (
-        sized_dim(op, convert_to_tensor(lengths, dims=[batch]), time_name, shape[1]),
+        sized_dim(op, convert_to_tensor(lengths, dims=[batch]), time_name, shape[1], data),
         feature_dims(shape[2:]),
     )
     return Tensor(None, (batch, time, *features), raw_tensor=raw, feature_dim=features[-1] if features else None)

@@ -14,6 +14,7 @@ from rfx._backends import NUMPY, Backend, Number, Raw, Size
 from rfx._engines.choice import choose
 from rfx._engines.interface import Engine, Part
 from rfx._engines.lines import CLIP, SKIP, Axes, Bound, Lines, Picks, Refused, restored
+from rfx._engines.mirrors import Twin
 
 from . import Unsupported, tables
 from .kernels import moving, planning, pointwise, reducing
@@ -44,6 +45,37 @@ def _or_portable(method: _Method) -> _Method:
     return cast(_Method, call)
 
 
+class TritonPicks(Picks):
+    """The first call that uses these picks works them out, and checks them. ``take`` does so within its own launch."""
+
+    __slots__ = ("device", "place", "problem", "arrays", "numbers", "backend")
+    backend: Backend
+    device: int
+    place: torch.device
+    problem: str
+    arrays: tuple[Raw, ...]  # as the kernels take them
+    numbers: tuple[int, ...]
+
+    def launch(self, kernel: Kernel, moved: tuple[Raw, ...], columns: int = 1, wide: int = 1) -> None:
+        count = self.numbers[0] * self.numbers[2]
+        flat = torch.empty(count, dtype=torch.int64, device=self.place)
+        rest = ((*self.numbers, columns), self.mode, wide) if moved else (self.numbers, self.mode)
+        kernel(self.device, blocks(count * columns), (*moved, flat, *self.arrays), *rest)
+        self._flat = flat
+
+    def flat(self, problem: str = "") -> Raw:
+        if self._flat is None:
+            try:
+                self.launch(planning.pick, ())
+            except Unsupported:
+                near = [
+                    lines.beside(self.backend, torch.empty(0, device=self.place))
+                    for lines in (self.source, self.target)
+                ]
+                self._flat = Picks(near[0], near[1], self.index, self.axes, self.mode).flat(self.problem)
+        return self._flat
+
+
 class Triton(Engine):
     """For plain torch arrays on the current CUDA device, whose number is ``device``, and for lengths on the host."""
 
@@ -54,7 +86,7 @@ class Triton(Engine):
         self.backend, self.like, self.device = backend, like, device
 
     def _plan(self, lines: Lines) -> Plan:
-        return tables.plan_of(self.backend, self.like, self.device, lines)
+        return tables.plan_of(self.backend, self.like, self.device, self.near(lines))
 
     def _host(self, arrays: Sequence[Raw], *plans: Lines) -> Engine | None:
         """The host's engine, if these arrays and plans are all there."""
@@ -95,6 +127,14 @@ class Triton(Engine):
         )
 
     @_or_portable
+    def admit(self, sizes: Raw, width: Size, problem: str) -> Lines:
+        return tables.admitted(self.backend, self.device, sizes, width)
+
+    @_or_portable
+    def own(self, lines: Lines) -> Lines:
+        return TritonLines(self.backend, self._plan(lines), lines.shape, lines.kept, lines.unit)
+
+    @_or_portable
     def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
         host = self._host([raw for raw in bounds if raw is not None and not isinstance(raw, int)], lines)
         if host is not None:
@@ -110,7 +150,7 @@ class Triton(Engine):
         planning.cut(
             self.device, blocks(plan.lines), (table, first, plan.table, *arrays), (plan.lines, plan.width, *numbers)
         )
-        return first, self._with_table(lines, plan, table, width)
+        return first, self._with_table(lines, plan, table, width, self._cut_twin(lines, bounds, axes, width))
 
     @_or_portable
     def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
@@ -121,7 +161,7 @@ class Triton(Engine):
         table, count = tables.new_table(self.like, plans[0].lines), plans[0].lines
         arrays, widths = [plan.table for plan in plans], [plan.width for plan in plans]
         planning.chain(self.device, blocks(count), (table, *arrays), (count, *widths))
-        return self._with_table(parts[0], plans[0], table, width)
+        return self._with_table(parts[0], plans[0], table, width, self._chain_twin(parts, width))
 
     def _parts(self, parts: Sequence[Lines]) -> list[Plan]:
         """Their plans, and empty ones for the kernel's other places."""
@@ -133,16 +173,21 @@ class Triton(Engine):
         raw = self.bring(raw)
         return dense(self.backend, integers(self.backend, raw, None, raw.shape)[0], axes, outer, True)
 
-    def _with_table(self, lines: Lines, plan: Plan, table: Raw, width: Size | None) -> Lines:
+    def _with_table(self, lines: Lines, plan: Plan, table: Raw, width: Size | None, twin: Twin | None) -> Lines:
         """``Lines.with_lengths``, from a table that a kernel has just written."""
         tables.sum_up(table, plan.lines)
-        width = tables.largest(self.backend, table[: plan.lines]) if width is None else width
+        if twin is not None:
+            width = twin.host().width
+        elif width is None:
+            width = tables.largest(self.backend, table[: plan.lines])
         plan = Plan(table, None, None, plan.lines, plan.per_group, width)
-        return TritonLines(self.backend, plan, [*lines.outer, width], lines.kept, False)
+        return TritonLines(self.backend, plan, [*lines.outer, width], lines.kept, False).pair(twin)
 
     @_or_portable
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
         """A kernel asserts it, unless a group may be padding: the table does not tell such a one from an empty one."""
+        if lines.twin is not None and isinstance(totals, int):
+            return super().has_totals(lines, totals, axes)
         if type(lines) is not TritonLines or not lines.all_groups_count:
             return False
         plan, sizes, every, size, number = self._plan(lines), None, 1, 1, totals
@@ -164,13 +209,10 @@ class Triton(Engine):
         elif given.table is None and plan.table is None and not -given.width <= index < given.width:
             if mode not in (CLIP, SKIP):
                 raise Refused  # an error, where an assertion would end the CUDA context
-        picks = Picks(source, target, index, axes, mode)
-        flat = picks._flat = torch.empty(plan.lines * plan.width, dtype=torch.int64, device=self.like.device)
-        arrays, numbers = (
-            (flat, raw, given.table, plan.table, plan.ranks),
-            (*plan[3:], given.width, every, size, number),
-        )
-        planning.pick(self.device, blocks(plan.lines * plan.width), arrays, numbers, mode)
+        picks = TritonPicks(source, target, index, axes, mode)
+        picks.backend, picks.device, picks.place, picks.problem = self.backend, self.device, self.like.device, problem
+        picks.arrays = raw, given.table, plan.table, plan.ranks
+        picks.numbers = (*plan[3:], given.width, every, size, number)
         return picks
 
     def positions(self, lines: Lines, extent: int) -> Raw | None:
@@ -279,7 +321,10 @@ class Triton(Engine):
         raw = dense(self.backend, raw, axes, picks.source.shape)
         row = raw.shape[len(picks.source.shape) :]
         result = raw.new_empty([*picks.target.shape, *row])
-        self._by_index(moving.take, picks, result, raw, vectors(row, result, raw))
+        if type(picks) is TritonPicks and picks._flat is None and picks.place == raw.device and raw.numel():
+            picks.launch(planning.pick_and_take, (result, raw), *vectors(row, result, raw))
+        else:
+            self._by_index(moving.take, picks, result, raw, vectors(row, result, raw))
         return result
 
     def _by_index(self, kernel: Kernel, picks: Picks, result: Raw, raw: Raw, row: tuple[int, int]) -> None:
@@ -339,12 +384,12 @@ class Triton(Engine):
 
     def _normalize(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes, gradient: Raw) -> Raw:
         check_floats(raw)
-        if packed:
-            raise Unsupported
-        plan, raw = self._plan(lines), dense(self.backend, raw, axes, lines.shape)
+        plan, over = self._plan(lines), lines.shape[: lines.kept] if packed else lines.shape
+        raw = dense(self.backend, raw, axes, over)
+        extent, row = raw.shape[lines.kept] if packed else None, raw.shape[len(over) + packed :]
         gradient = None if gradient is None else dense(self.backend, gradient, axes, raw.shape)
         result = raw.new_empty(raw.shape)
-        self._along(reducing.spread, mode, plan, None, raw.shape[len(lines.shape) :], result, raw, gradient)
+        self._along(reducing.spread, mode, plan, extent, row, result, raw, gradient)
         return restored(self.backend, result, axes)
 
     def _along(

@@ -15,7 +15,7 @@ from rfx._engines.lines import Axes, Bound, Lines, Unfixed, largest_of
 
 from . import Unsupported, launch
 from .kernels import planning
-from .operands import BLOCK, checked, dense, integers
+from .operands import BLOCK, blocks, checked, dense, integers
 
 _READ_WHOLE = 1024  # so many integers reach the host sooner than their maximum would
 
@@ -74,6 +74,20 @@ class TritonLines(Lines):
     def masked(self) -> bool:
         return self.plan.ranks is not None
 
+    @property
+    def whole(self) -> bool:
+        return False
+
+    def ready(self) -> Lines:
+        return self.regrouped(0)
+
+    def regrouped(self, kept: int) -> Lines:
+        table, _, _, count, _, width = self.plan
+        plan = Plan(table, None, None, count, math.prod(self.shape[kept:-1]), width)
+        lines = TritonLines(self.backend, plan, self.shape, kept, False)
+        lines.all_groups_count = True
+        return lines
+
     def lengths(self) -> Raw:
         return self.plan.table[: self.plan.lines].view(self.outer)
 
@@ -85,10 +99,14 @@ class TritonLines(Lines):
         return (offsets[1:] - offsets[:-1]).view(self.flat_shape[:2])
 
     def totals(self) -> Raw:
+        if self.kept == 0:
+            return self.plan.table[-1].detach()  # a compiler would guard on the shape of a view's base
         ends = self.offsets()[:: self.plan.per_group]
         return (ends[1:] - ends[:-1]).view(self.shape[: self.kept])
 
     def largest(self) -> Size:
+        if self.twin is not None:
+            return self.twin.host().largest()
         return largest(self.backend, self.totals().view(-1) if self.kept else self.plan.table[-1:])
 
     def positions(self, extent: Size) -> Raw:
@@ -149,6 +167,16 @@ def measured(
     return result
 
 
+def admitted(backend: Backend, device: int, sizes: Raw, width: int) -> TritonLines:
+    """``Engine.admit``."""
+    shape = [*sizes.shape, width]
+    lines, per_group, width = _sizes(shape, 0, False)
+    table = new_table(sizes, lines)
+    planning.admit(device, blocks(lines), (table, integers(backend, sizes, None, sizes.shape)[0]), (lines, width))
+    sum_up(table, lines)
+    return TritonLines(backend, Plan(table, None, None, lines, per_group, width), shape, 0, False)
+
+
 def plan_of(backend: Backend, like: Raw, device: int, lines: Lines) -> Plan:
     """A plan of any engine's, beside ``like``."""
     if type(lines) is TritonLines:
@@ -158,7 +186,7 @@ def plan_of(backend: Backend, like: Raw, device: int, lines: Lines) -> Plan:
         return lines.plan
     if lines.backend is NUMPY:
         return _uploaded(backend, like, device, lines)
-    if lines._lengths is None and lines._inside is None and lines._mask is None:
+    if lines.whole:
         return Plan(None, None, None, *_sizes(lines.shape, lines.kept, lines.unit))
     raise Unsupported
 

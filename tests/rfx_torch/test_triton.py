@@ -1,19 +1,13 @@
 """The Triton engine against the portable one, on sizes that cross its blocks, and what it launches."""
 
-import collections
-import contextlib
-import functools
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import rfx
-from benchmarks import workloads
-from benchmarks.everyday import calls, hand_torch, inputs
+from benchmarks.everyday import calls
 from rfx._backends.on_numpy import numpy_dtype
 from tests import modes, programs, triton_calls
 
@@ -28,7 +22,7 @@ interpreted = pytest.mark.triton
 def test_the_catalogue_runs_on_the_kernels(mode):
     for program in programs.PROGRAMS.values():
         mode.run(program.bind(programs.CAPACITY), program.inputs())
-        assert set(mode.launched) - {"measure"}, program
+        assert set(mode.launched) - {"measure", "admit"}, program
 
 
 @pytest.mark.parametrize("mode", modes.params([*modes.TRITON, *modes.CUDA]))
@@ -151,7 +145,7 @@ def test_the_portable_engine_can_do_all_the_rest_by_the_kernels_plans(program):
 
     with mock.patch.object(engine, "vectors", side_effect=Unsupported):
         programs.check(DEVICE, program, programs.CAPACITY)
-    assert "measure" in DEVICE.launched and not {"pad", "keep", "copy", "take", "reduce"} & set(DEVICE.launched)
+    assert "admit" in DEVICE.launched and not {"pad", "keep", "copy", "pick_and_take", "reduce"} & set(DEVICE.launched)
 
 
 @interpreted
@@ -231,95 +225,64 @@ def test_a_few_very_long_sums_are_left_to_torch():
     with DEVICE.active():
         x = rfx.from_padded(torch.ones(2, 40_000), torch.tensor([40_000, 7]))
         assert rfx.reduce_sum(x, axis=x.dims[1]).to_list() == [40_000, 7]
-    assert DEVICE.launched == ["measure"]
+    assert DEVICE.launched == ["admit"]
 
 
-class Work(TorchDispatchMode):
-    """Counts launches, be they of kernels or of torch's ops, and waits and uploads."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = collections.Counter()
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        name = op.overloadpacket.__name__
-        if name in ("_local_scalar_dense", "nonzero"):
-            self.counts["waits"] += 1
-        elif not op.is_view and "empty" not in name and name != "_unsafe_view":
-            self.counts["launches"] += 1
-        return op(*arguments, **options or {})
-
-    @contextlib.contextmanager
-    def counting(self):
-        from tests import interpreter
-
-        def counted(name, function):
-            def call(*arguments):
-                self.counts[name] += 1
-                with _disable_current_modes():
-                    return function(*arguments)
-
-            return call
-
-        with (
-            interpreter.interpreting(counted("launches", interpreter.interpret)),
-            mock.patch("rfx_torch._backend.dispatch_modes", lambda: 0),  # this mode would count as tracing
-            mock.patch.object(torch, "from_numpy", counted("uploads", torch.from_numpy)),
-            mock.patch.object(torch.Tensor, "tolist", counted("waits", torch.Tensor.tolist)),
-            self,
-        ):
-            yield
-
-
-def work_of(name, mode):
-    """The launches, waits and uploads of an everyday call, once what a model makes for each batch is made."""
-    call, given = calls.CALLS[name], inputs.make(workloads.make((3, 8, 4)))
-    raw = SimpleNamespace(**{key: torch.tensor(array) for key, array in given.arrays.items()})
-    raw.lengths, raw.suffix_lengths = mode.arrays([given.arrays["lengths"], given.arrays["suffix_lengths"]])
-    leaves = [getattr(raw, leaf).requires_grad_() for leaf in call.leaves]
-    wrapped = functools.cache(lambda: calls.Wrapped(raw, given, hand_torch.linear))
-    for work in (Work(), Work()):
-        with work.counting():
-            result = call.run(wrapped())
-            if leaves:
-                torch.autograd.grad(result, leaves, getattr(raw, call.upstream))
-    return work.counts["launches"], work.counts["waits"], work.counts["uploads"]
-
-
-# The most launches and waits with the lengths on the device, and the most launches and uploads with them on the host.
-WORK = {
-    "wrap": (5, 0, 0, 0),
-    "Packing and offsets": (6, 1, 0, 0),
-    "Packing.pack": (1, 0, 1, 0),
-    "Packing.pad": (1, 0, 1, 0),
-    "Packing.reduce": (1, 0, 1, 0),
-    "pack a dict": (3, 1, 2, 1),
-    "pack with a capacity": (8, 0, 1, 1),
-    "scatter over a Tensor": (4, 0, 4, 1),
-    "gather + backward": (5, 0, 4, 1),
-    "clip + backward": (3, 0, 2, 1),
-    "multiply + backward": (4, 0, 3, 1),
-    "copy_masked": (2, 0, 1, 1),
-    "mean over time": (2, 0, 1, 1),
-    "max over time": (2, 0, 1, 1),
-    "softmax over time": (2, 0, 1, 1),
-    "softmax + backward": (3, 0, 2, 1),
-    "normalise + backward": (27, 0, 22, 5),
-    "last": (2, 0, 1, 1),
-    "reverse": (2, 0, 1, 1),
-    "shift": (2, 0, 1, 1),
-    "slice": (3, 0, 2, 1),
-    "concat": (4, 0, 1, 3),
-    "feature log_softmax": (2, 0, 1, 1),
-    "apply a Linear": (3, 0, 2, 1),
-    "add a bias": (1, 0, 1, 0),
+# The launches of each everyday call, once what a model makes for each batch is made. The lengths are on the device;
+# on the host; moved from there by `to`; or on the device in a CUDA graph. Only the first and the last ever wait.
+LAUNCHES = {
+    "Packing and offsets": (2, 0, 2, 3),
+    "Packing.pack": (1, 1, 1, 1),
+    "Packing.pad": (1, 1, 1, 1),
+    "Packing.reduce": (1, 1, 1, 1),
+    "pack a dict": (2, 2, 2, 3),
+    "pack with a capacity": (2, 1, 1, 3),
+    "scatter over a Tensor": (4, 4, 4, 4),
+    "gather + backward": (3, 3, 3, 4),
+    "clip + backward": (2, 2, 2, 3),
+    "multiply + backward": (3, 3, 3, 4),
+    "copy_masked": (1, 1, 1, 2),
+    "mean over time": (1, 1, 1, 2),
+    "max over time": (1, 1, 1, 2),
+    "softmax over time": (1, 1, 1, 2),
+    "softmax + backward": (2, 2, 2, 3),
+    "normalise + backward": (22, 22, 22, 27),
+    "last": (1, 1, 1, 2),
+    "reverse": (1, 1, 1, 2),
+    "shift": (1, 1, 1, 2),
+    "slice": (2, 2, 2, 3),
+    "concat": (2, 2, 2, 4),
+    "feature log_softmax": (2, 2, 2, 2),
+    "apply a Linear": (2, 2, 2, 3),
+    "add a bias": (1, 1, 1, 1),
 }
+WAITING = ("Packing and offsets", "pack a dict")  # they make a packed Dim without a capacity
 
 
 @interpreted
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_an_everyday_call_launches_waits_and_uploads_no_more_than_it_must(name):
-    launches, waits, uploads = work_of(name, DEVICE)
-    assert launches <= WORK[name][0] and waits <= WORK[name][1] and uploads == 0
-    launches, waits, uploads = work_of(name, HOST_LENGTHS)
-    assert launches <= WORK[name][2] and uploads <= WORK[name][3] and waits == 0
+def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
+    from tests.counting import everyday
+
+    if name == calls.WRAP:
+        found = [everyday(name, lengths=lengths)[1].totals for lengths in ("device", "host", "graph")]
+        assert found == [(1, 0, 0), (0, 1, 0), (1, 0, 0)]
+        return
+    for lengths, launches in zip(("device", "host", "moved", "graph"), LAUNCHES[name]):
+        waits = name in WAITING and lengths in ("device", "graph")
+        assert everyday(name, lengths=lengths)[1].totals == (launches, 0, waits), lengths
+
+
+@pytest.mark.parametrize("mode", WITH_TRITON)
+@pytest.mark.parametrize("shape", [(3, 600), (3, 40, 72)], ids=str)
+def test_a_softmax_of_packed_rows_is_one_launch_each_way(mode, shape):
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        packing = rfx.Packing(x.dims[:2], capacity=3 * shape[1])
+        return [softmax(packing.pack(x), axis=packing).raw_tensor for softmax in (rfx.softmax, rfx.log_softmax)]
+
+    arrays = triton_calls.batch(shape, "float32")[:2]
+    found, wanted = [m.run_with_gradients(run, arrays) for m in (mode, PORTABLE)]
+    for part in (0, 1):
+        np.testing.assert_allclose(found[part], wanted[part], 1e-4, 1e-4, equal_nan=False)
+    assert mode is not DEVICE or mode.launched.count("spread") == 4

@@ -109,6 +109,10 @@ def launches():
             programs.check(mode, programs.PROGRAMS[name])
         x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
         rfx.gather(x, indices=-1, axis=x.dims[1])
+        ones = rfx.convert_to_tensor(torch.ones(2, 3, requires_grad=True), dims=x.dims)
+        sent = rfx.scatter(ones, indices=rfx.range_over_dim(x.dims[1]), indices_dim=x.dims[1], out_dim=x.dims[1])
+        packing = rfx.Packing(x.dims)
+        (sent.raw_tensor.sum() + rfx.softmax(packing.pack(ones), axis=packing).raw_tensor.sum()).backward()
     chosen, missing = [], set().union(*[traits for traits, _ in found])
     while missing:
         traits, launch = max(found, key=lambda item: len(item[0] & missing))
@@ -137,10 +141,10 @@ def test_a_new_width_or_length_compiles_nothing_but_another_alignment_does(devic
 
     for shape in [(1, 1, 4), (2, 16, 8), (17, 33, 1000)]:
         keep(torch.ones(shape), [1] * shape[0])
-    assert device.loaded == ["measure", "keep"]
+    assert device.loaded == ["admit", "keep"]
     for raw in (torch.ones(2, 3, 5), torch.ones(2, 3, 1)):
         keep(raw, [1, 2])
-    assert device.loaded == ["measure", "keep", "keep"]
+    assert device.loaded == ["admit", "keep", "keep"]
     keep(torch.ones(25)[1:].view(2, 3, 4), [1, 2])
     moves = [[f"{op}.global.v4" in k.asm["ptx"] for op in ("ld", "st")] for k in moving.keep._compiled.values()]
     assert moves == [[True, True], [False, False], [False, False]]

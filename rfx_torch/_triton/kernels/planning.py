@@ -6,7 +6,7 @@ import triton.language as tl
 from rfx._engines import lines as _lines
 
 from ..launch import kernel
-from .places import BLOCK, length_of, offset_of, quotient, rank_of
+from .places import BLOCK, length_of, offset_of, places, quotient, rank_of, read, write
 
 _CLIP, _FROM_END, _SKIP = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.FROM_END), tl.constexpr(_lines.SKIP)
 
@@ -67,6 +67,15 @@ def measure(
         _record(table, line, length, count.to(tl.int64), lines)
 
 
+@kernel(asserts=True)
+def admit(table, lengths, lines: tl.int64, width: tl.int64):
+    line = _numbers(BLOCK)
+    given = tl.load(lengths + line, line < lines, 0).to(tl.int64)
+    length = tl.minimum(tl.maximum(given, 0), width)
+    tl.device_assert(length == given, "rfx: a size of a Dim is negative or above its capacity.")
+    _record_lengths(table, line, length, lines)
+
+
 @triton.jit
 def _bound(array, line, live, number):
     if array is None:
@@ -121,14 +130,11 @@ def check_totals(
     )
 
 
-@kernel(asserts=True)
-def pick(
-    flat, index, source, table, ranks,
-    lines: tl.int64, per_group: tl.int64, width: tl.int64, source_width: tl.int64,
-    every: tl.int64, size: tl.int64, number: tl.int64, MODE: tl.constexpr,
-):  # fmt: skip
-    """For each position of the plan, the row of ``source`` that it names, or -1. ``number`` is an int index."""
-    row = _numbers(BLOCK)
+@triton.jit
+def _named(
+    row, index, source, table, ranks, lines, per_group, width, source_width, every, size, number, MODE: tl.constexpr
+):
+    """For positions of the plan, the row of ``source`` that each names, or -1. ``number`` is an int index."""
     line = row // width
     live = line < lines
     valid = rank_of(table, ranks, row, line, row % width, live, width) >= 0
@@ -145,4 +151,33 @@ def pick(
     inside = (step >= 0) & (step < length)
     if MODE != _CLIP and MODE != _SKIP:
         tl.device_assert(inside | ~valid, "rfx: an index of gather or scatter is outside its sequence.")
-    tl.store(flat + row, tl.where(valid & inside, group * source_width + step, -1), live)
+    return tl.where(valid & inside, group * source_width + step, -1), live
+
+
+@kernel(asserts=True)
+def pick(
+    flat, index, source, table, ranks,
+    lines: tl.int64, per_group: tl.int64, width: tl.int64, source_width: tl.int64,
+    every: tl.int64, size: tl.int64, number: tl.int64, MODE: tl.constexpr,
+):  # fmt: skip
+    row = _numbers(BLOCK)
+    named, live = _named(
+        row, index, source, table, ranks, lines, per_group, width, source_width, every, size, number, MODE
+    )
+    tl.store(flat + row, named, live)
+
+
+@kernel(words=2, asserts=True)
+def pick_and_take(
+    result, rows, flat, index, source, table, ranks,
+    lines: tl.int64, per_group: tl.int64, width: tl.int64, source_width: tl.int64,
+    every: tl.int64, size: tl.int64, number: tl.int64, columns: tl.int64, MODE: tl.constexpr, V: tl.constexpr,
+):  # fmt: skip
+    """``pick``, whose result the gradient needs, and ``moving.take``."""
+    row, _, _, items = places(columns, columns, V)
+    named, live = _named(
+        row, index, source, table, ranks, lines, per_group, width, source_width, every, size, number, MODE
+    )
+    tl.store(flat + row, named, live & (tl.min(items, 1)[:, None] == 0))
+    zeros = tl.zeros_like(items).to(result.dtype.element_ty)
+    write(result, row, items, live, read(rows, named, items, named >= 0, zeros, columns, V), columns, V)
