@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .._backends import NUMPY, Array, Size
-from .._backends.dtypes import INT_RANGE, check_positions, index_number
+import numpy as np
+
+from .._backends import NUMPY, Array, Backend, Raw, Size
+from .._backends.dtypes import INT_RANGE, check_positions, index_number, to_index
 from .._engines import mirrors
 from .._engines.choice import choose
 from .._engines.interface import Engine
@@ -58,18 +60,23 @@ def uploaded(size: Tensor, host: Array | None, extent: Size, data: Place) -> Mir
     return mirrors.from_host(data.backend, data.like, given, host, None if has_padding(size._dims) else extent)
 
 
-def mapped_dim(dim: Dim, function: Callable[[Place, Tensor], Tensor], name: str | None, extent: Size) -> Dim:
-    """A Dim with padding like ``dim``, whose sizes are a function of its sizes, and at most ``extent``.
+def mapped_dim(
+    engine: Engine, dim: Dim, function: Callable[[Backend, Raw], Raw], name: str | None, extent: Size
+) -> Dim:
+    """A Dim like ``dim``, whose sizes lie beside ``engine``, with a function of those that is at most ``extent``.
 
-    Sizes that are in both places are mapped on the host and uploaded, which is less than a launch for each step.
+    Sizes that are in both places are mapped on the host and uploaded, which costs less than a launch for each step.
     """
-    size, mirror = dim.get_size_tensor(), dim._mirror
-    host = None if mirror is None else mirror.on_host()
+    backend, mirror, deps = engine.backend, dim._mirror, dim._deps
+    host = None if mirror is None or any([dep._size is not None for dep in deps]) else mirror.on_host()
     if mirror is None or host is None:
-        return trusted_dim(name, function(place("Dim", [size]), size), extent, dim._capped)
-    data, mapped = Place(mirror.backend, mirror.like), function(Place(NUMPY, None), size._like(host, size._dims, NUMPY))
-    size = Place(size._backend, size._raw if size._backend.on_device(size._raw) else None).bring(mapped)
-    return trusted_dim(name, size, extent, dim._capped, uploaded(size, mapped._raw, extent, data))
+        raw = function(backend, to_index(backend, engine.bring(dim.get_size_tensor()._raw)))
+        return trusted_dim(name, make(raw, deps, backend, backend._index), extent, dim._capped)
+    host = np.array(function(NUMPY, to_index(NUMPY, host)))
+    size = make(backend.convert(host, engine.like), deps, backend, backend._index)
+    return trusted_dim(
+        name, size, extent, dim._capped, uploaded(size, host, extent, Place(mirror.backend, mirror.like))
+    )
 
 
 def dim_of_lengths(engine: Engine, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:

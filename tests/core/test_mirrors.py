@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -111,6 +112,31 @@ def test_a_dim_that_is_renamed_or_merged_is_in_both_places_too(counted):
         assert type(time.dyn_size_ext.raw_tensor) is type(x.dims[1].dyn_size_ext.raw_tensor)
 
 
+@pytest.mark.parametrize("maker", ["from_padded", "Tensor.to"])
+def test_a_derived_dim_is_in_both_places_too(counted, maker):
+    def longer(x):
+        return rfx.pad(x, axis=x.dims[1], right=1)[0]
+
+    def shifted(y):
+        packing = rfx.Packing(y.dims)
+        return rfx.shift_left(packing.pack(y), axis=packing, pad_value=0)
+
+    y, making = counted(longer, counted(MAKERS[maker])[0])
+    rows, work = counted(shifted, y)
+    assert making.totals[2] == 0 and work.totals[1:] == (0, 0) and rows.to_list() == [2, 3, 0, 0, 0, 5, 0, 0]
+
+
+@pytest.mark.parametrize("maker", ON_THE_HOST)
+def test_what_is_asked_for_beside_the_data_is_not_uploaded(counted, maker):
+    def parts(x):
+        packing = rfx.Packing(x.dims)
+        mask, positions = rfx.sequence_mask(x.dims, like=x), packing.get_position_ids(like=x)
+        return mask.raw_tensor.sum(1), positions.raw_tensor, packing.get_cu_seqlens(like=x)
+
+    raws, work = counted(parts, counted(MAKERS[maker])[0])
+    assert work.totals[1:] == (0, 0) and [raw.tolist() for raw in raws] == [[3, 0, 2], [0, 1, 2, 0, 1], [0, 3, 3, 5]]
+
+
 def test_nested_lengths_are_moved_with_their_copies(counted):
     x = counted(rfx.from_list([[[1, 2], [3]], [[4]]]).to, "torch")[0]
     (packed, _), work = counted(lambda: rfx.pack_padded(x, dims=x.dims))
@@ -179,8 +205,6 @@ def test_another_stream_takes_only_the_copy_on_the_host(counted, maker):
 
 
 def test_neither_a_dim_nor_a_packing_holds_the_data(counted):
-    import weakref
-
     def parts(x):
         packing = rfx.Packing(x.dims)
         packing.pack(x)
