@@ -1,4 +1,4 @@
-"""A beam search in which a step may emit blank, so that the hypotheses differ in length:
+"""A beam search over a recurrent decoder, in rfx and in plain torch:
 
 python examples/beam_search.py
 """
@@ -6,44 +6,69 @@ python examples/beam_search.py
 from __future__ import annotations
 
 import torch
+from torch import nn
 
 import rfx
 
-BLANK = 0
+BOS, EOS = 0, 1
 
 
-def step(hyps: rfx.Tensor, scores: rfx.Tensor, log_probs: rfx.Tensor, size: int) -> tuple[rfx.Tensor, rfx.Tensor]:
-    """Extend ``hyps [batch, beam, time]`` by ``log_probs [batch, beam, vocab]``, and keep the ``size`` best."""
-    _, beam, vocab = log_probs.dims
-    totals, candidates = rfx.merge_dims(scores + log_probs, dims=[beam, vocab])
-    new_beam = rfx.Dim(min(size, candidates.get_dim_value()), name="beam")
-    best = rfx.apply(lambda x: x.topk(new_beam.dimension).indices, totals, in_dims=[candidates], out_dims=[new_beam])
-    parents, tokens = best // vocab.get_dim_value(), best % vocab.get_dim_value()
-    hyps = rfx.gather(hyps, indices=parents, axis=beam)  # the lengths follow their hypotheses
-    hyps, time = rfx.concat((hyps, hyps.dims[-1]), (tokens, None))
-    hyps, _ = rfx.masked_select(hyps, mask=hyps != BLANK, dims=[time])
-    return hyps, rfx.gather(totals, indices=best, axis=candidates)
+class Decoder(nn.Module):
+    """One step: from states ``[N, hidden]`` and tokens ``[N]`` to new states and log-probabilities."""
+
+    def __init__(self, vocab: int, hidden: int) -> None:
+        super().__init__()
+        self.embed, self.cell = nn.Embedding(vocab, hidden), nn.GRUCell(hidden, hidden)
+        self.out = nn.Linear(hidden, vocab)
+        self.hidden, self.vocab = rfx.Dim(hidden, name="feature"), rfx.Dim(vocab, name="vocab")
+        self.only_eos = torch.where(torch.arange(vocab) == EOS, 0.0, -torch.inf)  # an ended hypothesis goes on for free
+
+    def forward(self, state: torch.Tensor, tokens: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        state = self.cell(self.embed(tokens), state)
+        return state, self.out(state).log_softmax(-1)
 
 
-def search(acoustics: torch.Tensor, bigrams: torch.Tensor, size: int) -> tuple[rfx.Tensor, rfx.Tensor]:
-    """The best paths through ``acoustics [batch, frames, vocab]``, under a model of ``bigrams``."""
-    batch, beam = rfx.Dim(len(acoustics), name="batch"), rfx.Dim(1, name="beam")
-    previous, vocab = rfx.Dim(len(bigrams), name="previous"), rfx.Dim(len(bigrams), name="vocab")
-    table = rfx.convert_to_tensor(bigrams, dims=[previous, vocab])
-    hyps = rfx.convert_to_tensor(torch.zeros(len(acoustics), 1, 0).long(), dims=[batch, beam, rfx.Dim(0)])
-    scores = rfx.convert_to_tensor(torch.zeros(len(acoustics), 1), dims=[batch, beam])
-    for frame in acoustics.unbind(1):
-        last = rfx.last(hyps, axis=hyps.dims[-1], default=BLANK)
-        logits = rfx.gather(table, indices=last, axis=previous) + rfx.convert_to_tensor(frame, dims=[batch, vocab])
-        hyps, scores = step(hyps, scores, rfx.log_softmax(logits, axis=vocab), size)
-    return hyps, scores
+def search(model: Decoder, encoded: rfx.Tensor, size: int, steps: int) -> tuple[rfx.Tensor, rfx.Tensor]:
+    """The ``size`` best hypotheses ``[batch, beam, time]`` and their scores, for ``encoded [batch, time, hidden]``."""
+    hidden, vocab, only_eos = model.hidden, model.vocab, rfx.convert_to_tensor(model.only_eos, dims=[model.vocab])
+    state = rfx.reduce_mean(encoded, axis=encoded.dim("time"))
+    beam, time, scores = rfx.Dim(1), rfx.Dim(1, name="time"), rfx.convert_to_tensor(torch.tensor(0.0))
+    hyps = rfx.convert_to_tensor(torch.tensor([[BOS]]), dims=[beam, time])
+    tokens = rfx.last(hyps, axis=time)
+    for _ in range(steps):
+        state, log_probs = rfx.apply(model, (state, tokens), in_dims=([hidden], []), out_dims=([hidden], [vocab]))
+        totals = scores + rfx.where(tokens == EOS, only_eos, log_probs)
+        scores, (parents, tokens), beam = rfx.top_k(totals, axis=[beam, vocab], k=size, name="beam")
+        state, hyps = rfx.gather({"state": state, "hyps": hyps}, indices=parents).values()
+        hyps, time = rfx.concat((hyps, time), (tokens, None))
+        if rfx.reduce_all(tokens == EOS, axis=tokens.dims):
+            break
+    return rfx.masked_select(hyps, mask=hyps != EOS, dims=[time])[0], scores
+
+
+def plain_search(model: Decoder, encoded: torch.Tensor, lengths: torch.Tensor, size: int, steps: int) -> tuple:
+    """The same on raw arrays: the hypotheses, their lengths and their scores. Of tied scores, any may win."""
+    (count, width, hidden), vocab = encoded.shape, len(model.only_eos)
+    mask = (torch.arange(width) < lengths[:, None])[..., None]
+    state = encoded.where(mask, 0).sum(1) / lengths.clamp(min=1)[:, None]
+    hyps, scores = torch.full((count, 1, 1), BOS), torch.zeros(count, 1)
+    tokens, rows = hyps[..., 0], torch.arange(count)[:, None]
+    for _ in range(steps):
+        state, log_probs = model(state.reshape(-1, hidden), tokens.flatten())
+        log_probs = torch.where(tokens[..., None] == EOS, model.only_eos, log_probs.view(count, -1, vocab))
+        scores, best = (scores[..., None] + log_probs).flatten(1).topk(min(size, scores.shape[1] * vocab))
+        parents, tokens = best // vocab, best % vocab
+        state = state.view(count, -1, hidden)[rows, parents]
+        hyps = torch.cat([hyps[rows, parents], tokens[..., None]], 2)
+        if (tokens == EOS).all():
+            break
+    return hyps, (hyps != EOS).sum(2), scores
 
 
 def main() -> None:
     torch.manual_seed(0)
-    acoustics = torch.randn(2, 8, 4)
-    acoustics[..., BLANK] += 1.5
-    print(*search(acoustics, torch.randn(4, 4), size=3), sep="\n")
+    with torch.no_grad():
+        print(*search(Decoder(4, 8), rfx.from_list([torch.randn(n, 8) * 4 for n in (5, 2)]), 3, 8), sep="\n")
 
 
 if __name__ == "__main__":

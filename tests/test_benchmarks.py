@@ -39,6 +39,12 @@ def test_everyday_idioms_agree_with_rfx_in_a_graph(job):
     check(cells.rivals(job, inputs.make(TINY), framework), framework.to_numpy)
 
 
+@pytest.mark.parametrize("job", cells.MODEL)
+def test_the_idioms_of_a_models_body_agree_with_rfx(job):
+    framework = on_torch()
+    check(cells.rivals(job, inputs.make(TINY), framework), framework.to_numpy)
+
+
 @pytest.mark.parametrize("job", spellings.SPELLINGS)
 def test_spellings_agree(job):
     framework = on_torch()

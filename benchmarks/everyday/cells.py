@@ -11,6 +11,7 @@ import rfx
 
 from ..cells import Framework
 from ..race import Rival
+from . import model_calls
 from .calls import CALLS, WRAP, Call, Wrapped
 from .inputs import Inputs
 
@@ -30,13 +31,17 @@ def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:
 
     A graph takes raw arrays and is run once a batch, so there each side prepares inside it what the call needs.
     """
-    call, hand = CALLS[job], framework.everyday
+    call, hand, wrapped = CALLS.get(job), framework.everyday, Wrapped
+    if call is None:
+        from . import model_torch  # the other calls run without torch
+
+        call, hand, wrapped = model_calls.CALLS[job], model_torch, model_calls.Wrapped
     names = ("x", "lengths", *call.needs, *([call.upstream] if call.leaves else []))
     arrays = {name: framework.array(inputs.arrays[name]) for name in names}
     arrays |= {name: framework.leaf(arrays[name]) for name in call.leaves}
     raws = tuple(arrays.values())
     prepare = {
-        "rfx": functools.partial(Wrapped, inputs=inputs, linear=hand.linear),
+        "rfx": functools.partial(wrapped, inputs=inputs, linear=hand.linear),
         "hand": functools.partial(hand.Prepared, inputs=inputs),
     }
 
@@ -74,5 +79,5 @@ def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:
     return [rival("rfx", "rfx", call.run), *(rival("hand", name, idiom) for name, idiom in hand.IDIOMS[job].items())]
 
 
-EVERYDAY = tuple(CALLS)
+EVERYDAY, MODEL = tuple(CALLS), tuple(model_calls.CALLS)
 EVERYDAY_IN_A_GRAPH = tuple(job for job in CALLS if job != WRAP)  # there every call wraps

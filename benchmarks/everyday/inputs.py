@@ -8,6 +8,9 @@ from ..workloads import Workload
 
 OUTPUTS = 64  # of the linear layer; few, so that the product does not hide the call
 EPSILON = 1e-5
+FRAME, HOP = 4, 2  # of a window
+EDGE = 3  # rows that are added at each end, and the k of a top_k over time
+BEST = 8  # hypotheses in a beam, each of which has T labels to go on with
 
 
 @dataclass
@@ -55,4 +58,22 @@ def make(workload: Workload, padding: float = 8.0) -> Inputs:
         "upstream_gathered": normal(batch, window, features),
     }
     results = {"time": lengths, "slice": np.minimum(lengths - starts, window), "concat": lengths + suffix_lengths}
+    durations, windows = rng.integers(0, 4, (batch, width)), (lengths - FRAME) // HOP + 1
+    arrays |= {
+        "frames": normal(batch, (width - FRAME) // HOP + 1, FRAME, features),
+        "durations": durations,
+        "scores": rng.permutation(batch * width).reshape(batch, width).astype(np.float32) / 7 - width,  # without ties
+        "beams": normal(batch, BEST, width),
+        "weights": normal(batch, width // 4, width),
+        "words": np.broadcast_to(np.arange(width) // 2, (batch, width)).copy(),
+        "cu_seqlens": np.append(0, lengths.cumsum()).astype(np.int32),
+    }
+    results |= {
+        "pad": lengths + 2 * EDGE,
+        "windows": windows,
+        "repeat": (durations * valid).sum(1),
+        "suffix": suffix_lengths,
+        "batches": np.append(lengths, suffix_lengths),
+        "words": (lengths + 1) // 2,
+    }
     return Inputs(arrays, results, rows, -(-rows // 128) * 128, int(workload.mask.sum()), window)
