@@ -319,4 +319,5 @@ def marks(backend, device=None):
 
 def params(modes):
     """Modes as pytest parameters, marked ``tf``, ``jax``, ``cuda`` and ``triton`` where they need one."""
-    return [pytest.param(mode, id=mode.name, marks=marks(mode.backend, mode.device)) for mode in modes]
+    slow = {JAX_X64[0]: [pytest.mark.slow]}
+    return [pytest.param(m, id=m.name, marks=marks(m.backend, m.device) + slow.get(m, [])) for m in modes]
