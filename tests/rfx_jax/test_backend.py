@@ -102,6 +102,7 @@ def test_uint32_keeps_its_upper_half():
     assert (x % 10).to_list() == [[5, 5], [8]] and (x > 6).to_list() == [[True, False], [True]]
     assert rfx.reduce_max(x, axis=time).to_list() == [2**32 - 1, 2**31]
     assert rfx.gather(x, indices=x, axis=time, clip_to_valid=True).to_list() == [[5, 5], [2**31]]
+    assert rfx.matmul(x, x // x, reduce=time).to_list()[1] == 2**31
     assert (x > rfx.cast(x * 0, "int32")).to_list() == [[True, True], [True]]
 
 
@@ -266,3 +267,16 @@ assert y.to_list() == mean(x).to_list() == [1.5, 4.0] and y.device == "sharded"
 assert "torch" not in sys.modules and "tensorflow" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_sizes_of_new_dims_do_not_wrap_around():
+    def repeated(values, repeats):
+        x = rfx.from_padded(values, np.array([values.shape[1]]))
+        repeats = rfx.convert_to_tensor(repeats, dims=x.dims)
+        return rfx.repeat(x, axis=x.dims[1], repeats=repeats, capacity=2**16)[1].dyn_size_ext.raw_tensor
+
+    ones = np.ones((1, 2**16), np.int32)
+    assert jit(repeated)(ones, ones * 2**16).tolist() == [2**31 - 1]  # 2**32 would be 0
+    assert run(lambda x, batch, time: rfx.top_k(x, axis=time, k=2**32)[0], True) == [[3, 2, 1], [4, 0, 0]]
+    with pytest.raises(ValueError, match="too many for the 32-bit indices"):
+        rfx.conv_dim(batch().dims[1], size=1, step=2**20, padding=(2**31 - 2**20 - 1, 2**20 - 1))
