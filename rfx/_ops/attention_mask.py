@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from .._backends import backend_of
 from .._core.dim import Dim, full_dim, sized_dim
-from .._core.placement import place
+from .._core.placement import beside, place
 from .._core.structure import check_dims, describe
 from .._core.tensor import Tensor, take_in
 from .._core.tensor_dict import TensorDict
@@ -42,7 +43,9 @@ def from_attention_mask(raw: Any, mask: Any, *, batch: Dim | None = None, time_n
     at.require(
         at.raw((given == 0) | (given == 1)), dims, ValueError, problem + remedy, lambda at: problem + at + remedy
     )
-    time = sized_dim(_OP, reduce_sum(tokens, axis=dims[1]), time_name, shape[1])
+    arrays = [array for array in (raw.values() if isinstance(raw, Mapping) else [raw]) if backend_of(array)]
+    data = next((there for there in [beside(_OP, array) for array in arrays] if there.like is not None), None)
+    time = sized_dim(_OP, reduce_sum(tokens, axis=dims[1]), time_name, shape[1], data)
     values = tokens._view()
     on_the_right = values is not None and not (values[:, 1:] > values[:, :-1]).any()
 

@@ -9,7 +9,7 @@ from .._core.dim import Dim, static_dim
 from .._core.frames import Frame, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
-from .._core.sizes import needs_capacity
+from .._core.sizes import dim_of_lengths, needs_capacity
 from .._core.structure import (
     axes_of,
     check_closed,
@@ -28,7 +28,6 @@ from .._engines.lines import Axes, Unfixed, arranged
 from .derive import chosen_name, new_name, over_out_dim
 from .operands import Operand, aligned, as_operand, joint_dtype, tensors_of
 from .pairing import own_dims, paired
-from .sequence import dim_of
 
 
 def concat(
@@ -83,7 +82,7 @@ def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | N
         target = engine.chain([lines for lines, _, _ in joined], width if how.capped else None)
     except Unfixed as error:
         raise needs_capacity(op, name, error.mode) from None
-    dim = static_dim(name, width) if how.static else dim_of(engine, target, how.outer, name, how.capped)
+    dim = static_dim(name, width) if how.static else dim_of_lengths(engine, target, how.outer, name, how.capped)
     dims = (*how.before, dim, *how.after)
     check_volume(op, engine, dims, dtype)
     raw = arranged(backend, gradients.join(engine, target, joined, how.between), how.order)

@@ -7,9 +7,10 @@ from typing import Any
 
 from .._backends import Backend, Raw, Size
 from .._backends.dtypes import INT_RANGE, as_number, to_index
-from .._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim, trusted_dim
+from .._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim
 from .._core.placement import Site, engine_at, nearest, site_of
 from .._core.recipes import recipe
+from .._core.sizes import mapped_dim
 from .._core.structure import check_dims, describe, fresh_name, outer_first
 from .._core.tensor import Tensor, make, type_name
 from .elementwise import maximum
@@ -27,10 +28,7 @@ def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Callable[[
         return static_dim(name, extent)
     if not dim._padded or dim._size is None:
         return full_dim(name, extent, dim._backend, dim._capped)
-    engine = engine_at(_site(op, dim))
-    backend = engine.backend
-    raw = sizes(backend, to_index(backend, engine.bring(dim._size._raw)))
-    return trusted_dim(name, make(raw, dim._deps, backend, backend._index), extent, dim._capped)
+    return mapped_dim(engine_at(_site(op, dim)), dim, sizes, name, extent)
 
 
 @recipe

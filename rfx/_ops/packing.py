@@ -173,7 +173,8 @@ class Packing:
             ends = lines.offsets()
         problem = f"Packing: cu_seqlens is int32, which holds at most {_INT32_MAX} packed rows"
         if backend is not NUMPY:
-            backend.check(ends <= _INT32_MAX, problem)
+            if not backend.decide(volume(selection.dims) <= _INT32_MAX):
+                backend.check(ends <= _INT32_MAX, problem)
             if dim._capped:  # where an overflow's assert is dropped, a kernel must still stay inside the rows
                 ends = backend.elementwise("minimum", ends, dim._extent)
         elif ends[-1] > _INT32_MAX:
@@ -185,9 +186,10 @@ class Packing:
         """The length of the longest sequence. Traced or on a device, a Packing with a capacity gives an upper bound
         instead, the extent of ``dims[-1]``, so that no value is read."""
         lines = self._sequences("max_seqlen").lines
-        backend = lines.backend
-        if self.dim._capped and backend is not NUMPY:
+        if self.dim._capped and lines.backend is not NUMPY:
             return lines.width
+        lines = lines.on_host() or lines
+        backend = lines.backend
         counts = backend.reshape(lines.counts(), [volume(self._selection.groups + self._selection.dims[:-1])])
         return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
 

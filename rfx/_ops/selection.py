@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import fill_value
-from .._core.dim import Dim, as_size, full_dim, sized_dim, trusted_dim
+from .._core.dim import Dim, as_size, full_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
-from .._core.sizes import check_room, needs_capacity
+from .._core.sizes import dim_of_totals
 from .._core.structure import (
     axes_of,
     check_dims,
@@ -31,7 +31,7 @@ from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.choice import choose
 from .._engines.interface import Engine
-from .._engines.lines import Axes, Unfixed
+from .._engines.lines import Axes
 from .carry import Carrier, called, carried_by, check_entries, feature_among
 
 
@@ -190,26 +190,8 @@ class Selection:
         self.groups, self.dims, self.masked = dims[:kept], dims[kept:], mask is not None
         self.lines = plan(op, planner, frame, mask, mask_axes, longest_first)
 
-    def _totals(self) -> Tensor:
-        backend = self.planner.backend
-        return make(self.planner.bring(self.lines.totals()), self.groups, backend, backend._index)
-
     def create_dim(self, op: str, name: str, capacity: Size | None) -> None:
-        lines = self.lines
-        if capacity is None:
-            try:
-                extent = lines.largest()
-            except Unfixed as error:
-                raise needs_capacity(op, name, error.mode) from None
-            if self.groups:
-                self.dim = trusted_dim(name, self._totals(), extent, False)
-            else:
-                self.dim = full_dim(name, extent, self.planner.backend)
-        elif lines.backend is NUMPY and type(capacity) is int:
-            check_room(op, name, lines.largest(), capacity)
-            self.dim = trusted_dim(name, self._totals(), capacity, True)
-        else:
-            self.dim = sized_dim(op, self._totals(), name, capacity)
+        self.dim = dim_of_totals(op, self.planner, self.lines, self.groups, name, capacity)
 
     def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str) -> None:
         """The number of selected positions must be the size of ``dim``, in every group."""
@@ -226,7 +208,7 @@ class Selection:
             self._check_totals(op, holder)
 
     def _check_totals(self, op: str, holder: str) -> None:
-        dim, lines = self.dim, self.lines
+        dim, lines = self.dim, self.lines.on_host() or self.lines
         counts = make(lines.totals(), self.groups, lines.backend, lines.backend._index)
         frame = union(self.groups, dim._deps)
         at = nearest(op, [counts], [dim, *frame])

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from .._backends import NUMPY, Number, Raw, Size
 from .._backends.dtypes import fill_value
-from .._core.dim import MAX_EXTENT, Dim, static_dim, trusted_dim
+from .._core.dim import MAX_EXTENT, Dim, static_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
-from .._core.sizes import needs_capacity
+from .._core.sizes import dim_of_lengths, needs_capacity
 from .._core.structure import (
     axes_of,
     check_dims,
@@ -268,7 +268,7 @@ def slice(
         begin, target = engine.cut(source, raws, axes, capacity)
     except Unfixed as error:
         raise needs_capacity(op, name, error.mode) from None
-    dim = static_dim(name, capacity) if static else dim_of(engine, target, outer, name, capacity is not None)
+    dim = static_dim(name, capacity) if static else dim_of_lengths(engine, target, outer, name, capacity is not None)
     return over_out_dim(op, _copied(op, x, how, engine, source, target, dim, begin, 0, None), dim, out_dim)
 
 
@@ -301,8 +301,3 @@ def _room(extent: Size, first: Any, stop: Any, count: Any) -> Size:
         dropped -= stop
     room = extent - smaller(extent, min(dropped, MAX_EXTENT)) if dropped else extent
     return smaller(room, min(*limits, MAX_EXTENT)) if limits else room
-
-
-def dim_of(engine: Engine, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:
-    sizes = make(engine.bring(lines.lengths()), outer, engine.backend, engine.backend._index)
-    return trusted_dim(name, sizes, lines.width, capped)

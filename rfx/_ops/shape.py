@@ -9,6 +9,7 @@ from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.frames import fenced
 from .._core.placement import Place, Site, beside, check_volume, engine_at, nearest, place, site_of
 from .._core.recipes import recipe
+from .._core.sizes import mapped_dim
 from .._core.structure import (
     check_closed,
     check_dims,
@@ -153,8 +154,8 @@ def _scaled(op: str, outer: Dim, inner: Sequence[Dim], name: str | None) -> Dim:
         return Dim(volume(dims), name=name)
     if not outer._padded:
         return full_dim(name, volume(dims), at.backend, capped)
-    sizes = at.tensor(at.sizes(outer, outer._deps) * volume(inner), outer._deps)
-    return trusted_dim(name, sizes, volume(dims), outer._capped)
+    engine = engine_at(site_of(op, [], dims))
+    return mapped_dim(engine, outer, lambda backend, sizes: sizes * volume(inner), name, volume(dims))
 
 
 def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:

@@ -14,7 +14,7 @@ from .._core.structure import axes_of, check_closed, check_has, without
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
-from .._engines.lines import SKIP, Axes, arranged, product, restored, take_vector
+from .._engines.lines import SKIP, Axes, Lines, arranged, product, restored, take_vector
 from .carry import carried_by
 from .gather import flattened, taken
 from .packing import Packing
@@ -47,15 +47,15 @@ def running_sums(op: str, packing: Packing, y: Tensor) -> Tensor:
     return make(raw, y._dims, backend, dtype, None, None, y._feature)
 
 
-def _index(selection: Selection, raw: Raw, dims: tuple[Dim, ...]) -> Tensor:
-    return make(raw, dims, selection.lines.backend, selection.lines.backend._index)
+def _index(lines: Lines, raw: Raw, dims: tuple[Dim, ...]) -> Tensor:
+    return make(raw, dims, lines.backend, lines.backend._index)
 
 
 def moved_within(op: str, packing: Packing, y: Tensor, has_axis: bool, first: int, flip: bool) -> tuple[Tensor, Tensor]:
     """Row j of each sequence is its row ``first + j``, counted from the end if ``flip``; without an axis there is only
     row 0. Returns that, with zeros where there is no such row, and the index, which is -1 there."""
-    selection = packed_rows(op, packing, y)[0]
-    lines, extent = selection.lines, selection.dim._extent
+    selection, engine = packed_rows(op, packing, y)[:2]
+    lines, extent = engine.near(selection.lines), selection.dim._extent
     backend = lines.backend
 
     def source(steps: Raw, counts: Raw, starts: Raw) -> Raw:
@@ -76,7 +76,7 @@ def moved_within(op: str, packing: Packing, y: Tensor, has_axis: bool, first: in
     dims = (*selection.groups, *([selection.dim] if has_axis else selection.dims[:-1]))
     make_index = for_each_row if has_axis else for_each_sequence
     raw = make_index() if backend.tracing() else lines._once(f"{has_axis} {first} {flip}", make_index)
-    index = _index(selection, raw, dims)
+    index = _index(lines, raw, dims)
     return taken(op, y, index, selection.dim, SKIP), index
 
 
@@ -96,7 +96,7 @@ def beside_each_row(op: str, packing: Packing, x: Tensor) -> Tensor:
         return backend.reshape(found, [*lines.shape[: lines.kept], extent])
 
     flat = full_dim(None, lines.flat_shape[1], backend)
-    index = _index(selection, lines._once("owners in a group", owners), (*selection.groups, selection.dim))
+    index = _index(lines, lines._once("owners in a group", owners), (*selection.groups, selection.dim))
     return taken(op, flattened(op, x, outer, flat), index, flat, SKIP)
 
 
@@ -104,8 +104,6 @@ def first_rows(selection: Selection, for_each_row: bool) -> Tensor:
     """The packed row at which each sequence starts, or at which the sequence of each row does."""
     lines, extent = selection.lines, selection.dim._extent
     if not for_each_row:
-        return _index(
-            selection, lines.backend.reshape(lines.starts(), lines.outer), selection.groups + selection.dims[:-1]
-        )
+        return _index(lines, lines.backend.reshape(lines.starts(), lines.outer), selection.groups + selection.dims[:-1])
     raw = lines.backend.arange(extent, lines.like) - lines.positions(extent)
-    return _index(selection, raw, (*selection.groups, selection.dim))
+    return _index(lines, raw, (*selection.groups, selection.dim))
