@@ -14,7 +14,7 @@ from tests.oracle import Axis, Ref, closure, key, positions
 
 DTYPES = sorted(KINDS)
 INTEGERS = ["int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64"]
-_SHARE = {"numpy": 1.5, "torch": 1, "tf": 0.4}  # of the profile's examples, by what one costs
+_SHARE = {"numpy": 1.5, "torch": 1, "tf": 0.4, "jax": 0.07}  # of the profile's examples, by what one costs
 
 
 def in_every_mode(test=None, *, compiled=False):
@@ -25,15 +25,21 @@ def in_every_mode(test=None, *, compiled=False):
     if test is None:
         return lambda test: in_every_mode(test, compiled=compiled)
 
-    @pytest.mark.parametrize("mode", modes.params(m for m in modes.MODES if compiled or m.name != "torch-compile"))
+    chosen = [mode for mode in modes.MODES + modes.JAX_X64 if compiled or mode.name != "torch-compile"]
+
+    @pytest.mark.parametrize("mode", modes.params(chosen))
     def run(mode):
-        share = _SHARE[mode.backend] * (0.2 if mode.traced else 0.34 if mode in modes.TRITON else 1)
+        share = _SHARE[mode.backend] * (0.2 if mode in modes.TRACED else 0.34 if mode in modes.TRITON else 1)
         count = 1 if mode.name == "torch-compile" else max(1, int(settings().max_examples * share))
 
         @settings(max_examples=count)
         @given(st.data())
         def each(data):
-            test(mode, Draw(data, mode.traced))
+            try:
+                test(mode, Draw(data, mode.traced or mode.backend == "jax", mode.fixed))
+            except ValueError as error:  # right for a Dim whose capacity the test does not draw
+                if not (mode.fixed and "needs a capacity" in str(error)):
+                    raise
 
         (seed(zlib.crc32(f"{test.__name__} {mode}".encode()))(each) if settings().derandomize else each)()
 
@@ -44,8 +50,8 @@ def in_every_mode(test=None, *, compiled=False):
 class Draw:
     """Hypothesis draws the structure, which it can then shrink, and a seed for the values."""
 
-    def __init__(self, data, large):
-        self.data, self.large = data, large
+    def __init__(self, data, large, fixed=False):
+        self.data, self.large, self.fixed = data, large, fixed
         self.random = np.random.default_rng(self.integer(0, 999))
 
     def integer(self, low, high):
@@ -89,6 +95,8 @@ class Draw:
         return axis
 
     def capacity(self, needed):
+        if self.fixed:
+            return needed + self.integer(0, 2)
         return self.one_of([None, needed, None, needed + 1, None, needed + 2])
 
     def axes(self, low=1, high=4):

@@ -23,6 +23,7 @@ MODULES = {
         compile data_loader from_nested from_packed_sequence to_nested to_packed_sequence
         assert_packing_safe block_mask transformers_inputs
     """,
+    "rfx_jax": "grad jit value_and_grad",
     "rfx_tf": "dataset from_ragged function to_ragged",
 }
 
@@ -57,7 +58,7 @@ def test_a_module_exports_these_names_each_with_a_docstring(name):
     assert [export for export in module.__all__ if not getattr(module, export).__doc__] == []
 
 
-@pytest.mark.parametrize("name", ["rfx", "rfx_torch", "rfx_tf"])
+@pytest.mark.parametrize("name", ["rfx", "rfx_torch", "rfx_tf", "rfx_jax"])
 def test_a_package_shows_nothing_but_its_exports(name):
     assert public(importlib.import_module(name)) == sorted(MODULES[name].split())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._backends import Backend, Raw, Size
-from .._backends.dtypes import INT_RANGE, as_number, to_index
+from .._backends.dtypes import INT_RANGE, as_number, check_positions, to_index
 from .._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim
 from .._core.placement import Site, engine_at, nearest, site_of
 from .._core.recipes import recipe
@@ -28,7 +28,9 @@ def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Callable[[
         return static_dim(name, extent)
     if not dim._padded or dim._size is None:
         return full_dim(name, extent, dim._backend, dim._capped)
-    return mapped_dim(engine_at(_site(op, dim)), dim, sizes, name, extent)
+    engine = engine_at(_site(op, dim))
+    check_positions(engine.backend, extent)
+    return mapped_dim(engine, dim, sizes, name, extent)
 
 
 @recipe
@@ -112,6 +114,7 @@ def window_offset(span: int, step: int, left: int, right: int, ceil_mode: bool) 
 
 def windows_dim(op: str, dim: Dim, name: str | None, offset: int, step: int) -> Dim:
     def sizes(backend: Backend, lengths: Raw) -> Raw:
+        check_positions(backend, dim._extent + offset)
         counts = backend.elementwise("floordiv", lengths + offset, step)
         if offset >= step:  # the padding alone would hold a window
             return backend.where(lengths > 0, counts, 0)

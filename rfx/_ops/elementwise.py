@@ -24,6 +24,7 @@ from .._backends.dtypes import (
     kind,
     number_kind,
     to_ordered,
+    working_dtype,
 )
 from .._backends.names import DType
 from .._core.dim import Dim
@@ -98,7 +99,7 @@ def compute(backend: Backend, op: str, dtype: str, *raws: Raw) -> Raw:
         return from_ordered(backend, raw, dtype) if op in _EXTREMA else raw
     if dtype not in WORKING:
         return backend.elementwise(op, *raws)
-    raw = backend.elementwise(op, *[backend.cast(raw, WORKING[dtype]) for raw in raws])
+    raw = backend.elementwise(op, *[backend.cast(raw, working_dtype(backend, dtype)) for raw in raws])
     return raw if op in _COMPARISONS else backend.cast(raw, dtype)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import WORKING, kind, promote
+from .._backends.dtypes import kind, promote, working_dtype
 from .._core.dim import Dim
 from .._core.frames import fenced, masked
 from .._core.placement import Site, check_volume, engine_at, site_of
@@ -35,7 +35,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     backend, gradient = engine.backend, records_gradient((a, b))
     if gradient or ragged:  # each operand meets the other's gradient, and 0 * NaN is NaN
         a, b = masked(_OP, a, None, None if gradient else ragged), masked(_OP, b, None, None if gradient else ragged)
-    working, groups, size = WORKING.get(dtype, dtype), volume(shared), volume(inner)
+    working, groups, size = working_dtype(backend, dtype), volume(shared), volume(inner)
     first = backend.reshape(aligned(engine, a, axes[0], working, gradient), [groups, volume(rows), size])
     second = backend.reshape(
         aligned(engine, b, axes[1], working, gradient),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-from .._backends import Size
-from .._backends.dtypes import COMPLEX, kind
+from .._backends import Backend, Raw, Size
+from .._backends.dtypes import COMPLEX, index_number, kind
 from .._core.dim import Dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, engine_at, site_of
@@ -133,7 +133,10 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
 
 def _best_of(op: str, axis: Dim, name: str | None, k: int) -> Dim:
-    return derived(op, axis, name, smaller(axis._extent, k), lambda backend, n: backend.elementwise("minimum", n, k))
+    def sizes(backend: Backend, lengths: Raw) -> Raw:
+        return backend.elementwise("minimum", lengths, index_number(backend, k))
+
+    return derived(op, axis, name, smaller(axis._extent, k), sizes)
 
 
 def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:
@@ -141,6 +144,7 @@ def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:
     if not selection.masked:
         return _best_of(op, selection.dims[-1], name, k)
     lines, planner = selection.lines, selection.planner
+    k = index_number(lines.backend, k)
     sizes = planner.bring(lines.backend.elementwise("minimum", lines.backend.reshape(lines.counts(), lines.outer), k))
     sizes = make(sizes, packing.dims[:-1], planner.backend, planner.backend._index)
     return trusted_dim(name, sizes, smaller(lines.width, k), True)

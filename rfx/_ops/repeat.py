@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._backends import Size
-from .._backends.dtypes import INT_RANGE
+from .._backends.dtypes import FAR, INT_RANGE
 from .._core.dim import MAX_EXTENT, Dim, as_size, sized_dim
 from .._core.placement import Place, Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
@@ -43,7 +43,7 @@ def repeat(
     if isinstance(repeats, Tensor):
         capacity = out_dim._extent if capacity is None and out_dim is not None else capacity
         counts = _counts(at, repeats, (*outer, axis), capacity)
-        totals = at.tensor(engine.bring(at.backend.reduce("sum", counts, len(outer), 0)), outer)
+        totals = at.tensor(engine.bring(_totals(at, counts, len(outer))), outer)
         dim = sized_dim(_OP, totals._like(totals._raw, outer, engine.backend), name, capacity)
         check_volume(_OP, engine, (*others, dim), x._dtype)
         index = _owners(at, counts, outer, axis, dim)
@@ -82,6 +82,16 @@ def _counts(at: Place, repeats: Tensor, dims: tuple[Dim, ...], capacity: Size | 
     )
     limit = min(MAX_EXTENT + 1, INT_RANGE[at.backend._index][1]) if capacity is None else capacity + 1
     return at.backend.elementwise("minimum", at.backend.elementwise("maximum", counts, 0), limit)
+
+
+def _totals(at: Place, counts: Any, axis: int) -> Any:
+    """In 32 bits even their sum may wrap around. Then it stays above every capacity."""
+    backend = at.backend
+    totals = backend.reduce("sum", counts, axis, 0)
+    if backend._index != "int32":
+        return totals
+    roughly = backend.reduce("sum", backend.cast(counts, "float32"), axis, 0)
+    return backend.where(roughly < 1.5 * FAR, totals, INT_RANGE["int32"][1])
 
 
 def _owners(at: Place, counts: Any, outer: tuple[Dim, ...], axis: Dim, dim: Dim) -> Tensor:

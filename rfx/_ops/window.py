@@ -126,7 +126,11 @@ def _check_windows(op: str, windows: Dim, dim: Dim, step: int, offsets: Sequence
     at = nearest(op, [], [windows, dim, *outer])
     compute, given, sizes = at.backend.elementwise, at.sizes(windows, outer), at.sizes(dim, outer)
     floor, ceil = [
-        compute("eq", given, at.backend.where(sizes > 0, compute("maximum", (sizes + offset) // step, 0), 0))
+        compute(
+            "eq",
+            given,
+            at.backend.where(sizes >= 1, compute("maximum", compute("floordiv", sizes + offset, step), 0), 0),
+        )
         for offset in offsets
     ]
     problem, remedy = f"{op}: the windows do not fit out_dim", "Pass the Dim, step and padding that window was given."
