@@ -1,6 +1,5 @@
 """Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
 
-import sys as _sys
 from types import FunctionType as _FunctionType
 
 from . import _display, _html, _stored, data, testing
@@ -9,7 +8,6 @@ from ._core import upward as _upward
 from ._core.dim import Dim
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
-from ._engines import native as _native
 from ._ops import elementwise as _elementwise
 from ._ops.apply import apply
 from ._ops.attention_mask import from_attention_mask
@@ -46,6 +44,7 @@ from ._ops.sequence import last, reverse_sequence, shift_left, shift_right, slic
 from ._ops.shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
 from ._ops.stack import split, stack
 from ._ops.window import overlap_add, window
+from ._report import show_config
 
 __version__ = "0.1.0"
 
@@ -127,17 +126,6 @@ _upward.to_list, _upward.header, _upward.to_html = _display.to_list, _display.he
 _upward.tensor_repr, _upward.dim_with_sizes = _display.tensor_repr, _display.dim_with_sizes
 _upward.store_dim, _upward.store_tensor = _stored.store_dim, _stored.store_tensor
 _upward.store_tensor_dict = _stored.store_tensor_dict
-
-
-def show_config() -> None:
-    """Print rfx's version, and whether the native kernels work on eager CPU arrays.
-
-    Once rfx_torch is loaded, a further line says whether the Triton kernels work on CUDA tensors.
-    """
-    print(f"rfx {__version__}\nnative kernels: {_native.status}")
-    triton = _sys.modules.get("rfx_torch._triton")
-    if triton is not None:
-        print(f"Triton kernels: {triton.status()}")
 
 
 def _entry_points() -> list[_FunctionType]:
