@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.tf]
+pytestmark = [pytest.mark.slow, pytest.mark.tf, pytest.mark.jax]
 
 SETUP = """
 import functools
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import rfx
+import rfx_jax
 import rfx_tf
 import rfx_torch
 from rfx import Dim, Tensor, TensorDict
@@ -77,6 +78,12 @@ packed, frames = rfx.pack_padded(x, dims=[batch, time])
 assert_type(packed, Tensor)
 assert_type(frames, Dim)
 assert_type(rfx.pad_packed(2 * packed + 1, in_dim=frames, dims=[batch, time]), Tensor)
+assert_type((x > 0) & (x == 1) | (1 <= x) | ~(x != 2), Tensor)
+assert_type(rfx.masked_select(x, mask=x < 2, dims=[time]), tuple[Tensor, Dim])
+assert_type(rfx.Packing(x.dims).reduce(rfx.Packing(x.dims).pack(x), "logsumexp"), Tensor)
+assert_type(rfx.pad(x, axis=time, left=1, mode="replicate"), tuple[Tensor, Dim])
+rfx.cast(x, "float64"), rfx.cast(x, np.int32), rfx.cast(x, torch.float16), rfx.cast(x > 0, x.dtype)
+assert_type(rfx_jax.jit(pooled)(collate(samples).to("jax")["x"], scale=2.0), Tensor)
 """
 
 # Each line has one mistake, and mypy's code for it.
@@ -98,6 +105,13 @@ on_tf(x, scale="2")  # arg-type
 Model().doubled(x, x)  # call-arg
 rfx.reduce_sum(x, axis=1)  # arg-type
 rfx.pack_padded(x, dims=[batch, time]).dims  # attr-defined
+(x == 1).bit_length()  # attr-defined
+(x > 1).shape  # attr-defined
+rfx.cast(x, "flaot32")  # arg-type
+rfx.Packing(x.dims).reduce(x, "average")  # arg-type
+rfx.pad(x, axis=time, mode="mirror")  # arg-type
+rfx.scatter(x, indices=x, indices_dim=time, out_dim=time, mode="add")  # arg-type
+rfx_jax.jit(pooled)(x, scael=2.0)  # call-arg
 """
 
 

@@ -97,7 +97,14 @@ def taken_over(owned):
     return result
 
 
-@pytest.mark.parametrize("name", KERNELS)
+def test_the_rows_to_order_may_be_lent():
+    lent, plain = arguments("order"), arguments("order")
+    kernels.order(*(lent | {"x": Lent(lent["x"])}).values())
+    kernels.order(*plain.values())
+    assert same(lent["out"], plain["out"]) and plain["out"].any()
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if name != "order"])  # which writes into a buffer
 @pytest.mark.parametrize("changes", [{}, {"strides": None}])
 def test_every_array_may_be_lent(name, changes):
     call, given = getattr(kernels, name), tuple(arguments(name).values())

@@ -1,0 +1,52 @@
+"""The kernels that order and sum up each line, against NumPy on one line at a time."""
+
+import numpy as np
+import pytest
+
+from rfx._engines import _kernels as kernels
+from tests.engines.kernels.helpers import FLOATS, HOST, LAYOUTS, Host, Plan, laid_out, same
+
+LENGTHS = [0, 1, 24, 25, 300, 2, 1100]  # around the insertion sort, and beyond a tile
+each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+def ranked(column, descending):
+    """Stable, with NaN as the largest value."""
+    values = np.nan_to_num(column.astype("f8"), nan=1e30, posinf=1e20, neginf=-1e20)
+    return np.argsort(-values if descending else values, kind="stable").tolist()
+
+
+@each_dtype
+@pytest.mark.parametrize("descending", [0, 1])
+def test_each_line_is_ordered_whole_or_up_to_k(rng, dtype, descending):
+    plan, choices = Plan(LENGTHS, 1100), [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, *rng.normal(size=60)]
+    padded = rng.choice(choices, (*plan.shape, 2)).astype(dtype)
+    expected = [[ranked(column, descending) for column in line[:n].T] for line, n in zip(padded, LENGTHS)]
+    for k in [1, 24, 25, 2000]:
+        out = np.zeros((len(LENGTHS), k, 2), np.int64)
+        kernels.order(HOST, descending, plan.handle, False, FLOATS[dtype], padded, k, out)
+        assert [line[:n].T.tolist() for line, n in zip(out, LENGTHS)] == [[c[:k] for c in line] for line in expected]
+    out = np.zeros((plan.largest, 2), np.int64)
+    kernels.order(HOST, descending, plan.handle, True, FLOATS[dtype], padded[plan.valid], -1, out)
+    assert [out[plan.rows_of(line)].T.tolist() for line in np.ndindex(plan.outer)] == expected
+
+
+@each_dtype
+@pytest.mark.parametrize("row", [(), (3,), (1030,)])
+def test_each_line_has_its_own_running_sum_and_the_tail_is_zero(rng, dtype, row):
+    plan = Plan(LENGTHS if row != (1030,) else [3, 0, 2], 1100)
+    values = rng.integers(-2, 3, (plan.largest + 2, *row)).astype(dtype)  # whose sums are exact
+    for number, layout in enumerate(LAYOUTS):
+        rows, expected, step = laid_out(values, layout), np.zeros(values.shape), -1 if number % 2 else 1
+        for line in map(plan.rows_of, np.ndindex(plan.outer)):
+            expected[line] = rows[line].astype("f8")[::step].cumsum(0)[::step]
+        assert same(kernels.scan(HOST, number % 2, plan.handle, True, FLOATS[dtype], rows), expected.astype(dtype))
+
+
+def test_threads_change_neither(rng):
+    plan, rows, hosts = Plan([1000] * 9, 1000), rng.random((9000, 64), "f4"), [Host(1), Host(3)]
+    orders = np.zeros((2, *rows.shape), np.int64)
+    for host, out in zip(hosts, orders):
+        kernels.order(host, 0, plan.handle, True, 0, rows, -1, out)
+    assert same(*orders) and same(*[kernels.scan(host, 0, plan.handle, True, 0, rows) for host in hosts])
+    assert all(host.asked for host in hosts)
