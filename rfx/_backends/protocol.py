@@ -283,6 +283,34 @@ class Backend(ABC):
         """While tracing: the array where the condition holds, and elsewhere anything, which passes no gradient."""
         return self.where(condition, raw, None)
 
+    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
+        """``arange(count) * step``."""
+        return self.arange(count, like) * step
+
+    def _finite(self, raw: Raw) -> Raw:
+        """Floats with 0 in place of NaN and the infinities, without regard to the gradient."""
+        return self.where(self.elementwise("lt", self.elementwise("abs", raw), math.inf), raw, 0.0)
+
+    def _divided(self, raw: Raw, counts: Raw) -> Raw:
+        """Floats divided by integers, with broadcasting."""
+        return self.elementwise("truediv", raw, self.cast(counts, self.dtype(raw)))
+
+    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
+        """``size`` rows of ``fill``, with these at a distinct index each; or None, if ``spread_rows`` is as fast."""
+        return None
+
+    def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        """The inverse of ``_concat_along``: views, where the framework has them."""
+        shape, like, start, parts = self.shape(raw), raw if self.on_device(raw) else None, 0, []
+        others = [*range(axis), *range(axis + 1, len(shape))]
+        rest = [shape[other] for other in others]
+        rows = self.reshape(self.transpose(raw, [axis, *others]), [shape[axis], math.prod(rest)])
+        for size in sizes:
+            part = self.reshape(self.take_rows(rows, self.arange(size, like) + start, False, None), [size, *rest])
+            parts.append(self.transpose(part, [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]))
+            start += size
+        return parts
+
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         rank = len(self.shape(raws[0]))
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
