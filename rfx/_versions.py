@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 #: By module. setup.cfg and requirements-oldest.txt say the same. NumPy 1.26.0 cannot read NumPy 2's pickles.
-FLOORS = {"numpy": "1.26.1", "torch": "2.8", "tensorflow": "2.19", "jax": "0.5"}
+FLOORS = {"numpy": "1.26.1", "torch": "2.8", "tensorflow": "2.19", "jax": "0.6.2"}
 
 
 def older(version: str, than: str) -> bool:

@@ -1,6 +1,11 @@
 """A plugin for ``make test-oldest``. It leaves out what torch 2.8 cannot do, or what is not installed beside it."""
 
+import jax.experimental
+import jax.export  # which later releases load by themselves
 import pytest
+import torch
+
+import rfx_torch
 
 # Triton, ONNX and the trainers, and the manual and doctest that compile.
 _LEFT_OUT = [
@@ -27,10 +32,14 @@ def _compile(fn=None, **options):
     return _compile if fn is None else _skip
 
 
+class Switch:
+    """``jax.enable_x64`` of later releases, which the tests use."""
+
+    value = property(lambda self: jax.config.jax_enable_x64)
+    __call__ = staticmethod(jax.experimental.enable_x64)
+
+
 def pytest_configure():
-    import torch
-
-    import rfx_torch
-
+    jax.enable_x64 = Switch()
     torch.compile = rfx_torch.compile = _compile
     torch.export.export = rfx_torch._hooks.compiling_backward_at_once = _skip
