@@ -3,7 +3,9 @@
  * Dims and arrays are numbered by their first appearance. The key holds how they are shared, and for a Dim its name,
  * its kind and the pattern of its sizes; for a Tensor its Dims, dtype and backend. It holds no array and no extent.
  */
+#ifndef Py_GIL_DISABLED
 #define Py_LIMITED_API 0x030B0000
+#endif
 #include <Python.h>
 #include <stdint.h>
 
@@ -22,7 +24,22 @@ static descrgetfunc read_slot;
 typedef struct {
     PyObject *key[MAX_KEY], *things[MAX_THINGS];
     int length, count;
+    PyObject *copies; /* NULL, or a list: see `steady` */
 } Pattern;
+
+/* Without the GIL, another thread could change a list or a dict and free what was borrowed from it. So a copy is read,
+ * which lives until `let_go`. */
+static PyObject *steady(Pattern *p, PyObject *value) {
+#ifdef Py_GIL_DISABLED
+    if (!value || !(PyList_CheckExact(value) || PyDict_CheckExact(value))) return value;
+    if (!p->copies && !(p->copies = PyList_New(0))) return NULL;
+    value = PyList_CheckExact(value) ? PyList_AsTuple(value) : PyDict_Copy(value);
+    int kept = value && PyList_Append(p->copies, value) == 0;
+    Py_XDECREF(value);
+    if (!kept) return NULL;
+#endif
+    return value;
+}
 
 static PyObject *slot(PyObject *object, int which) {
     PyObject *value = read_slot(slots[which], object, NULL);
@@ -75,7 +92,7 @@ static int walk_tensor(Pattern *p, PyObject *x, int depth) {
 
 /* Returns 0 for a value that has no pattern. */
 static int walk(Pattern *p, PyObject *value, int depth) {
-    if (!value || ++depth > MAX_DEPTH) return 0;
+    if (!(value = steady(p, value)) || ++depth > MAX_DEPTH) return 0;
     PyTypeObject *type = Py_TYPE(value);
     if ((PyObject *)type == dim_type) return walk_dim(p, value, depth);
     if ((PyObject *)type == tensor_type) return walk_tensor(p, value, depth);
@@ -108,8 +125,8 @@ static PyObject *as_tuple(PyObject **items, int count) {
 
 /* Finds the pattern, and returns its hash; or NULL. With a hash, the things are owned until `let_go`. */
 static PyObject *hash_of(Pattern *p, PyObject *function, PyObject *arguments) {
-    p->length = p->count = 0;
-    if (!put(p, function) || !walk(p, arguments, 0)) return NULL;
+    p->length = p->count = 0, p->copies = NULL;
+    if (!put(p, function) || !walk(p, arguments, 0)) return Py_XDECREF(p->copies), NULL;
     uint64_t hash = 0;
     for (int i = 0; i < p->length; i++) { /* all but strings are equal only to themselves */
         PyObject *item = p->key[i];
@@ -119,11 +136,13 @@ static PyObject *hash_of(Pattern *p, PyObject *function, PyObject *arguments) {
     }
     PyObject *result = PyLong_FromLongLong(hash >> 4);
     for (int i = 0; result && i < p->count; i++) Py_INCREF(p->things[i]); /* making a tuple may run the collector */
+    if (!result) Py_XDECREF(p->copies);
     return result;
 }
 
 static void let_go(Pattern *p) {
     for (int i = 0; i < p->count; i++) Py_DECREF(p->things[i]);
+    Py_XDECREF(p->copies);
 }
 
 static int has_key(const Pattern *p, PyObject *key) {
@@ -161,7 +180,12 @@ static PyObject *recall(PyObject *module, PyObject *const *args, Py_ssize_t give
     if (given != 3 || !dim_type) return PyErr_Format(PyExc_TypeError, "expected a cache, a function and arguments");
     PyObject *hash = hash_of(&p, args[1], args[2]);
     if (!hash) return none_unless_error();
+#ifdef Py_GIL_DISABLED /* another thread may clear the cache at any time */
+    PyObject *entry;
+    PyDict_GetItemRef(args[0], hash, &entry);
+#else
     PyObject *entry = Py_XNewRef(PyDict_GetItemWithError(args[0], hash));
+#endif
     PyObject *template = entry && has_key(&p, PyTuple_GetItem(entry, 0)) ? PyTuple_GetItem(entry, 1) : NULL;
     PyObject *result = template ? instantiate(&p, template) : none_unless_error();
     Py_XDECREF(entry), Py_DECREF(hash), let_go(&p);
@@ -201,4 +225,10 @@ static PyMethodDef methods[] = {
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_pattern", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
-PyMODINIT_FUNC PyInit__pattern(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__pattern(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}
