@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,7 +69,20 @@ def _copies_aside(raw: Raw, device: Any) -> bool:
 
 
 def _scalar(value: Any, like: Raw) -> Raw:
-    return value if isinstance(value, torch.Tensor) else TORCH.full((), value, _NAMES[like.dtype], like)
+    """A number as an operand beside ``like``. Making one is a launch, so it is kept where that is safe."""
+    if isinstance(value, torch.Tensor):
+        return value
+    queue = None if TORCH.tracing() or isinstance(value, torch.SymInt) else TORCH._queue(like)
+    if queue is None:
+        return TORCH.full((), value, _NAMES[like.dtype], like)
+    return _kept_scalar(0 if value is None else value, like.dtype, like.device, queue, repr(value))
+
+
+@functools.lru_cache(256)
+def _kept_scalar(value: Number, dtype: torch.dtype, device: torch.device, queue: Any, spelling: str) -> Raw:
+    """The spelling tells 0.0 from -0.0."""
+    with torch.inference_mode(False):  # or no backward pass could save it
+        return torch.full((), value, dtype=dtype, device=device)
 
 
 def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
@@ -244,8 +258,13 @@ class TorchBackend(Backend):
             if fill is None and rows.is_floating_point() and not (rows.requires_grad or self.decide(rows.numel() == 0)):
                 # A masked load needs no spare row, so it fuses with what makes the rows. Its gradient does not compile.
                 return _hooks.masked_index(rows, index[:, None] >= 0, [index, None], 0)
+        on_host = self._eager_on_host(rows)
+        if not on_host and self._takes_adjoints() and not self.records_gradient(rows):  # here -1 is the last row
+            if len(rows) <= 2 * len(index):  # a copy of the rows costs no more than a pass over the result
+                return torch.cat([rows, _scalar(fill, rows).expand(1, rows.shape[1])])[index]
+            return self.where(index[:, None] >= 0, rows[index], fill)
         taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
-        if not self._eager_on_host(rows):
+        if not on_host:
             return self.where(index[:, None] >= 0, taken, fill)
         return taken.index_fill_(0, self.nonzero(index < 0), 0 if fill is None else fill)
 
@@ -274,7 +293,7 @@ class TorchBackend(Backend):
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         result = rows.new_full((size, rows.shape[1]), identity)
-        if op == "sum" and rows.dtype == torch.float32 and rows.is_cpu:  # it adds one row after the other
+        if op == "sum" and rows.dtype == torch.float32 and not self.on_device(rows):  # it adds one row after the other
             return result.double().index_add(0, index, rows.double()).float()
         if op == "sum":
             return result.index_add(0, index, rows)
@@ -332,7 +351,7 @@ class TorchBackend(Backend):
         if not isinstance(condition, torch.Tensor):
             _hooks.check(condition)
         elif is_compiling() or not _hooks.under_vmap():
-            _hooks.assert_async(condition.all(), message)
+            _hooks.assert_async(condition.all() if condition.ndim else condition, message)
 
     def at_most(self, counts: Raw, limit: Size) -> Raw:
         if not _is_exporting():
@@ -386,6 +405,22 @@ class TorchBackend(Backend):
 
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone(memory_format=torch.contiguous_format)
+
+    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
+        if self._takes_adjoints() and step > 0:
+            return torch.arange(0, count * step, step, device=_device(like))
+        return super()._multiples(count, step, like)
+
+    def _finite(self, raw: Raw) -> Raw:
+        return raw.nan_to_num(0.0, 0.0, 0.0) if self._takes_adjoints() else super()._finite(raw)
+
+    def _divided(self, raw: Raw, counts: Raw) -> Raw:
+        return raw / counts
+
+    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
+        if not self._takes_adjoints() or rows.dtype in _STORAGE_ONLY or self.records_gradient(rows):
+            return None
+        return rows.new_full((size, rows.shape[1]), 0 if fill is None else fill).index_put_((index,), rows)
 
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return torch.cat(list(raws), axis)

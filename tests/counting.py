@@ -89,27 +89,52 @@ def capturing():
     return mock.patch.object(TorchBackend, "_queue", lambda self, like: None)
 
 
+def _batch(lengths):
+    given = inputs.make(workloads.make((3, 8, 4)))
+    raw = SimpleNamespace(**{key: torch.tensor(array) for key, array in given.arrays.items()})
+    if lengths in ("host", "moved"):
+        raw.lengths, raw.suffix_lengths = given.arrays["lengths"], given.arrays["suffix_lengths"]
+    return given, raw
+
+
+def _once(raw, given, by_hand):
+    return functools.cache(
+        lambda: hand_torch.Prepared(raw, given) if by_hand else calls.Wrapped(raw, given, hand_torch.linear)
+    )
+
+
+def _run(call, idiom, raw, prepared):
+    for name in ("x", "other"):
+        getattr(raw, name).requires_grad_(name in call.leaves)
+    result = (idiom or call.run)(prepared())
+    if call.leaves:
+        torch.autograd.grad(result, [getattr(raw, leaf) for leaf in call.leaves], getattr(raw, call.upstream))
+
+
 def everyday(name, idiom=None, *, lengths="device", kernels=True):
     """The Work of an everyday call, or of a hand-written ``idiom`` for it, on a new batch and when it is repeated.
 
     The first includes what a model makes once a batch. ``lengths`` are on the "device", on the "host", "moved" from
     there, or on the device in a "graph".
     """
-    call, given = calls.CALLS[name], inputs.make(workloads.make((3, 8, 4)))
-    raw = SimpleNamespace(**{key: torch.tensor(array) for key, array in given.arrays.items()})
-    if lengths in ("host", "moved"):
-        raw.lengths, raw.suffix_lengths = given.arrays["lengths"], given.arrays["suffix_lengths"]
-    leaves = [getattr(raw, leaf).requires_grad_() for leaf in call.leaves]
-    prepared = functools.cache(
-        lambda: hand_torch.Prepared(raw, given) if idiom else calls.Wrapped(raw, given, hand_torch.linear)
-    )
-    works = Work(), Work()
+    given, raw = _batch(lengths)
+    prepared, works = _once(raw, given, idiom), (Work(), Work())
     for work in works:
-        with (
-            {"moved": moving_lengths, "graph": capturing}.get(lengths, contextlib.nullcontext)(),
-            work.counting(kernels),
-        ):
-            result = (idiom or call.run)(prepared())
-            if leaves:
-                torch.autograd.grad(result, leaves, getattr(raw, call.upstream))
+        setting = {"moved": moving_lengths, "graph": capturing}.get(lengths, contextlib.nullcontext)
+        with setting(), work.counting(kernels):
+            _run(calls.CALLS[name], idiom, raw, prepared)
     return works
+
+
+def one_batch(idioms=None):
+    """The launches of each everyday call in turn on one batch, by the portable engine or by ``idioms`` for each name.
+
+    Each side makes what it needs of the batch once, which counts for the first call that needs it.
+    """
+    given, raw = _batch("device")
+    prepared, counts = _once(raw, given, idioms), {}
+    for name, call in calls.CALLS.items():
+        with Work().counting(kernels=False) as work:
+            _run(call, idioms and idioms[name], raw, prepared)
+        counts[name] = len(work.launched)
+    return counts

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._backends import Backend, Number, Raw, Size
 from .._backends.dtypes import accumulator, float_dtype, from_ordered, identity, reduced_dtype, to_ordered
-from .lines import Axes, Lines, arranged, product
+from .lines import Axes, Lines, arranged, product, spilled
 
 _OP = "rfx"  # the ops have checked the dtypes, so no error names this
 
@@ -29,8 +29,8 @@ class Grouping:
         """Each group's result beside its values, to be broadcast."""
         raise NotImplementedError
 
-    def counts(self) -> Raw:
-        """How many values count in each group, to be broadcast."""
+    def divisors(self) -> Raw:
+        """How many values count in each group, but at least 1, to be broadcast."""
         raise NotImplementedError
 
     def spread_totals(self, raw: Raw) -> Raw:
@@ -48,7 +48,9 @@ class Grouping:
         result = reduced_dtype(_OP, mode, dtype)
         raw = backend.cast(raw, accumulator(_OP, result))
         if mode == "logsumexp":
-            _, total, empty, peak = self._exponentials(raw)
+            _, total, peak = self._exponentials(raw)
+            empty = backend.elementwise("eq", total, 0.0)
+            total = backend.where(empty, 1.0, total)  # the gradient of log(0) is not finite
             raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
         else:
             raw = self.combine("sum", self.summands(raw), 0)
@@ -88,26 +90,27 @@ class Grouping:
         return self.backend.cast(raw, accumulator(_OP, self.backend.dtype(raw)))
 
     def _averaged(self, sums: Raw) -> Raw:
-        counts = self.backend.cast(self.backend.elementwise("maximum", self.counts(), 1), self.backend.dtype(sums))
-        return self.backend.elementwise("truediv", sums, counts)
+        return self.backend._divided(sums, self.divisors())
 
-    def _exponentials(self, raw: Raw) -> tuple[tuple[Raw, Raw], Raw, Raw, Raw]:
-        """``x - peak`` and its exp; their sum, which is 1 where it would be 0; where that is; and the peak.
+    def _exponentials(self, raw: Raw) -> tuple[tuple[Raw, Raw], Raw, Raw]:
+        """``x - peak`` and its exp; their sum, which is 0, at least 1, or NaN; and the peak.
 
         The peak is each group's maximum, or 0 where that is not finite.
         """
         backend, raw = self.backend, self.masked(raw, -math.inf)
         peak = self.combine("max", backend.stop_gradient(raw), -math.inf)
-        peak = backend.where(backend.elementwise("lt", backend.elementwise("abs", peak), math.inf), peak, 0.0)
+        peak = backend._finite(peak)
         raw = backend.elementwise("sub", raw, self.spread(peak))
         weights = backend.elementwise("exp", raw)
-        total = self.combine("sum", weights, 0)
-        empty = backend.elementwise("eq", total, 0.0)
-        return (raw, weights), backend.where(empty, 1.0, total), empty, peak  # the gradient of log(0) is not finite
+        return (raw, weights), self.combine("sum", weights, 0), peak
 
     def _normalized(self, raw: Raw, log: bool) -> Raw:
-        elementwise = self.backend.elementwise
-        (raw, weights), total, _, _ = self._exponentials(raw)
+        backend, elementwise = self.backend, self.backend.elementwise
+        (raw, weights), total, _ = self._exponentials(raw)
+        if backend.records_gradient(total):  # the frameworks differ in the gradient of a maximum that is NaN
+            total = backend.where(elementwise("eq", total, 0.0), 1.0, total)
+        else:
+            total = elementwise("maximum", total, 1.0)
         if log:
             return self.masked(elementwise("sub", raw, self.spread(elementwise("log", total))), None)
         return self.masked(elementwise("truediv", weights, self.spread_totals(total)), None)
@@ -155,9 +158,9 @@ class Padded(Grouping):
             raw, [1 if axis in self._reduced else size for axis, size in enumerate(self._shape)]
         )
 
-    def counts(self) -> Raw:
+    def divisors(self) -> Raw:
         lines, rank = self._lines, len(self._shape) - len(self._reduced)
-        totals = self.backend.convert(lines.totals(), self._like)
+        totals = self.backend.convert(lines.divisors(True), self._like)
         return self.backend.reshape(totals, [*lines.shape[: lines.kept], *[1] * (rank - lines.kept)])
 
 
@@ -172,15 +175,16 @@ class Indexed(Grouping):
         over: Sequence[Size],
         into: Sequence[Size],
         row: Sequence[Size],
-        counts: Raw = None,
+        lines: Lines | None = None,
     ) -> None:
-        self._counts = counts
+        self._lines = lines  # if its lines are the groups
         self.backend, self._like, self._over, self._into, self._row = backend, like, over, into, row
         self._index = index = backend.convert(index, like)
-        self._valid = backend.reshape(index >= 0, [*over, *[1] * len(row)])
-        self._spilled = backend.where(index >= 0, index, backend.full((), product(into), backend._index, like))
+        self._spilled, self._valid = spilled(backend, index, product(into), like), None
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        if self._valid is None:
+            self._valid = self.backend.reshape(self._index >= 0, [*self._over, *[1] * len(self._row)])
         return self.backend.where(self._valid, raw, fill)
 
     def spread_totals(self, raw: Raw) -> Raw:
@@ -204,9 +208,9 @@ class Indexed(Grouping):
         rows = self.backend.reshape(raw, [product(self._into), product(self._row)])
         return self.backend.reshape(self.backend.take_rows(rows, self._index, True, None), [*self._over, *self._row])
 
-    def counts(self) -> Raw:
-        if self._counts is not None:
-            counts = self.backend.convert(self._counts, self._like)
+    def divisors(self) -> Raw:
+        if self._lines is not None:
+            counts = self.backend.convert(self._lines.divisors(False), self._like)
             return self.backend.reshape(counts, [*self._into, *[1] * len(self._row)])
         ones = self.backend.full([product(self._over), 1], 1, self.backend._index, self._like)
-        return self._scattered("sum", ones, 0, [1] * len(self._row))
+        return self.backend.elementwise("maximum", self._scattered("sum", ones, 0, [1] * len(self._row)), 1)

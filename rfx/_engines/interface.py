@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .mirrors import Twin
 
 FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy counts its rows from the end of each line
+_FEW_PARTS = 3  # each of so many takes a pass over the index of a join; more take one together
 Part = tuple[Lines, Raw, Axes]
 
 
@@ -100,19 +101,26 @@ class Engine:
 
         def given(raw: Raw, own: Axes) -> Raw:
             if isinstance(raw, int):
-                return planner.full([1] * len(lines.outer), index_number(planner, raw), planner._index, lines.like)
+                return index_number(planner, raw)
             raw = self.backend.view(raw) if planner is NUMPY and type(raw) is not np.ndarray else raw
             return arranged(planner, index_beside(planner, raw, lines.like), own)
 
+        def not_negative(raw: Raw) -> Raw:
+            return max(raw, 0) if isinstance(raw, int) else elementwise("maximum", raw, 0)
+
         def position(raw: Raw) -> Raw:
+            if isinstance(raw, int):
+                return not_negative(lengths + raw) if raw < 0 else elementwise("minimum", lengths, raw)
             raw = planner.where(raw < 0, elementwise("add", raw, lengths), raw)
-            return elementwise("minimum", elementwise("maximum", raw, 0), lengths)
+            return elementwise("minimum", not_negative(raw), lengths)
 
         start, stop, size = [None if raw is None else given(raw, own) for raw, own in zip(bounds, axes)]
         first = position(start)
-        kept = elementwise("maximum", elementwise("sub", lengths if stop is None else position(stop), first), 0)
-        kept = kept if size is None else elementwise("minimum", kept, elementwise("maximum", size, 0))
-        return first, lines.with_lengths(kept, width, self._cut_twin(lines, bounds, axes, width))
+        kept = lengths - first if stop is None else not_negative(elementwise("sub", position(stop), first))
+        kept = kept if size is None else elementwise("minimum", kept, not_negative(size))
+        result = lines.with_lengths(kept, width, self._cut_twin(lines, bounds, axes, width))
+        result._known["cut"] = True  # so a copy finds each of its rows
+        return first, result
 
     def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
         """The plan of lines that are as long as those of the parts together, by default as wide as the longest."""
@@ -167,6 +175,10 @@ class Engine:
     def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
         """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``. ``tight``: one group fills it."""
         lines, into = self.near(lines), [*lines.shape[: lines.kept], extent]
+        last = len(lines.shape) - 1
+        if axes is not None and axes[last] < 0 and not lines.unit:  # a line's rows are all the same one
+            axes, owners = axes[:last] + axes[last + 1 :], lines.owner_index(extent)
+            return self._taken(lines, raw, axes, lines.outer, into, owners, not tight, fill, True)
         return self._taken(lines, raw, axes, lines.shape, into, lines.pack_index(extent, tight), not tight, fill)
 
     def pad(
@@ -179,10 +191,12 @@ class Engine:
         if axes is not None and -1 in axes:
             raw = backend.broadcast_to(raw, [*groups, extent, *row])
         rows = backend.reshape(raw, [product(groups) * extent, product(row)])
-        result = None
+        result, size = None, product(lines.shape)
         if tight and lines.in_order and not lines.masked and self.like is None:
             counts = self.bring(lines.backend.reshape(lines.counts(), [product(lines.outer)]))
             result = backend.pad_lines(rows, counts, lines.width, fill)
+        elif tight and lines.tight_index() is not None:
+            result = backend._put_rows(rows, lines.tight_index(), size, fill)
         if result is None:
             result = backend.spread_rows(rows, self.bring(lines.pad_index(extent)), fill)
         result = backend.reshape(result, [*lines.shape, *row])
@@ -232,17 +246,28 @@ class Engine:
         ``first`` is an int, or an array over the lines. The array has ``between`` axes between those and the width.
         """
         source, target = self._together(source, target)
-        planner = target.backend
-        if isinstance(first, int):
+        planner, elementwise, number = target.backend, target.backend.elementwise, isinstance(first, int)
+        if number:
             first = index_number(planner, first)
         else:
             first = planner.reshape(planner.convert(first, target.like), [*target.outer, 1])
-        steps, count, size = target.positions_along(len(target.outer)), target.limits(), source.limits()
-        index = planner.elementwise("sub", count - 1, steps) if flips & FLIP_TARGET else steps
-        index = planner.elementwise("add", index, first)
-        inside = planner.elementwise("and_", index >= 0, planner.elementwise("lt", index, size))
-        inside = planner.elementwise("and_", inside, planner.elementwise("lt", steps, count))
-        index = planner.elementwise("sub", size - 1, index) if flips & FLIP_SOURCE else index
+        steps: Raw = None if target.unit else target.steps()  # None stands for 0
+        if flips & FLIP_TARGET and steps is not None:
+            steps = elementwise("sub", target.limits() - 1, steps)
+        inside = target.within()
+        if "cut" not in target._known:
+            if not number or first < 0:
+                steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
+                inside = target._both(inside, elementwise("ge", steps, first * -1))
+            if not number or first > 0 or source is not target:
+                room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
+                inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
+        index = target.multiples(source.width)
+        if flips & FLIP_SOURCE:
+            index = elementwise("sub", elementwise("add", index, source.limits()), first + 1)
+        elif not number or first != 0:
+            index = elementwise("add", index, first)
+        index = index if steps is None else elementwise("sub" if flips & FLIP_SOURCE else "add", index, steps)
         return self._along_lines(target, raw, axes, between, [] if source.unit else [source.width], index, inside, fill)
 
     def join(self, target: Lines, parts: Sequence[Part], between: int) -> Raw:
@@ -258,8 +283,9 @@ class Engine:
             raws.append(backend.broadcast_to(raw, [*outer, *middle, source.width, *row]))
             sources.append(source)
         wide = backend._concat_along(raws, last)
-        index, inside = _past_the_gaps(target, [source.beside(target.backend, target.like) for source in sources])
-        return self._along_lines(target, wide, None, between, [backend.shape(wide)[last]], index, inside, None)
+        width, sources = backend.shape(wide)[last], [source.beside(target.backend, target.like) for source in sources]
+        index = _past_the_gaps(target, sources, target.multiples(width))
+        return self._along_lines(target, wide, None, between, [width], index, target.within(), None)
 
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
@@ -316,6 +342,8 @@ class Engine:
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
         backend, valid = self.backend, lines.valid()
+        if not any([not isinstance(raw, float) and backend.records_gradient(raw) for raw in (a, b)]):
+            return self._chosen(lines, valid, backend.elementwise(op, a, b), None)
         if op in ("add", "sub") or isinstance(a, float) or isinstance(b, float):
             if op == "truediv" and not isinstance(b, float):
                 b = self._chosen(lines, valid, b, 1.0)
@@ -328,6 +356,8 @@ class Engine:
     def clip(self, lines: Lines, raw: Raw, low: float, high: float) -> Raw:
         """Floats within ``low <= high``. On a bound, the gradient passes. The padding may hold anything."""
         backend = self.backend
+        if not backend.records_gradient(raw):
+            return backend.clamp(raw, low, high)
         inside = backend.elementwise("invert", self._outside(raw, low, high))
         valid = self.valid(lines, len(backend.shape(raw)))
         inside = inside if valid is None else backend.elementwise("and_", inside, valid)
@@ -364,7 +394,7 @@ class Engine:
         if not packed:
             return Padded(self.backend, self.like, lines, axes, shape)
         over, row = shape[: lines.kept + 1], shape[lines.kept + 1 :]
-        return Indexed(self.backend, self.like, lines.owners(over[-1])[0], over, lines.outer, row, lines.counts())
+        return Indexed(self.backend, self.like, lines.owner_index(over[-1]), over, lines.outer, row, lines)
 
     def _taken(
         self,
@@ -424,10 +454,9 @@ class Engine:
         inside: Raw,
         fill: Number | None,
     ) -> Raw:
-        """Take the rows that an aligned index names within each line, where it is ``inside``."""
+        """Take the rows that an aligned index names among those of all lines, where it is ``inside``."""
         backend, planner, outer, count = self.backend, target.backend, target.outer, len(target.outer)
-        first = planner.reshape(planner.arange(product(outer), target.like), [*outer, 1]) * product(width)
-        index = planner.where(inside, planner.elementwise("add", index, first), -1)
+        index = index if inside is None else planner.where(inside, index, -1)
         index = planner.reshape(planner.broadcast_to(index, [*outer, target.width]), [product(target.shape)])
         order, end = tuple(range(len(backend.shape(raw)))) if axes is None else axes, count + between + len(width)
         order = order[:count] + order[count + between : end] + order[count : count + between] + order[end:]
@@ -438,13 +467,19 @@ class Engine:
         return backend.transpose(raw, [*range(count), *range(count + 1, end), count, *range(end, rank)])
 
 
-def _past_the_gaps(target: Lines, sources: Sequence[Lines]) -> tuple[Raw, Raw]:
-    """Where each position of the target lies with the padded sources side by side, and whether it is valid."""
+def _past_the_gaps(target: Lines, sources: Sequence[Lines], firsts: Raw) -> Raw:
+    """Where each position of the target lies, with the padded sources side by side from the rows ``firsts`` on."""
     backend, like, width, count = target.backend, target.like, target.width, product(target.outer)
-    steps = target.positions_along(len(target.outer))
-    inside = backend.elementwise("lt", steps, target.limits())
-    if len(sources) == 1:
-        return steps, inside
+    steps, elementwise = target.steps(), target.backend.elementwise
+    if len(sources) <= _FEW_PARTS:
+        end, start, shift = None, 0, firsts
+        for source in sources[:-1]:
+            end, start = (
+                source.limits() if end is None else elementwise("add", end, source.limits()),
+                start + source.width,
+            )
+            shift = backend.where(elementwise("lt", steps, end), shift, elementwise("sub", firsts + start, end))
+        return elementwise("add", shift, steps)
     lengths = backend.concat([backend.reshape(source.lengths(), [1, count]) for source in sources[:-1]])
     widths = backend.concat([backend.full([1, 1], source.width, backend._index, like) for source in sources[:-1]])
     ends = backend.elementwise("minimum", backend.cumsum(lengths, 0), width)
@@ -452,4 +487,4 @@ def _past_the_gaps(target: Lines, sources: Sequence[Lines]) -> tuple[Raw, Raw]:
     gaps = backend.reshape(widths - lengths, [(len(sources) - 1) * count, 1])
     gaps = backend.reshape(backend.scatter_rows("sum", gaps, places, count * (width + 1), 0), [count, width + 1])
     skipped = backend.reshape(backend.cumsum(backend.narrow(gaps, 1, width), 1), [*target.outer, width])
-    return backend.elementwise("add", steps, skipped), inside
+    return elementwise("add", elementwise("add", steps, skipped), firsts)

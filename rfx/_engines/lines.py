@@ -77,6 +77,13 @@ def take_vector(backend: Backend, vector: Raw, index: Raw, holes: bool = False, 
     return backend.reshape(backend.take_rows(column, index, holes, fill), backend.shape(index))
 
 
+def spilled(backend: Backend, index: Raw, size: Size, like: Raw) -> Raw:
+    """An index into ``size`` rows, with a spare row after those in place of -1."""
+    if backend.tracing():  # a compiler fuses these ops, and would divide again for every few columns
+        return backend.where(index >= 0, index, backend.full((), size, backend._index, like))
+    return backend.elementwise("mod", index, size + 1)
+
+
 class Lines:
     """The positions of ``shape`` that count. Its first ``kept`` axes are the groups, and its last is the width.
 
@@ -122,8 +129,7 @@ class Lines:
         lengths = inside = None
         if backend._narrows:
             check_positions(backend, product(shape))
-        if mask is not None:
-            mask = backend.elementwise("or_", self.aligned(mask, mask_axes), False)  # a copy
+        mask = None if mask is None else self.aligned(mask, mask_axes)
         for axis, raw, axes in bounds:
             sizes = self.aligned(index_beside(backend, raw, like), axes)
             if axis == last:
@@ -133,13 +139,20 @@ class Lines:
             else:  # a time-major order
                 mask = self._both(mask, backend.elementwise("lt", self.positions_along(axis), sizes))
         if lengths is not None:
-            given, lengths = lengths, backend.clamp(lengths, 0, None)
-            lengths = backend.elementwise("minimum", lengths, self.width)
+            given, lengths = lengths, backend.clamp(lengths, 0, self.width)
             if backend is NUMPY and self._both(inside, given != lengths).any():
                 raise Refused
-        self._lengths, self._inside, self._mask, self._starts = lengths, inside, mask, None
+        self._lengths, self._inside, self._mask, self._starts = lengths, inside, None, None
+        if mask is not None:
+            self.choose(mask)
         if longest_first:
             self._starts = self._starts_longest_first()
+
+    def choose(self, mask: Raw) -> None:
+        """While the plan is being made: count only the valid positions at which an aligned array is True."""
+        within = self.within()
+        mask = self.backend.elementwise("or_", mask, False) if within is None else self._both(within, mask)  # a copy
+        self._mask = self._known["valid"] = mask
 
     @property
     def outer(self) -> list[Size]:
@@ -251,7 +264,8 @@ class Lines:
 
     def valid(self) -> Raw:
         """Whether a position counts."""
-        return self._both(self.within(), self._mask)
+        mask = self._mask
+        return self.within() if mask is None else self._once("valid", lambda: self._both(self.within(), mask))
 
     def selected(self) -> Raw:
         """``valid`` as ``[groups, lines, width]``."""
@@ -260,7 +274,16 @@ class Lines:
             return self.backend.full(self.flat_shape, True, "bool", self.like)
         return self._flat(valid, self.width)
 
+    def ones(self) -> Raw:
+        """``selected`` as integers: ``[groups, lines * width]``."""
+        groups, lines, width = self.flat_shape
+        return self.backend.reshape(self.backend.cast(self.selected(), self.backend._index), [groups, lines * width])
+
     # What is known of each line and group.
+
+    def multiples(self, step: Size) -> Raw:
+        """Each line's number times ``step``, aligned."""
+        return self.backend.reshape(self.backend._multiples(product(self.outer), step, self.like), [*self.outer, 1])
 
     def limits(self) -> Raw:
         """Each line's length, aligned."""
@@ -280,6 +303,15 @@ class Lines:
             return backend.reshape(self._flat(self.limits(), 1), self.flat_shape[:2])
         return self._once("counts", lambda: backend.reduce("sum", backend.cast(self.selected(), backend._index), 2, 0))
 
+    def divisors(self, of_groups: bool) -> Raw:
+        """The count of each line or group, but at least 1."""
+        of_groups = of_groups and len(self.outer) > self.kept
+
+        def make() -> Raw:
+            return self.backend.elementwise("maximum", self.totals() if of_groups else self.counts(), 1)
+
+        return self._once(f"divisors {of_groups}", make)
+
     def starts(self) -> Raw:
         """Each line's first packed row in its group: ``[groups, lines]``."""
         if self._starts is not None:
@@ -295,7 +327,8 @@ class Lines:
 
     def totals(self) -> Raw:
         """How many positions count in each group, over the groups' axes."""
-        return self.backend.reshape(self.backend.reduce("sum", self.counts(), 1, 0), self.shape[: self.kept])
+        parts = self.ones() if self.masked else self.counts()
+        return self.backend.reshape(self.backend.reduce("sum", parts, 1, 0), self.shape[: self.kept])
 
     def largest(self) -> Size:
         """The largest total. This may wait for a device."""
@@ -304,7 +337,8 @@ class Lines:
             return host.largest()
         if self.kept == 0 and self.whole:
             return product(self.shape)
-        if self.kept == 0 and self._starts is None and (self.masked or backend.tracing()):  # one op gives the index too
+        has_mask = self.masked or "within" in self._known or backend.tracing()
+        if self.kept == 0 and self._starts is None and has_mask:  # one op gives the index too
             selected = _may_vary(backend, backend.reshape(self.selected(), [product(self.shape)]))
             self._known["tight"] = backend.nonzero(selected)
             return backend.shape(self._known["tight"])[0]
@@ -325,7 +359,7 @@ class Lines:
     def _starts_longest_first(self) -> Raw:
         backend, (groups, lines, width), counts = self.backend, self.flat_shape, self.counts()
         keys = backend.reshape(backend.arange(groups, self.like), [groups, 1]) * (width + 1) - counts
-        order = backend.argsort(backend.reshape(keys, [groups * lines]))
+        order = self._known["order"] = backend.argsort(backend.reshape(keys, [groups * lines]))
         counts = backend.reshape(
             take_vector(backend, backend.reshape(counts, [groups * lines]), order), [groups, lines]
         )
@@ -341,16 +375,15 @@ class Lines:
     def _pad_index(self, extent: Size) -> Raw:
         backend, (groups, lines, width), selected = self.backend, self.flat_shape, self.selected()
         if self._mask is None and not backend.tracing():  # inductor would work this out again for every few columns
-            count = backend.arange(width, self.like) + 1 + backend.reshape(self.starts(), [groups, lines, 1])
+            index = backend.reshape(self.steps(), [width]) + backend.reshape(self.starts(), [groups, lines, 1])
         elif self.in_order:
-            ones = backend.reshape(backend.cast(selected, backend._index), [groups, lines * width])
-            count = backend.reshape(backend.cumsum(ones, 1), [groups, lines, width])
+            index = backend.reshape(backend.cumsum(self.ones(), 1), [groups, lines, width]) - 1
         else:
-            count = backend.cumsum(backend.cast(selected, backend._index), 2)
-            count = count + backend.reshape(self.starts(), [groups, lines, 1])
-        count = backend.at_most(count, extent)
-        first = backend.reshape(backend.arange(groups, self.like), [groups, 1, 1]) * extent - 1
-        return backend.reshape(backend.where(selected & (count <= extent), count + first, -1), [groups * lines * width])
+            index = backend.cumsum(backend.reshape(self.ones(), [groups, lines, width]), 2)
+            index = index + backend.reshape(self.starts() - 1, [groups, lines, 1])
+        index = backend.at_most(index, extent - 1)
+        index = backend.where(selected & (index < extent), self._across_groups(index, extent), -1)
+        return backend.reshape(index, [groups * lines * width])
 
     def pack_index(self, extent: Size, tight: bool) -> Raw:
         """For each packed row, its padded position. If ``tight``, one group fills the extent."""
@@ -360,39 +393,90 @@ class Lines:
 
     def _pack_index(self, extent: Size) -> Raw:
         backend, (groups, lines, width) = self.backend, self.flat_shape
-        if self._mask is None:
+        if self.masked:
+            size = groups * extent
+            numbers = backend.reshape(backend.arange(groups * lines * width, self.like), [groups * lines * width, 1])
+            found = backend.scatter_rows(
+                "sum", numbers + 1, spilled(backend, self.pad_index(extent), size, self.like), size + 1, 0
+            )
+            return backend.reshape(backend.narrow(found, 0, size), [size]) - 1
+        if not self.in_order:
             owners, steps = self.owners(extent)
             return backend.where(owners >= 0, owners * width + steps, -1)
-        index, size = self.pad_index(extent), groups * lines * width
-        return self._inverse(index, backend.arange(size, self.like) + 1, groups * extent) - 1
+        counts = self.counts()  # a row lies further on by the padding before it, which takes the tail beyond all lines
+        index = self._sum_before(counts, width - counts, extent) + backend.arange(extent, self.like)
+        index = backend.where(index < lines * width, self._across_groups(index, lines * width), -1)
+        return backend.reshape(index, [groups * extent])
 
-    def _inverse(self, index: Raw, values: Raw, size: Size) -> Raw:
-        """The sum of the values that a vector sends to each of ``size`` places. Those for -1 go to a spare one."""
-        backend = self.backend
-        index = backend.where(index >= 0, index, backend.full((), size, backend._index, self.like))
-        sums = backend.scatter_rows("sum", backend.reshape(values, [backend.shape(index)[0], 1]), index, size + 1, 0)
-        return backend.reshape(backend.narrow(sums, 0, size), [size])
+    def _across_groups(self, index: Raw, size: Size) -> Raw:
+        """Positions within each group of ``size``, with the groups as their first axis, as positions in all of them."""
+        if self.kept == 0:
+            return index
+        backend, groups = self.backend, self.flat_shape[0]
+        ones = [1] * (len(backend.shape(index)) - 1)
+        return index + backend.reshape(backend._multiples(groups, size, self.like), [groups, *ones])
+
+    def _sum_before(self, counts: Raw, values: Raw, extent: Size) -> Raw:
+        """For each packed row, the sum of the values of the lines that end before it: ``[groups, extent]``.
+
+        Both arrays are ``[groups, lines]``, in the packed order. Nothing is made for each padded position.
+        """
+        backend, (groups, lines, _) = self.backend, self.flat_shape
+        ends = backend.elementwise("minimum", backend.at_most(backend.cumsum(counts, 1), extent), extent)
+        ends = backend.reshape(self._across_groups(ends, extent + 1), [groups * lines])
+        marks = backend.scatter_rows(
+            "sum", backend.reshape(values, [groups * lines, 1]), ends, groups * (extent + 1), 0
+        )
+        return backend.cumsum(backend.narrow(backend.reshape(marks, [groups, extent + 1]), 1, extent), 1)
+
+    def _in_packed_order(self) -> tuple[Raw, Raw | None]:
+        """The counts, and unless that order is their own, the number of each line."""
+        backend, (groups, lines, width), counts = self.backend, self.flat_shape, self.counts()
+        if self.in_order:
+            return counts, None
+        order = self._known.get("order")
+        if order is None:  # another engine has made the plan
+            keys = self._across_groups(self.starts(), lines * width + 1)
+            order = backend.argsort(backend.reshape(keys, [groups * lines]))
+        counts = take_vector(backend, backend.reshape(counts, [groups * lines]), order)
+        return backend.reshape(counts, [groups, lines]), order
+
+    def tight_index(self) -> Raw | None:
+        """The pack index, if it has given the extent. On the host it may only have been compared with a capacity."""
+        return None if self.backend is NUMPY else self._known.get("tight")
+
+    def owner_index(self, extent: Size) -> Raw:
+        """For each packed row, its line."""
+        return self._once("owners", lambda: self._owner_index(extent))
+
+    def _owner_index(self, extent: Size) -> Raw:
+        backend, (groups, lines, width), tight = self.backend, self.flat_shape, self.tight_index()
+        if tight is not None:
+            return backend.elementwise("floordiv", tight, width)
+        counts, order = self._in_packed_order()
+        owners = self._sum_before(counts, backend.full([groups, lines], 1, backend._index, self.like), extent)
+        owners = backend.reshape(
+            backend.where(owners < lines, self._across_groups(owners, lines), -1), [groups * extent]
+        )
+        return owners if order is None else take_vector(backend, order, owners, True, -1)
+
+    def _steps_in_lines(self, extent: Size) -> Raw:
+        backend, tight = self.backend, self.tight_index()
+        if tight is not None and not self.masked:
+            return backend.elementwise("mod", tight, self.width)
+        counts = self._in_packed_order()[0]
+        steps = backend.arange(extent, self.like) - self._sum_before(counts, counts, extent)
+        return backend.reshape(steps, [self.flat_shape[0] * extent])
 
     def owners(self, extent: Size) -> tuple[Raw, Raw]:
-        """For each packed row, its line and its place in that line. Nothing is made for each padded position."""
-        backend, (groups, lines, _), like = self.backend, self.flat_shape, self.like
-        count, size = groups * lines, groups * extent
-        counts, starts = self.counts(), self.starts()
-        ends = backend.at_most(backend.reshape(starts + counts, [count]), extent)
-        ends = backend.reshape(ends, [groups, lines])
-        base = backend.reshape(backend.arange(groups, like), [groups, 1]) * extent
-        # A line's number is added where it starts, and taken off where it ends: the running sum is the owner.
-        edges = [backend.elementwise("minimum", edge, extent) + base for edge in (starts, ends)]
-        edges = [backend.reshape(edge, [count]) for edge in edges]
-        numbers = backend.arange(count, like) + 1
-        marks = self._inverse(backend.concat(edges), backend.concat([numbers, numbers * -1]), size)
-        owners = backend.cumsum(marks, 0) - 1
-        return owners, backend.arange(size, like) - take_vector(backend, edges[0], owners, True)
+        """For each packed row, its line, and its place in that line if it has one."""
+        return self.owner_index(extent), self._steps_in_lines(extent)
 
     def positions(self, extent: Size) -> Raw:
         """For each packed row, its place in its line, or 0: ``[groups..., extent]``."""
-        owners, steps = self.owners(extent)
-        return self.backend.reshape(self.backend.where(owners >= 0, steps, 0), [*self.shape[: self.kept], extent])
+        steps = self._steps_in_lines(extent)
+        steps = steps if self.tight_index() is not None else self.backend.where(self.owner_index(extent) >= 0, steps, 0)
+        return self.backend.reshape(steps, [*self.shape[: self.kept], extent])
 
 
 class Picks:
@@ -439,8 +523,9 @@ class Picks:
                 backend.check(fine, problem)
             elif not fine.all() and product(target.shape):
                 raise Refused
-        first = backend.reshape(backend.arange(product(source.outer), target.like), [*source.outer, *ones])
-        flat = backend.elementwise("add", index, first * source.width)
+        flat = backend.elementwise(
+            "add", index, backend.reshape(source.multiples(source.width), [*source.outer, *ones])
+        )
         flat = backend.where(inside if valid is None else backend.elementwise("and_", valid, inside), flat, -1)
         self._flat = backend.reshape(backend.broadcast_to(flat, [*target.outer, target.width]), [product(target.shape)])
         return self._flat

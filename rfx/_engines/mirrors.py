@@ -222,7 +222,12 @@ def _planned(
     """On the device, from the Mirrors that are given."""
     first = mirrors[0]
     if first is not None and len(bounds) == 1 and first._maker == engine.name and isinstance(first._near, Lines):
-        if mask is None and not (unit or longest_first) and bounds[0][2] == (*range(len(shape) - 1), -1):
-            return first._near.regrouped(kept)
+        # The kernels measure lengths and a mask in one launch.
+        fits = not (unit or longest_first) and (mask is None or engine.name == Engine.name)
+        if fits and bounds[0][2] == (*range(len(shape) - 1), -1):
+            lines = first._near.regrouped(kept)
+            if mask is not None:
+                lines.choose(lines.aligned(mask, mask_axes))
+            return lines
     bounds = [(axis, raw if m is None else m._sizes(), axes) for (axis, raw, axes), m in zip(bounds, mirrors)]
     return engine.plan(shape, kept, unit, tuple(bounds), mask, mask_axes, longest_first)
