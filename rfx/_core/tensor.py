@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, backend_of, host_backend, unwrap
 from .._backends.dtypes import dtype_name, fill_value
+from .._backends.names import DType, DTypeName
 from . import structure, upward
 from .dim import Dim
 
@@ -48,7 +49,7 @@ class Tensor:
         self,
         name: str | None,
         dims: Iterable[Dim],
-        dtype: Any = None,
+        dtype: DType | None = None,
         *,
         raw_tensor: Raw,
         sparse_dim: Dim | None = None,
@@ -90,7 +91,7 @@ class Tensor:
         return frozenset(self._dims)
 
     @property
-    def dtype(self) -> str:
+    def dtype(self) -> DTypeName | Any:  # or another str, such as "string"
         return self._dtype
 
     @property

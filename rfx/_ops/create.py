@@ -9,6 +9,7 @@ import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, unwrap
 from .._backends.dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
+from .._backends.names import DType
 from .._backends.on_numpy import exact_array, numpy_dtype
 from .._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
 from .._core.placement import Place, place
@@ -69,7 +70,7 @@ def convert_to_tensor(
     value: Any,
     *,
     dims: Iterable[Dim] = (),
-    dtype: Any = None,
+    dtype: DType | None = None,
     sparse_dim: Dim | None = None,
     feature_dim: Dim | None = None,
     name: str | None = None,
@@ -83,16 +84,16 @@ def convert_to_tensor(
     [1., 2.]
     """
     op = "convert_to_tensor"
-    dtype = None if dtype is None else dtype_name(op, dtype)
+    wanted: Any = None if dtype is None else dtype_name(op, dtype)
     if isinstance(value, Tensor):
         x = value.copy_transpose(check_dims(op, dims) or value._dims)
         value, dims, name = x._raw, x._dims, name or x._name
         sparse_dim, feature_dim = sparse_dim or x._sparse, feature_dim or x._feature
-    raw = value if isinstance(value, np.ndarray) else as_array(op, value, dtype)
+    raw = value if isinstance(value, np.ndarray) else as_array(op, value, wanted)
     x = Tensor(name, dims, raw_tensor=raw, sparse_dim=sparse_dim, feature_dim=feature_dim)
-    if dtype is None or dtype == x._dtype:
+    if wanted is None or wanted == x._dtype:
         return x
-    return make(cast(x, dtype)._raw, x._dims, x._backend, dtype, name, sparse_dim, feature_dim)
+    return make(cast(x, wanted)._raw, x._dims, x._backend, wanted, name, sparse_dim, feature_dim)
 
 
 def from_padded(raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
@@ -184,7 +185,8 @@ def _from_list(op: str, arrays: list[Any], batch: Dim | None, name: str, depth: 
     if not all(blank):
         items = [None if skip else x for x, skip in zip(items, blank)]
         present = [x for x in items if x is not None]
-    dtype, features = present[0]._dtype, present[0]._dims[1:]
+    dtype: Any = present[0]._dtype
+    features = present[0]._dims[1:]
     for i, x in enumerate(items):
         if x is not None:
             dtype = promote(op, dtype, x._dtype)

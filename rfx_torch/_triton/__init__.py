@@ -14,6 +14,7 @@ import torch
 
 from rfx._backends import Backend, Raw
 from rfx._engines import native
+from rfx._versions import require
 
 from .._hooks import has_storage, is_zero
 
@@ -37,6 +38,7 @@ def _load() -> Any:
     global _engine
     if _engine is None and _failure is None:
         try:
+            require("The Triton engine", "triton", importlib.import_module("triton").__version__, "3.6")
             importlib.import_module("triton.runtime").driver.active.get_current_target()
             _engine = importlib.import_module(f"{__name__}.engine").Triton
         except Exception as error:  # without libcuda it is an AssertionError, and without a compiler one of several

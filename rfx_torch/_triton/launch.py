@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -21,6 +22,10 @@ direct = triton.__version__.startswith(("3.6.", "3.7."))
 
 def current_stream(device: int) -> int:
     return triton.runtime.driver.active.get_current_stream(device)
+
+
+def capturing(like: Raw) -> bool:
+    return like.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 class Kernel:
@@ -45,6 +50,8 @@ class Kernel:
             raise Unsupported
         try:
             self._launch(device, programs, arrays, (*numbers, *constants), [device, *constants])
+        except Unsupported:
+            raise
         except Exception as error:
             turn_off(error)
             raise Unsupported from error
@@ -62,6 +69,8 @@ class Kernel:
                 key.append((raw.dtype, pointer % 16 == 0, raw.is_cuda))  # only Triton's own launch refuses a host's
         compiled = self._compiled.get(tuple(key))
         if compiled is None:
+            if capturing(arrays[0]):  # loading a kernel could spoil the capture
+                raise Unsupported
             self._compiled[tuple(key)] = self.function[programs, 1, 1](*self.typed(arrays), *rest)
             return
         if direct:

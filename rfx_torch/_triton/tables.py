@@ -160,7 +160,10 @@ def measured(
         ranks = torch.empty(lines * width, dtype=torch.int32, device=like.device)
         tile = (32, 32) if width <= 64 else (1, 1024)
     arrays, numbers = (table, ranks, lengths[0], sizes[0], mask), (lines, width, *lengths[1:], *sizes[1:], *along)
-    planning.measure(device, -(-lines // tile[0]), arrays, numbers, *tile)
+    if mask is None and sizes[0] is None and lengths[0] is not None and lengths[1:] == (1, lines):
+        planning.tabulate(device, blocks(lines), (table, lengths[0]), (lines, width, 0))
+    else:
+        planning.measure(device, -(-lines // tile[0]), arrays, numbers, *tile)
     sum_up(table, lines, mask is not None)
     result = TritonLines(backend, Plan(table, ranks, starts, lines, per_group, width), shape, kept, unit)
     result.all_groups_count = all_groups_count
@@ -172,7 +175,7 @@ def admitted(backend: Backend, device: int, sizes: Raw, width: int) -> TritonLin
     shape = [*sizes.shape, width]
     lines, per_group, width = _sizes(shape, 0, False)
     table = new_table(sizes, lines)
-    planning.admit(device, blocks(lines), (table, integers(backend, sizes, None, sizes.shape)[0]), (lines, width))
+    planning.tabulate(device, blocks(lines), (table, integers(backend, sizes, None, sizes.shape)[0]), (lines, width, 1))
     sum_up(table, lines)
     return TritonLines(backend, Plan(table, None, None, lines, per_group, width), shape, 0, False)
 

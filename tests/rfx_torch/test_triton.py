@@ -22,7 +22,7 @@ interpreted = pytest.mark.triton
 def test_the_catalogue_runs_on_the_kernels(mode):
     for program in programs.PROGRAMS.values():
         mode.run(program.bind(programs.CAPACITY), program.inputs())
-        assert set(mode.launched) - {"measure", "admit"}, program
+        assert set(mode.launched) - {"measure", "tabulate"}, program
 
 
 @pytest.mark.parametrize("mode", modes.params([*modes.TRITON, *modes.CUDA]))
@@ -145,7 +145,9 @@ def test_the_portable_engine_can_do_all_the_rest_by_the_kernels_plans(program):
 
     with mock.patch.object(engine, "vectors", side_effect=Unsupported):
         programs.check(DEVICE, program, programs.CAPACITY)
-    assert "admit" in DEVICE.launched and not {"pad", "keep", "copy", "pick_and_take", "reduce"} & set(DEVICE.launched)
+    assert "tabulate" in DEVICE.launched and not {"pad", "keep", "copy", "pick_and_take", "reduce"} & set(
+        DEVICE.launched
+    )
 
 
 @interpreted
@@ -225,7 +227,7 @@ def test_a_few_very_long_sums_are_left_to_torch():
     with DEVICE.active():
         x = rfx.from_padded(torch.ones(2, 40_000), torch.tensor([40_000, 7]))
         assert rfx.reduce_sum(x, axis=x.dims[1]).to_list() == [40_000, 7]
-    assert DEVICE.launched == ["admit"]
+    assert DEVICE.launched == ["tabulate"]
 
 
 # The launches of each everyday call, once what a model makes for each batch is made. The lengths are on the device;

@@ -121,6 +121,7 @@ def launches():
     return chosen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [75, 90], indirect=True, ids=["sm_75", "sm_90"])
 def test_every_kernel_compiles(launches, device):
     for kernel, count, arrays, numbers, constants in launches:
@@ -141,13 +142,33 @@ def test_a_new_width_or_length_compiles_nothing_but_another_alignment_does(devic
 
     for shape in [(1, 1, 4), (2, 16, 8), (17, 33, 1000)]:
         keep(torch.ones(shape), [1] * shape[0])
-    assert device.loaded == ["admit", "keep"]
+    assert device.loaded == ["tabulate", "keep"]
     for raw in (torch.ones(2, 3, 5), torch.ones(2, 3, 1)):
         keep(raw, [1, 2])
-    assert device.loaded == ["admit", "keep", "keep"]
+    assert device.loaded == ["tabulate", "keep", "keep"]
     keep(torch.ones(25)[1:].view(2, 3, 4), [1, 2])
     moves = [[f"{op}.global.v4" in k.asm["ptx"] for op in ("ld", "st")] for k in moving.keep._compiled.values()]
     assert moves == [[True, True], [False, False], [False, False]]
+
+
+def test_a_cuda_graph_loads_no_kernel_and_finds_those_of_its_warm_up(device, monkeypatch):
+    from rfx_torch._triton import launch
+    from tests.counting import capturing
+
+    raw, lengths = torch.ones(2, 3, 4), torch.tensor([1, 2])
+    keep(raw, [1, 2])
+    monkeypatch.setattr(launch, "capturing", lambda like: True)
+    with capturing():
+        keep(raw, [1, 2])
+        assert len(device.launches) == 2 + 3
+        x = rfx.from_padded(raw[..., 0], lengths.int())
+        assert rfx.reduce_sum(x, axis=x.dims[1]).to_list() == [1, 2]
+    assert (device.loaded, _triton.status()) == (["tabulate", "keep"], "on")
+
+
+def test_an_older_triton_is_left_alone(device, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.4.0")
+    assert "needs triton 3.6 or later" in _triton.status()
 
 
 def test_a_direct_launch_passes_what_triton_s_own_does(device):
@@ -197,7 +218,10 @@ def test_without_triton_the_portable_engine_takes_over(device, monkeypatch):
     assert _triton.status().startswith("off (ModuleNotFoundError")
 
 
-def test_show_config_speaks_of_triton_only_once_rfx_torch_is_loaded():
-    code = "import rfx; rfx.show_config(); import rfx_torch, torch; torch.cuda.is_available = bool; rfx.show_config()"
+def test_show_config_speaks_of_triton_only_once_torch_is_loaded():
+    code = "import rfx; rfx.show_config(); import torch; torch.cuda.is_available = bool; rfx.show_config()"
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()
-    assert lines[2:] == [*lines[:2], "Triton kernels: off (no CUDA device)"]
+    assert [line.removeprefix("Triton kernels: ") for line in lines if line.startswith("Triton")] == [
+        "off (torch is not loaded)",
+        "off (no CUDA device)",
+    ]

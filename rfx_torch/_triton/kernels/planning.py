@@ -68,11 +68,12 @@ def measure(
 
 
 @kernel(asserts=True)
-def admit(table, lengths, lines: tl.int64, width: tl.int64):
+def tabulate(table, lengths, lines: tl.int64, width: tl.int64, checks: tl.int64):
+    """``measure`` of a length for each line. A new Dim ``checks`` them, and so compiles what its plans will need."""
     line = _numbers(BLOCK)
     given = tl.load(lengths + line, line < lines, 0).to(tl.int64)
     length = tl.minimum(tl.maximum(given, 0), width)
-    tl.device_assert(length == given, "rfx: a size of a Dim is negative or above its capacity.")
+    tl.device_assert((length == given) | (checks == 0), "rfx: a size of a Dim is negative or above its capacity.")
     _record_lengths(table, line, length, lines)
 
 
