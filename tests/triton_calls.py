@@ -51,5 +51,6 @@ def sums(raw, lengths, mask, indices):
     results = [getattr(rfx, name)(x, axis=time) for name in ALONG]
     results += [packing.reduce(packing.pack(x), mode) for mode in ("mean", "max")]
     results += [rfx.reduce_mean(x, axis=[batch, time]), (x - mean) * x + 0.1, 3.0 / x, rfx.clip_by_value(x, 0.7, 1.5)]
+    results += rfx.moments(x, axis=time)
     results.append(rfx.gather(x, indices=indices, axis=time, clip_to_valid=True))
     return [y.copy_masked(0).raw_tensor for y in results]

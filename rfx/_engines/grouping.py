@@ -45,6 +45,10 @@ class Grouping:
         if mode in ("max", "min"):
             raw, start = ordered(backend, mode, raw)
             return from_ordered(backend, self.combine(mode, self.masked(raw, start), start), dtype)
+        if mode == "variance":
+            centred = self._centred(raw)
+            squares = self.combine("sum", backend.elementwise("mul", centred, centred), 0)
+            return backend.cast(self._averaged(squares), dtype)
         result = reduced_dtype(_OP, mode, dtype)
         raw = backend.cast(raw, accumulator(_OP, result))
         if mode == "logsumexp":
@@ -66,6 +70,9 @@ class Grouping:
         gradient = self._wide(gradient)
         if mode == "logsumexp":
             gradient = backend.elementwise("mul", self._normalized(self._wide(raw), False), self.spread(gradient))
+        elif mode == "variance":
+            gradient = self.spread(backend.elementwise("mul", self._averaged(gradient), 2.0))
+            gradient = backend.elementwise("mul", self._centred(raw), gradient)
         elif mode in ("max", "min"):
             raw, start = self._wide(backend.stop_gradient(raw)), identity(mode, "float32")
             best = backend.elementwise("eq", raw, self.spread(self.combine(mode, self.masked(raw, start), start)))
@@ -85,6 +92,11 @@ class Grouping:
         else:
             gradient = elementwise("mul", result, elementwise("sub", gradient, total))
         return backend.cast(self.masked(gradient, None), dtype)
+
+    def _centred(self, raw: Raw) -> Raw:
+        """The values less their group's mean, and zero in place of those that do not count."""
+        raw = self._wide(raw)
+        return self.masked(self.backend.elementwise("sub", raw, self.spread(self.reduce("mean", raw))), None)
 
     def _wide(self, raw: Raw) -> Raw:
         return self.backend.cast(raw, accumulator(_OP, self.backend.dtype(raw)))

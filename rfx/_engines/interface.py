@@ -304,7 +304,8 @@ class Engine:
     def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
         """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``.
 
-        Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order.
+        Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order. Beside the
+        modes of ``scatter`` there is ``variance``, of floats.
         """
         return self._grouping(lines, packed, self.backend.shape(raw), axes).reduce(mode, raw)
 
@@ -331,13 +332,14 @@ class Engine:
         """The running sum within each line of arranged packed rows: from its start, or ``backward`` from its end."""
         return scanning.scan(self.backend, self.like, self.near(lines), raw, backward)
 
-    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, direction: int) -> Raw:
         """The positions of each line's first ``k`` values in their stable order: ``[lines..., k, row...]``.
 
-        The array is arranged, and each column of a row is ordered on its own. NaN is largest. Without ``k`` all
-        positions are found, and lie as the array does. Padded lines have no holes, and are at least ``k`` wide.
+        The array is arranged, and each column of a row is ordered on its own. ``ordering`` has the directions. Without
+        ``k`` all positions are found, and lie as the array does. Padded lines have no holes, and ``k`` is 1 or at most
+        their width.
         """
-        return ordering.order(self.backend, self.like, self.near(lines), packed, raw, k, descending)
+        return ordering.order(self.backend, self.like, self.near(lines), packed, raw, k, direction)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""

@@ -374,7 +374,8 @@ class Lines:
 
     def _pad_index(self, extent: Size) -> Raw:
         backend, (groups, lines, width), selected = self.backend, self.flat_shape, self.selected()
-        if self._mask is None and not backend.tracing():  # inductor would work this out again for every few columns
+        # inductor would work this out again for every few columns; XLA, whose shapes are fixed, does not.
+        if self._mask is None and (not backend.tracing() or backend.fixed_shapes(selected) is not None):
             index = backend.reshape(self.steps(), [width]) + backend.reshape(self.starts(), [groups, lines, 1])
         elif self.in_order:
             index = backend.reshape(backend.cumsum(self.ones(), 1), [groups, lines, width]) - 1

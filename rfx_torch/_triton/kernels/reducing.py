@@ -68,13 +68,15 @@ def _extreme(source, table, ranks, stretch, zeros, LEAST: tl.constexpr, LAYOUT: 
 
 @triton.jit
 def _total(source, other, table, ranks, stretch, zeros, TERM: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
-    """The sum of the values, of ``exp(x - other)``, of their ties with ``other``, or of their products with it."""
+    """The sum of the values, of the exp or the square of ``x - other``, or of their ties or products with it."""
     total = zeros
     for first in range(0, stretch[1], ROWS):
         at, valid = _block(table, ranks, stretch, first, LAYOUT, ROWS)
         x = widened(tl.load(source + at, valid, 0.0))
         if TERM == "exp":
             x = tl.exp(x - other)
+        elif TERM == "square":
+            x = (x - other) * (x - other)
         elif TERM == "tie":
             x = ((x == other) | (x != x)).to(x.dtype)
         elif TERM == "product":
@@ -106,7 +108,10 @@ def reduce(
         values = tl.log(total) + peak
     else:
         values = _total(source, None, table, ranks, stretch, zeros, "value", LAYOUT, ROWS)
-        if MODE == "mean":
+        if MODE != "sum":
+            values = divide(values, tl.maximum(count, 1).to(values.dtype))
+        if MODE == "variance":
+            values = _total(source, values, table, ranks, stretch, zeros, "square", LAYOUT, ROWS)
             values = divide(values, tl.maximum(count, 1).to(values.dtype))
     size, items = stretch[3], stretch[4]
     tl.store(result + number * size + items, values.to(result.dtype.element_ty), items < size)
@@ -130,6 +135,10 @@ def spread(
         share = widened(tl.load(gradient + number * size + items, items < size, 0.0))
     if MODE == "mean":
         share = divide(share, tl.maximum(count, 1).to(share.dtype))
+    elif MODE == "variance":
+        divisor = tl.maximum(count, 1).to(share.dtype)
+        mean = divide(_total(source, None, table, ranks, stretch, zeros, "value", LAYOUT, ROWS), divisor)
+        share = divide(share, divisor) * 2.0
     elif MODE == "max" or MODE == "min":
         peak = _extreme(source, table, ranks, stretch, zeros, MODE == "min", LAYOUT, ROWS)
         ties = _total(source, peak, table, ranks, stretch, zeros, "tie", LAYOUT, ROWS)
@@ -144,6 +153,8 @@ def spread(
             x = widened(tl.load(source + at, valid, 0.0))
         if MODE == "sum" or MODE == "mean":
             values = share
+        elif MODE == "variance":
+            values = (x - mean) * share
         elif MODE == "max" or MODE == "min":
             values = tl.where((x == peak) | (x != x), share, 0.0)
         elif MODE == "logsumexp":
