@@ -406,7 +406,6 @@ class TorchBackend(Backend):
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone(memory_format=torch.contiguous_format)
 
-<<<<<<< ours
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
         if self._takes_adjoints() and step > 0:
             return torch.arange(0, count * step, step, device=_device(like))
@@ -422,10 +421,9 @@ class TorchBackend(Backend):
         if not self._takes_adjoints() or rows.dtype in _STORAGE_ONLY or self.records_gradient(rows):
             return None
         return rows.new_full((size, rows.shape[1]), 0 if fill is None else fill).index_put_((index,), rows)
-=======
+
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
         return raw.split_with_sizes(list(sizes), axis)
->>>>>>> theirs
 
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return torch.cat(list(raws), axis)
