@@ -7,8 +7,6 @@ Both steps are safe: NaN in the padding or an empty utterance changes no other l
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -53,9 +51,10 @@ class Layers(nn.Module):
 @torch.library.custom_op("conformer::ctc", mutates_args=())
 def ctc_and_gradient(log_probs: Tensor, labels: Tensor, lengths: Tensor, words: Tensor) -> tuple[Tensor, Tensor]:
     """torch's ``ctc_loss``. torch.compile cannot trace that, so it gets an op whose shapes do not depend on values."""
-    loss = functools.partial(functional.ctc_loss, blank=BLANK, zero_infinity=True)
-    gradient, value = torch.func.grad_and_value(loss)(log_probs, labels, lengths, words)
-    return value, gradient.contiguous()
+    weights = 1 / (words.clamp(min=1) * len(words)).to(log_probs)
+    losses, paths = torch.ops.aten._ctc_loss(log_probs, labels, lengths, words, BLANK, True)
+    gradient = torch.ops.aten._ctc_loss_backward(weights, log_probs, labels, lengths, words, losses, paths, BLANK, True)
+    return losses.nan_to_num(torch.nan, posinf=0).dot(weights), gradient.contiguous()
 
 
 ctc_and_gradient.register_fake(lambda log_probs, *_: (log_probs.new_empty(()), log_probs.new_empty(log_probs.shape)))

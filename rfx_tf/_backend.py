@@ -415,6 +415,11 @@ class TensorFlowBackend(Backend):
             return self.where(condition, raw, None)
         return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward
 
+    def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        if raw.shape.rank > _MAX_RANK or "float8" in raw.dtype.name:
+            return super()._split(raw, axis, sizes)
+        return tf.split(raw, list(sizes), axis)
+
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return tf.concat(list(raws), axis) if raws[0].shape.rank <= _MAX_RANK else super()._concat_along(raws, axis)
 

@@ -166,6 +166,9 @@ class NumpyBackend(Backend):
     def _copy(self, raw: Raw) -> Raw:
         return raw.copy()
 
+    def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        return np.split(raw, np.cumsum(sizes[:-1], dtype=np.int64), axis)
+
     def _lends(self, arrays: Sequence[Raw]) -> bool:
         for raw in arrays:
             if raw.dtype.hasobject:

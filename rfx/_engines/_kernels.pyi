@@ -85,6 +85,8 @@ def add(
 ) -> _Array | None:
     """``Engine.scatter`` by sum."""
 
+average = add  # by mean
+
 def reduce(engine: Any, mode: int, plan: _Plan, packed: bool, dtype: int, x: _Array, axes: _Axes, /) -> _Array: ...
 def reduce_gradient(
     engine: Any,
@@ -104,7 +106,7 @@ def softmax(
     """With a gradient this is ``Engine.softmax_gradient``, and ``x`` is the result of the softmax."""
 
 def scan(engine: Any, backward: int, plan: _Plan, packed: bool, dtype: int, x: _Array, /) -> _Array: ...
-def order(engine: Any, descending: int, plan: _Plan, packed: bool, dtype: int, x: _Array, k: int, out: Any, /) -> None:
+def order(engine: Any, direction: int, plan: _Plan, packed: bool, dtype: int, x: _Array, k: int, out: Any, /) -> None:
     """``out`` holds int64 zeros. A ``k`` of -1 asks for a result over the packed rows."""
 
 def pointwise(

@@ -211,13 +211,24 @@ def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Ra
     if not backend.records_gradient(raw):
         return engine.scatter(mode, picks, raw, axes)
     picks = picks.settle(backend)
-    if mode != "sum" or not _takes(engine):
+    if not (_takes(engine) if mode == "sum" else mode == "mean" and _takes_floats(engine, raw)):
         return engine.portable.scatter(mode, picks, raw, axes)
-    return backend.linear(
-        raw,
-        lambda raw: engine.scatter(mode, picks, raw, axes),
-        lambda gradient: _summed_to(backend, take(choose(backend, [gradient]), picks, gradient, None), axes),
-    )
+
+    def adjoint(gradient: Raw) -> Raw:
+        engine = choose(backend, [gradient])
+        gradient = gradient if mode == "sum" else _shared_out(engine, picks, gradient)
+        return _summed_to(backend, take(engine, picks, gradient, None), axes)
+
+    return backend.linear(raw, lambda raw: engine.scatter(mode, picks, raw, axes), adjoint)
+
+
+def _shared_out(engine: Engine, picks: Picks, gradient: Raw) -> Raw:
+    """Each row divided by the number of rows that are sent to it."""
+    backend, dtype, shape = engine.backend, engine.backend.dtype(gradient), picks.source.shape
+    ones = backend.full(picks.target.shape, 1.0, accumulator("rfx", dtype), engine.like)
+    counts = backend.elementwise("maximum", engine.scatter("sum", picks, ones, None), 1.0)
+    counts = backend.reshape(counts, [*shape, *[1] * (len(backend.shape(gradient)) - len(shape))])
+    return backend.cast(backend.elementwise("truediv", backend.cast(gradient, backend.dtype(ones)), counts), dtype)
 
 
 def reduce(engine: Engine, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:

@@ -17,7 +17,7 @@ from .lines import Axes, Bound, Lines, Picks, Refused
 
 # These numbers are those of the enums in csrc.
 _FLOATS = {"float32": 0, "float64": 1, "bfloat16": 2, "float16": 3}
-_MODES = {"sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
+_MODES = {"variance": -1, "sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
 _SOFTMAX = 5  # its logarithm is the next
 _POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3, "clip": 4, "clip_gradient": 5}
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
@@ -217,9 +217,10 @@ class Native(Engine):
 
     def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         source, target, dtype = picks.source.handle, picks.target.handle, _FLOATS.get(self.backend.dtype(raw))
-        if source is None or target is None or dtype is None or mode != "sum":
+        if source is None or target is None or dtype is None or mode not in ("sum", "mean"):
             return super().scatter(mode, picks.settle(self.backend), raw, axes)
-        result = self.kernels.add(self, source, target, picks.index, picks.axes, picks.mode, raw, axes, dtype)
+        kernel = self.kernels.add if mode == "sum" else self.kernels.average
+        result = kernel(self, source, target, picks.index, picks.axes, picks.mode, raw, axes, dtype)
         if result is None:
             raise Refused
         return result
@@ -264,16 +265,16 @@ class Native(Engine):
             return super().scan(lines, raw, backward)
         return self.kernels.scan(self, backward, lines.handle, True, dtype, raw)
 
-    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+    def order(self, lines: Lines, packed: bool, raw: Raw, k: Size | None, direction: int) -> Raw:
         dtype = self._floats(lines, raw, packed)
         if dtype is None:
-            return super().order(lines, packed, raw, k, descending)
+            return super().order(lines, packed, raw, k, direction)
         shape = tuple(self.backend.shape(raw))
         if k is not None:
             shape = (*lines.outer, k, *shape[lines.kept + 1 if packed else len(lines.shape) :])
         result = np.zeros(shape, _INT64)
         k = k if k is not None else -1 if packed else lines.width
-        self.kernels.order(self, descending, lines.handle, packed, dtype, raw, k, result)
+        self.kernels.order(self, direction, lines.handle, packed, dtype, raw, k, result)
         return self.bring(result)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:

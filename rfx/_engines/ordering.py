@@ -8,18 +8,29 @@ from .._backends import Backend, Raw, Size
 from .._backends.dtypes import FLOAT_MAX, accumulator, identity, to_ordered
 from .lines import Lines, product, take_vector
 
+# NaN is largest. With NAN_FIRST it comes first, and then the values ascend. These numbers are those of csrc.
+ASCENDING, DESCENDING, NAN_FIRST = range(3)
 
-def order(backend: Backend, like: Raw, lines: Lines, packed: bool, raw: Raw, k: Size | None, descending: bool) -> Raw:
+
+def order(backend: Backend, like: Raw, lines: Lines, packed: bool, raw: Raw, k: Size | None, direction: int) -> Raw:
     """``Engine.order``."""
-    raw, dtype = backend.stop_gradient(raw), backend.dtype(raw)
+    raw, dtype, descending = backend.stop_gradient(raw), backend.dtype(raw), direction != ASCENDING
     if dtype in FLOAT_MAX:
         raw, last = backend.cast(raw, accumulator("rfx", dtype)), -math.inf if descending else math.nan
     else:
         raw, dtype = to_ordered(backend, raw, dtype)
         last = identity("max" if descending else "min", dtype)  # type: ignore[assignment]
+    if direction == NAN_FIRST:
+        raw = backend.elementwise("neg" if dtype in FLOAT_MAX else "invert", raw)
     if packed:
         return _of_packed_rows(backend, like, lines, raw, k, descending)
     row, count, width = backend.shape(raw)[len(lines.shape) :], product(lines.outer), lines.width
+    if descending and isinstance(k, int) and backend.decide(k == 1):
+        valid = lines.valid()
+        if valid is not None:
+            valid = lines.backend.reshape(valid, [*lines.backend.shape(valid), *[1] * len(row)])
+            raw = backend.where(backend.convert(valid, like), raw, last)
+        return backend.reshape(backend.reduce("argmax", raw, len(lines.outer), last), [*lines.outer, 1, *row])
     k, columns = width if k is None else k, product(row)
     raw = backend.transpose(backend.reshape(raw, [count, width, columns]), [0, 2, 1])
     if lines.valid() is None:

@@ -49,7 +49,9 @@ def larger(a: Size, b: Size) -> Size:
 
 def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
     """An option that is an int, of Python or NumPy."""
-    number = value if type(value) is int else as_number(value)
+    if type(value) is int and least <= value <= MAX_EXTENT:
+        return value
+    number = as_number(value)
     if not isinstance(number, int) or isinstance(number, bool):
         raise TypeError(f"{op}: {what} must be an int, got {type_name(value)}.")
     if not least <= number <= MAX_EXTENT:
@@ -100,8 +102,14 @@ def over_out_dim(op: str, y: Tensor, dim: Dim, out_dim: Dim | None) -> tuple[Ten
 
 
 def _name_beside(op: str, dim: Dim, name: Any, out_dim: Any) -> str | None:
+    default, others = _name_recipe(op, dim)
+    return chosen_name(op, name, out_dim, default, others)
+
+
+@recipe
+def _name_recipe(op: str, dim: Dim) -> tuple[str | None, tuple[Dim, ...]]:
     dims = outer_first(check_dims(op, [dim]))
-    return chosen_name(op, name, out_dim, new_name(dim, dims), dims[:-1])
+    return new_name(dim, dims), dims[:-1]
 
 
 def window_offset(span: int, step: int, left: int, right: int, ceil_mode: bool) -> int:
@@ -115,7 +123,7 @@ def window_offset(span: int, step: int, left: int, right: int, ceil_mode: bool) 
 def windows_dim(op: str, dim: Dim, name: str | None, offset: int, step: int) -> Dim:
     def sizes(backend: Backend, lengths: Raw) -> Raw:
         check_positions(backend, dim._extent + offset)
-        counts = backend.elementwise("floordiv", lengths + offset, step)
+        counts = backend.elementwise("floordiv", lengths + offset, step) if step > 1 else lengths + offset
         if offset >= step:  # the padding alone would hold a window
             return backend.where(lengths > 0, counts, 0)
         return backend.elementwise("maximum", counts, 0) if offset < 0 else counts

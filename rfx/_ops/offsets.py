@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from .._backends import Raw
-from .._backends.dtypes import INT_RANGE
+from .._backends.dtypes import INT_RANGE, to_index
 from .._core.dim import Dim, full_dim, sized_dim
-from .._core.placement import place
-from .._core.structure import describe, extents, fresh_name
+from .._core.placement import nearest, place
+from .._core.structure import describe, fresh_name
 from .._core.tensor import Tensor, make, take_in
-from .._engines.lines import CLIP, SKIP
+from .._engines.lines import SKIP, take_vector
 from .create import as_array
 from .elementwise import where
 from .gather import taken
@@ -29,14 +29,11 @@ def _integers(op: str, what: str, value: Any, name: str) -> Tensor:
         value = make(backend.reshape(raw, [dim._extent]), (dim,), backend, backend.dtype(raw))
     if value._dtype not in INT_RANGE:
         raise TypeError(f"{op}: {what} must be integers, got {value._dtype}. Cast them to int64.")
-    at = place(op, [value])
-    return at.tensor(at.index(value), value._dims)
+    return make(to_index(value._backend, value._raw), value._dims, value._backend, value._backend._index)
 
 
-def _require(op: str, ok: Tensor, problem: str, remedy: str) -> None:
-    at = place(op, [ok])
-    message: Any = lambda position: f"{op}: {problem}{position}. {remedy}"  # noqa: E731
-    at.require(at.raw(ok), ok._dims, ValueError, message(""), message)
+def _messages(op: str, problem: str, remedy: str) -> tuple[str, Callable[[str], str]]:
+    return f"{op}: {problem}. {remedy}", lambda position: f"{op}: {problem}{position}. {remedy}"
 
 
 def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any) -> tuple[Dim, Dim]:
@@ -44,13 +41,21 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any) -> tuple[Dim, Dim]:
     backend, remedy = ends._backend, "Pass 0, and then where each sequence ends."
     if len(ends._dims) != 1 or ends._dims[0]._padded or backend.decide(ends._dims[0]._extent == 0):
         raise ValueError(f"{op}: the offsets have the Dims {describe(ends._dims)}. {remedy}")
-    (axis,), like = ends._dims, place(op, [ends]).like
-    _require(op, taken(op, ends, 0, axis, CLIP) == 0, "the first offset is not 0", remedy)
-    batch = full_dim("batch", axis._extent - 1, backend, True)
-    numbers: Raw = backend.arange(batch._extent, like)
-    before, after = [taken(op, ends, make(numbers + i, (batch,), backend, ends._dtype), axis, CLIP) for i in (0, 1)]
-    _require(op, after >= before, "the offsets decrease", remedy)
-    return batch, sized_dim(op, after - before, "time", max_seqlen)
+    near, count = nearest(op, [ends], ()), ends._dims[0]._extent
+    batch, raw = full_dim("batch", count - 1, backend, True), near.raw(ends)
+    near.require(
+        near.backend.elementwise("eq", near.backend.reshape(near.backend.narrow(raw, 0, 1), []), 0),
+        (),
+        ValueError,
+        *_messages(op, "the first offset is not 0", remedy),
+    )
+    before, after = (
+        near.backend.narrow(raw, 0, count - 1),
+        take_vector(near.backend, raw, near.backend.arange(count - 1, near.like) + 1),
+    )
+    near.require(after >= before, (batch,), ValueError, *_messages(op, "the offsets decrease", remedy))
+    lengths = after - before if near.backend is backend else backend.convert(after - before, None)
+    return batch, sized_dim(op, make(lengths, (batch,), backend, ends._dtype), "time", max_seqlen)
 
 
 def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Dim, Dim]:
@@ -63,9 +68,8 @@ def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Di
     dim, at = ids._dims[-1], place(op, [ids])
     rows = at.tensor(at.expand(at.positions(dim, ids._dims), ids._dims), ids._dims)
     follows = (rows > 0) & (ids == taken(op, ids, rows - 1, dim, SKIP) + 1)
-    _require(
-        op, (ids == 0) | follows, "the position ids do not count up from 0", "Subtract the model's first position."
-    )
+    messages = _messages(op, "the position ids do not count up from 0", "Subtract the model's first position.")
+    at.require(at.raw((ids == 0) | follows), ids._dims, ValueError, *messages)
     starts, found = masked_select(rows, mask=ids == 0, dims=[dim], capacity=max_sequences)
     name, size = fresh_name("batch", ids._dims), found.get_size_tensor()
     batch = (
@@ -78,5 +82,5 @@ def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Di
     return (
         dim,
         batch,
-        sized_dim(op, lengths, fresh_name("time", ids._dims), None if max_sequences is None else extents([dim])[0]),
+        sized_dim(op, lengths, fresh_name("time", ids._dims), None if max_sequences is None else dim._extent),
     )

@@ -9,11 +9,22 @@ from .._backends import Backend, Raw, Size
 from .._backends.dtypes import COMPLEX, index_number, kind
 from .._core.dim import Dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
-from .._core.placement import Site, engine_at, site_of
+from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_closed, check_dims, check_has, fresh_name, has_padding, volume, without
+from .._core.structure import (
+    axes_of,
+    check_closed,
+    check_dims,
+    check_has,
+    extents,
+    fresh_name,
+    has_padding,
+    volume,
+    without,
+)
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines.lines import CLIP, Axes, arranged
+from .._engines.ordering import ASCENDING, DESCENDING
 from .derive import as_count, chosen_name, derived, over_out_dim, smaller
 from .gather import flattened, taken
 from .packing import Packing
@@ -48,13 +59,13 @@ def top_k(
     if isinstance(axis, Packing):
         others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
         dim = _best_of_packed(op, axis, chosen_name(op, name, out_dim, fresh_name("top", others), others), k)
-        values, *indices = _ordered_within(op, x, axis, dim, True)
+        values, *indices = _ordered_within(op, x, axis, dim, DESCENDING)
     else:
         axes, others, default = _top_recipe(x, axis)
         name = chosen_name(op, name, out_dim, default, others)
         x, flat, unravel = _as_one_axis(op, x, axes)
         dim = _best_of(op, flat, name, k)
-        values, found = _ordered(op, x, flat, dim, True)
+        values, found = _ordered(op, x, flat, dim, DESCENDING)
         indices = unravel(found)
     if out_dim is not None:
         indices = [redescribed(op, index, (dim,), (out_dim,), dim) for index in indices]
@@ -71,18 +82,36 @@ def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[T
     >>> [y.to_list() for y in sort(x, axis=x.dim("time"))]
     [[[1, 3, 3], [4]], [[1, 0, 2], [0]]]
     """
+    direction = DESCENDING if descending else ASCENDING
     if isinstance(axis, Packing):
-        return _ordered_within("sort", x, axis, None, bool(descending))
-    return _ordered("sort", x, axis, axis, bool(descending))
+        return _ordered_within("sort", x, axis, None, direction)
+    return _ordered("sort", x, axis, axis, direction)
 
 
-def first_within(op: str, x: Tensor, packing: Packing) -> Tensor:
-    """The position of each packed sequence's largest value, or 0."""
-    selection, engine, axes, _ = packed_rows(op, packing, x)
-    backend, dims = engine.backend, packing.dims[:-1] + without(x._dims, [*packing.dims, packing.dim])
-    raw = engine.order(selection.lines, True, arranged(backend, engine.bring(x._raw), axes), 1, True)
-    raw = backend.reshape(raw, [dim._extent for dim in dims])
-    return make(raw, dims, backend, backend._index, None, None if selection.masked else packing.dims[-1])
+def first_in_order(op: str, x: Tensor, axis: Any, direction: int) -> Tensor:
+    """The position of each sequence's first value in that order, or 0. ``axis`` is a Packing or a Dim."""
+    sparse: Dim | None
+    if isinstance(axis, Packing):
+        check_ordered(op, x)
+        selection, engine, axes, _ = packed_rows(op, axis, x)
+        lines, sparse = selection.lines, None if selection.masked else axis.dims[-1]
+        dims, back = axis.dims[:-1] + without(x._dims, [*axis.dims, axis.dim]), None
+    else:
+        site, frame, axes, dims, back = _first_recipe(op, x, axis)
+        engine, sparse = engine_at(site), frame.dims[-1]
+        lines = plan(op, engine, frame)
+    backend, raw = engine.backend, arranged(engine.backend, engine.bring(x._raw), axes)
+    check_volume(op, engine, dims, backend._index)
+    raw = backend.reshape(engine.order(lines, isinstance(axis, Packing), raw, 1, direction), extents(dims))
+    dims = dims if back is None else tuple([dims[number] for number in back])
+    return make(arranged(backend, raw, back), dims, backend, backend._index, None, sparse)
+
+
+@recipe
+def _first_recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, tuple[Dim, ...], Axes]:
+    site, frame, axes, _, _ = _recipe(op, x, axis)
+    dims = frame.dims[:-1] + without(x._dims, frame.dims)
+    return site, frame, axes, dims, axes_of(dims, without(x._dims, [axis]))
 
 
 def check_ordered(op: str, x: Tensor) -> None:
@@ -167,24 +196,24 @@ def _recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, Axes, int
     )
 
 
-def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, descending: bool) -> tuple[Tensor, Tensor]:
+def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, direction: int) -> tuple[Tensor, Tensor]:
     """The first values along ``axis``, as many as ``dim`` has room for, and their positions."""
     site, frame, axes, back, split = _recipe(op, x, axis)
     engine = engine_at(site)
     backend, k = engine.backend, None if dim is axis else dim._extent
-    raw = engine.order(plan(op, engine, frame), False, arranged(backend, engine.bring(x._raw), axes), k, descending)
+    raw = engine.order(plan(op, engine, frame), False, arranged(backend, engine.bring(x._raw), axes), k, direction)
     dims = (*x._dims[:split], dim, *x._dims[split + 1 :])
     found = make(arranged(backend, raw, back), dims, backend, backend._index, None, axis)
     return taken(op, x, found, axis, CLIP), found
 
 
-def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, descending: bool) -> tuple[Tensor, Tensor]:
+def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direction: int) -> tuple[Tensor, Tensor]:
     """The same for packed rows. Without ``dim`` all are ordered, and stay packed."""
     check_ordered(op, x)
     selection, engine, axes, _ = packed_rows(op, packing, x)
     backend, packed = engine.backend, (*selection.groups, selection.dim)
     raw = arranged(backend, engine.bring(x._raw), axes)
-    raw = engine.order(selection.lines, True, raw, None if dim is None else dim._extent, descending)
+    raw = engine.order(selection.lines, True, raw, None if dim is None else dim._extent, direction)
     dims = (*(packed if dim is None else (*packing.dims[:-1], dim)), *without(x._dims, packed))
     found = make(
         raw, check_dims(op, dims), backend, backend._index, None, None if selection.masked else packing.dims[-1]

@@ -245,7 +245,7 @@ def _within_recipe(
     rest = without(y._dims, packed)
     result = y._dims if normalizes else check_dims(op, groups + dims[:-1] + rest)
     check_closed(op, without(y._dims, [dim]) if normalizes else result)
-    dtype = float_dtype(op, y._dtype, False) if normalizes else reduced_dtype(op, mode, y._dtype)
+    dtype = float_dtype(op, y._dtype, False) if normalizes or op == "moments" else reduced_dtype(op, mode, y._dtype)
     site = site_of(op, [y], (), home)
     site = Site(site.backend, (y._raw,), site.others)
     return site, axes_of(y._dims, packed + rest), result, dtype, feature_among(y, result), carried_by(y, packed)

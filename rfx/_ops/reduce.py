@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import BOOL, FLOAT_MAX, accumulator, float_dtype, kind, reduced_dtype, sum_dtype, to_ordered
+from .._backends.dtypes import BOOL, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, place, site_of
@@ -15,11 +15,12 @@ from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.grouping import ordered
 from .._engines.lines import Axes
+from .._engines.ordering import DESCENDING, NAN_FIRST
 from .carry import feature_among
 from .elementwise import as_dtype
-from .order import check_ordered, first_within
+from .order import first_in_order
 from .packing import Packing, within
-from .within import beside_each_row, running_sums
+from .within import running_sums
 
 Axis = Dim | Sequence[Dim] | Packing
 
@@ -52,7 +53,7 @@ def _recipe(op: str, mode: str, x: Tensor, axis: Any) -> _Along:
         dtype = float_dtype(op, x._dtype, False)
     else:
         check_closed(op, kept)
-        dtype = reduced_dtype(op, mode, x._dtype)
+        dtype = x._dtype if mode == "variance" else reduced_dtype(op, mode, x._dtype)
     needed = outer_first([dim for dim in dims if dim._padded or dim in axes])
     end = max([dims.index(dim) + 1 for dim in needed] + [0])
     groups = without(dims[:end], axes)
@@ -171,34 +172,21 @@ def reduce_argmin(x: Tensor, *, axis: Axis) -> Tensor:
     return _best_position("reduce_argmin", x, axis, True)
 
 
-def _turned_over(x: Tensor) -> Tensor:
-    """Values in the opposite order."""
-    raw, dtype = to_ordered(x._backend, x._backend.stop_gradient(x._raw), x._dtype)
-    return make(x._backend.elementwise("neg" if dtype in FLOAT_MAX else "invert", raw), x._dims, x._backend, dtype)
-
-
 def _best_position(op: str, x: Tensor, axis: Axis, smallest: bool) -> Tensor:
-    check_ordered(op, x)
-    x = _turned_over(x) if smallest else x
-    if isinstance(axis, Packing):
-        return first_within(op, x, axis)
     if isinstance(axis, (set, frozenset)) and len(axis) > 1:
         raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
-    axes = _axes(op, x, axis)
+    axes: Any = (axis,) if isinstance(axis, (Dim, Packing)) else _axes(op, x, axis)
+    if len(axes) == 1:
+        return first_in_order(op, x, axes[0], NAN_FIRST if smallest else DESCENDING)
     kept, at = _recipe(op, "max", x, axes).kept, place(op, [x])
     backend, dims, flat = at.backend, kept + axes, [*extents(kept), volume(axes)]
-    raw, start = ordered(backend, "max", backend.stop_gradient(at.raw(x)))
-    raw = at.masked(raw, x._dims, start)
-    if len(axes) == 1:
-        raw = backend.reduce("argmax", raw, x._dims.index(axes[0]), start)
-    else:  # padding may come first here, and must not win a tie
-        raw = at.arrange(raw, x._dims, dims)
-        best = at.arrange(backend.reduce("max", backend.reshape(raw, flat), len(kept), start), kept, dims)
-        best = backend.elementwise("or_", backend.elementwise("eq", raw, best), backend.elementwise("ne", raw, raw))
-        raw = backend.reduce(
-            "argmax", backend.reshape(at.masked(backend.cast(best, "uint8"), dims, 0), flat), len(kept), 0
-        )
-    return make(raw, kept, backend, backend._index, None, axes[0] if len(axes) == 1 else None)
+    mode = "min" if smallest else "max"
+    raw, start = ordered(backend, mode, backend.stop_gradient(at.raw(x)))
+    raw = at.arrange(at.masked(raw, x._dims, start), x._dims, dims)  # padding may come first, and must not win a tie
+    best = at.arrange(backend.reduce(mode, backend.reshape(raw, flat), len(kept), start), kept, dims)
+    best = backend.elementwise("or_", backend.elementwise("eq", raw, best), backend.elementwise("ne", raw, raw))
+    best = backend.reshape(at.masked(backend.cast(best, "uint8"), dims, 0), flat)
+    return make(backend.reduce("argmax", best, len(kept), 0), kept, backend, backend._index)
 
 
 def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
@@ -212,11 +200,9 @@ def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
     """
     op = "moments"
     dtype = float_dtype(op, check_tensor(op, "x", x)._dtype, False)
-    axis = axis if isinstance(axis, Packing) else _axes(op, x, axis)
-    x = as_dtype(x, accumulator(op, dtype))
-    mean = _reduce(op, "mean", x, axis)
-    centred = x - (beside_each_row(op, axis, mean) if isinstance(axis, Packing) else mean)
-    return as_dtype(mean, dtype), as_dtype(_reduce(op, "mean", centred * centred, axis), dtype)
+    axis = axis if isinstance(axis, (Dim, Packing)) else _axes(op, x, axis)
+    x = as_dtype(x, dtype)
+    return _reduce(op, "mean", x, axis), _reduce(op, "variance", x, axis)
 
 
 def cumsum(x: Tensor, *, axis: Dim | Packing | None = None, spatial_dim: Dim | Packing | None = None) -> Tensor:

@@ -73,7 +73,7 @@ def _stacked(sources: Sequence[Tensor], dim: Dim) -> Tensor:
 def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tensor, ...]:
     """Undo :func:`concat`: ``[B, T+U] -> [B, T], [B, U]``. The sizes of ``out_dims`` must add up to those of ``axis``.
 
-    An int stands for a new static Dim of that size.
+    An int stands for a new static Dim of that size. Static parts of a static axis may be views.
 
     >>> a = rfx.from_list([[1, 2], [3]])
     >>> joined, time = rfx.concat((a, a.dim("time")), (9, None))
@@ -86,13 +86,41 @@ def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tenso
         raise TypeError(f"{op}: out_dims must be a list with a Dim or an int for each part, got {out_dims!r}.")
     name: Any = new_name(axis, x._dims)
     parts = [part if isinstance(part, Dim) else static_dim(name, as_count(op, "a size", part)) for part in out_dims]
-    _check_sum(op, axis, parts)
-    return pieces(op, x, axis, parts)
+    position = _split_recipe(x, axis, parts)[0]
+    if position is None or sum(extents(parts)) != axis._extent:
+        _check_sum(op, axis, parts)
+        return pieces(op, x, axis, parts)
+    x, feature = fenced(op, x), x._feature  # every sequence is cut at the same places, so no row need move
+    return tuple(
+        [
+            make(
+                raw,
+                (*x._dims[:position], dim, *x._dims[position + 1 :]),
+                x._backend,
+                x._dtype,
+                x._name,
+                x._sparse,
+                dim if feature is not None and feature == axis else feature,
+            )
+            for raw, dim in zip(x._backend._split(x._raw, position, extents(parts)), parts)
+        ]
+    )
+
+
+@recipe
+def _split_recipe(x: Tensor, axis: Dim, parts: list[Dim]) -> tuple[int | None]:
+    """The number of the axis, if it and all its parts are static, and no lengths vary along it."""
+    for dim in parts:
+        check_dims("split", (*without(x._dims, [axis]), dim))
+    plain = all([dim._static for dim in (axis, *parts)]) and not any([axis in dim._deps for dim in x._dims])
+    return (x._dims.index(axis) if plain else None,)
 
 
 def _check_sum(op: str, axis: Dim, parts: Sequence[Dim]) -> None:
-    if all([dim._static for dim in (axis, *parts)]) and sum(extents(parts)) == axis._extent:
-        return
+    if all([dim._static for dim in (axis, *parts)]) and sum(extents(parts)) != axis._extent:
+        raise ValueError(
+            f"{op}: the sizes of out_dims add up to {sum(extents(parts))}, not to that of {describe([axis])}."
+        )
     outer = union(axis._deps, *[dim._deps for dim in parts])
     at = nearest(op, [], [axis, *parts, *outer])
     total, sizes = at.sizes(parts[0], outer), at.sizes(axis, outer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._backends import Raw
 from .._backends.dtypes import sum_dtype
-from .._core.dim import Dim, full_dim
+from .._core.dim import Dim
 from .._core.frames import masked
 from .._core.placement import Site, check_volume, site_of
 from .._core.recipes import recipe
@@ -16,7 +16,7 @@ from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import SKIP, Axes, Lines, arranged, product, restored, take_vector
 from .carry import carried_by
-from .gather import flattened, taken
+from .gather import taken
 from .packing import Packing
 from .selection import Selection
 
@@ -78,26 +78,6 @@ def moved_within(op: str, packing: Packing, y: Tensor, has_axis: bool, first: in
     raw = make_index() if backend.tracing() else lines._once(f"{has_axis} {first} {flip}", make_index)
     index = _index(lines, raw, dims)
     return taken(op, y, index, selection.dim, SKIP), index
-
-
-def beside_each_row(op: str, packing: Packing, x: Tensor) -> Tensor:
-    """``packing.pack`` of a Tensor with one entry for each sequence."""
-    selection = packing._sequences(op)
-    lines, extent, outer = selection.lines, selection.dim._extent, selection.dims[:-1]
-    backend = lines.backend
-
-    def owners() -> Raw:
-        found = backend.reshape(lines.owners(extent)[0], [lines.flat_shape[0], extent])
-        found = (
-            found
-            - backend.reshape(backend.arange(lines.flat_shape[0], lines.like), [lines.flat_shape[0], 1])
-            * lines.flat_shape[1]
-        )
-        return backend.reshape(found, [*lines.shape[: lines.kept], extent])
-
-    flat = full_dim(None, lines.flat_shape[1], backend)
-    index = _index(lines, lines._once("owners in a group", owners), (*selection.groups, selection.dim))
-    return taken(op, flattened(op, x, outer, flat), index, flat, SKIP)
 
 
 def first_rows(selection: Selection, for_each_row: bool) -> Tensor:

@@ -10,6 +10,8 @@ import rfx
 from rfx._backends import NUMPY, backend_of
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._engines.choice import choose
+from rfx._engines.ordering import NAN_FIRST
+from tests import modes
 
 LENGTHS = [0, 1, 23, 24, 25, 0, 33, 1100, 97]
 SPECIAL = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0]
@@ -24,8 +26,9 @@ def _values(dtype, shape):
 
 
 def _ranked(values, descending):
+    values = -values.astype(float) if descending == NAN_FIRST else values
     keys = [(True, 0) if value != value else (False, value) for value in values.astype(float).tolist()]
-    return sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=bool(descending))
 
 
 def _planned(mode, values):
@@ -39,7 +42,7 @@ def _planned(mode, values):
 def test_lines_are_ordered_stably_with_nan_as_the_largest(eager, dtype):
     padded = _values(dtype, (len(LENGTHS), max(LENGTHS), 2))
     rows = np.concatenate([line[:n] for line, n in zip(padded, LENGTHS)] + [padded[0, :3]])
-    for packed, k, descending in itertools.product([False, True], [None, 1, 24, 30], [False, True]):
+    for packed, k, descending in itertools.product([False, True], [None, 1, 24, 30], range(3)):
         engine, lines, raw = _planned(eager, rows if packed else padded)
         expected = np.zeros(padded.shape, int)
         for line, column in itertools.product(range(len(LENGTHS)), range(2)):
@@ -48,6 +51,19 @@ def test_lines_are_ordered_stably_with_nan_as_the_largest(eager, dtype):
             expected = np.concatenate([line[:n] for line, n in zip(expected, LENGTHS)] + [np.zeros((3, 2))])
         found = eager.numpy(engine.order(lines, packed, raw, k, descending))
         np.testing.assert_array_equal(found, expected if k is None else expected[:, :k])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("columns, k", [(1, 1), (1, 3), (1, 30), (9, 1), (1030, 1)])
+def test_the_best_are_found_along_a_vector_and_in_many_columns(dtype, columns, k):
+    padded = np.random.default_rng(0).standard_normal((len(LENGTHS), max(LENGTHS), columns)).astype(numpy_dtype(dtype))
+    padded[7, [1099, 64, 700], 0] = math.nan, 9, -9
+    for direction in range(3):
+        engine, lines, raw = _planned(modes.NUMPY, padded)
+        found = engine.order(lines, False, raw, k, direction)
+        for line, column in itertools.product(range(len(LENGTHS)), {0, columns - 1}):
+            expected = _ranked(padded[line, : LENGTHS[line], column], direction)
+            assert found[line, :, column].tolist() == (expected + [0] * k)[:k]
 
 
 @pytest.mark.parametrize("columns", [1, 3, 1030])

@@ -58,6 +58,8 @@ def test_split_cuts_each_sequence_into_its_parts(mode, draw):
     outer = draw.axes(high=2)
     parts = [draw.axis(name, outer) for name in "tuv"[: draw.integer(1, 3)]]
     whole = oracle.axis_of("whole", outer, lambda at: sum(part.size(at) for part in parts))
+    if all(part.static for part in parts):
+        whole = Axis("whole", (), {(): sum(part.extent for part in parts)}, static=True)
     x = draw.ref(draw.order([*outer, whole]), draw.dtype())
 
     def plain(x):
@@ -66,7 +68,13 @@ def test_split_cuts_each_sequence_into_its_parts(mode, draw):
 
         return [piece(number, part) for number, part in enumerate(parts)]
 
-    check(mode, lambda d, x: rfx.split(x, axis=d(whole), out_dims=d(parts)), plain, x, axes=parts)
+    check(
+        mode,
+        lambda d, x: [y.copy_masked(0) for y in rfx.split(x, axis=d(whole), out_dims=d(parts))],
+        plain,
+        x,
+        axes=parts,
+    )
 
 
 def test_whole_batches_with_nested_lengths_are_stacked_joined_and_split_again(array):
@@ -102,7 +110,7 @@ def test_bad_arguments_are_refused(array):
         (ValueError, "stack: no source holds", lambda: rfx.stack([x, y])),
         (ValueError, "concat: two different Dims", lambda: rfx.concat((x, batch), (y, y.dims[0]))),
         (ValueError, "concat: .* do not pair up", lambda: rfx.concat((x, batch), (time.dyn_size_ext, batch))),
-        (ValueError, "split: the sizes .* 3 and 2", lambda: rfx.split(x, axis=feature, out_dims=[1, 2])),
+        (ValueError, "split: the sizes .* add up to 3", lambda: rfx.split(x, axis=feature, out_dims=[1, 2])),
         (ValueError, "split: the sizes .* at batch 1: 3 and 1", lambda: rfx.split(x, axis=time, out_dims=[1, 2])),
         (ValueError, "split: a size is -1", lambda: rfx.split(x, axis=feature, out_dims=[3, -1])),
         (TypeError, "split: out_dims must be a list", lambda: rfx.split(x, axis=feature, out_dims=2)),

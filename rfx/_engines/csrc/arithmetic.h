@@ -1,7 +1,7 @@
 /* The kernels that compute with floats: reduce, softmax, their gradients, pointwise, and add.
  * This file reads their arguments. loops.h has the work, once for float and once for double. */
 
-enum { SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
+enum { VARIANCE = -1, SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
 enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT };
 
 /* Work along sequences. On padded rows a sequence is all lines of a group; on packed rows it is one line. */
@@ -24,7 +24,7 @@ typedef struct {
 typedef struct {
     Picks picks;
     Floats source, out;
-    int zeroed;
+    int zeroed, averages;
     int64_t columns, parts;
     _Atomic int starved;
 } Add;
@@ -102,7 +102,7 @@ static PyObject *reduce(PyObject *module, PyObject *const *args, Py_ssize_t give
     Call call;
     Along j;
     Array x, result;
-    if (!begin_along(&call, &j, args, given, 7, SUM, LOGSUMEXP)) return NULL;
+    if (!begin_along(&call, &j, args, given, 7, VARIANCE, LOGSUMEXP)) return NULL;
     Shape shape = sequences_of(&j);
     int outer = shape.ndim;
     if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
@@ -117,7 +117,7 @@ static PyObject *reduce_gradient(PyObject *module, PyObject *const *args, Py_ssi
     Along j;
     Array x, gradient;
     int64_t extent;
-    if (!begin_along(&call, &j, args, given, 9, SUM, LOGSUMEXP) || !integer(args[8], &extent)) return NULL;
+    if (!begin_along(&call, &j, args, given, 9, VARIANCE, LOGSUMEXP) || !integer(args[8], &extent)) return NULL;
     Shape sequences = sequences_of(&j), shape = j.plan->shape;
     j.backward = 1, shape.ndim = j.packed ? j.plan->kept : shape.ndim;
     if (!read_array(&call, &gradient, args[7], Py_None) || !expand(&gradient, &sequences) ||
@@ -125,8 +125,9 @@ static PyObject *reduce_gradient(PyObject *module, PyObject *const *args, Py_ssi
         (j.packed && !(require(j.plan->largest <= extent, "too few packed rows") && append_size(&shape, extent))) ||
         !append(&shape, &gradient.shape, sequences.ndim, gradient.shape.ndim))
         return finish(&call);
-    if (j.mode > MEAN && !(read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
-                           require(j.x.rows.bytes == j.totals.rows.bytes, "the shapes do not fit together")))
+    int needs_x = j.mode != SUM && j.mode != MEAN;
+    if (needs_x && !(read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
+                     require(j.x.rows.bytes == j.totals.rows.bytes, "the shapes do not fit together")))
         return finish(&call);
     if (make_rows(&call, &j, &gradient, &shape, args[6], args[4])) run_along(&call, &j, &j.out);
     return finish(&call);
@@ -211,14 +212,14 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
 
 /* ---- Adding by an index ---- */
 
-static PyObject *add(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+static PyObject *add_or_average(int averages, PyObject *const *args, Py_ssize_t given) {
     Call call;
     Add j;
     Array source, result;
     if (!begin(&call, args, given, 9) || !read_picks(&call, &j.picks, args + 1)) return finish(&call);
     const Plan *into = j.picks.source, *from = j.picks.target;
     Shape shape = into->shape;
-    j.zeroed = 1, j.starved = 0;
+    j.zeroed = 1, j.averages = averages, j.starved = 0;
     if (read_padded(&call, &source, &j.source.rows, from, args[6], args[7]) &&
         as_floats(&call, &j.source, &source, from->outer, from->unit, args[8]) &&
         append(&shape, &source.shape, from->shape.ndim, source.shape.ndim) &&
@@ -233,4 +234,12 @@ static PyObject *add(PyObject *module, PyObject *const *args, Py_ssize_t given) 
         if (j.starved) PyErr_NoMemory();
     }
     return finish_picks(&call, &j.picks);
+}
+
+static PyObject *add(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    return add_or_average(0, args, given);
+}
+
+static PyObject *average(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    return add_or_average(1, args, given);
 }

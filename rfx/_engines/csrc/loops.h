@@ -222,6 +222,16 @@ INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum
         F(store)(out, in_b, k, s->w, y);                         \
     })
 
+/* Finds each column's mean, in `sum`, and as a tile that is rounded to T. */
+INLINE void F(centre)(int one, const Sequence *s, T *restrict centre, F(Sum) *sum, T *buffer) {
+    const Floats *x = &s->job->x;
+    F(start)(one, sum, s->size);
+    FOR_TILES(s, x, x, F(add_tile)(one, sum, F(load)(x, in_a, k, s->w, buffer), n, s->size);)
+    F(close)(one, sum, s->size, s->w);
+    COLUMNS centre[i] = sum->whole[i] /= MAX(1, s->count);
+    F(repeat)(one, s, centre);
+}
+
 INLINE void F(reduce)(int one, const Sequence *s, char *result) {
     const Floats *x = &s->job->x;
     int64_t mode = s->job->mode;
@@ -230,6 +240,16 @@ INLINE void F(reduce)(int one, const Sequence *s, char *result) {
     if (mode == MAXIMUM || mode == MINIMUM) {
         F(maximum)(one, s, sign, values, buffer);
         COLUMNS values[i] *= sign;
+    } else if (mode == VARIANCE) {
+        F(centre)(one, s, values, &sum, buffer);
+        F(start)(one, &sum, s->size);
+        FOR_TILES(s, x, x, {
+            const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
+            EACH(n) other[i] = (v[i] - OWN(values)) * (v[i] - OWN(values));
+            F(add_tile)(one, &sum, other, n, s->size);
+        })
+        F(close)(one, &sum, s->size, s->w);
+        COLUMNS values[i] = sum.whole[i] / MAX(1, s->count);
     } else if (mode == LOGSUMEXP) {
         F(sum_exp)(one, s, values, &sum, 0, buffer, other);
         COLUMNS values[i] += F(log)(sum.whole[i]);
@@ -263,11 +283,19 @@ INLINE void F(normalize)(int one, const Sequence *s, const T *gradient) {
     })
 }
 
-/* Of a sum, a mean, a maximum or a minimum. */
+/* Of a variance, a sum, a mean, a maximum or a minimum. */
 INLINE void F(reduce_gradient)(int one, const Sequence *s, T *restrict gradient) {
     const Floats *x = &s->job->x, *out = &s->job->out;
     int64_t mode = s->job->mode;
     T best[TILE], buffer[TILE], other[TILE], sign = mode == MINIMUM ? -1 : 1;
+    if (mode == VARIANCE) {
+        F(Sum) sum;
+        F(centre)(one, s, best, &sum, buffer);
+        COLUMNS gradient[i] *= 2. / s->count;
+        F(repeat)(one, s, gradient);
+        WRITE_TILES(s, x, EACH(n) y[i] = (v[i] - OWN(best)) * OWN(gradient))
+        return;
+    }
     if (mode <= MEAN) {
         if (mode == MEAN) COLUMNS gradient[i] /= MAX(1, s->count);
         if (one) EACH(MIN(TILE, s->count)) gradient[i] = gradient[0];
@@ -397,22 +425,30 @@ CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
 
 /* ---- Adding by an index ---- */
 
-/* Writes the sum of a list of rows, each of which names the next. */
+/* Writes the sum or the mean of a list of rows, each of which names the next. */
 INLINE void F(add_list)(const Add *j, char *to, char *const *rows, const int64_t *next, int64_t head) {
     const Floats *source = &j->source;
-    T buffer[TILE];
-    F(Sum) sum;
+    T buffer[TILE], other[TILE];
+    double whole[TILE];
     if (!next[head] && source->across == source->itemsize) {
         memcpy(to, rows[head], j->out.rows.bytes);
         return;
     }
     for (int64_t column = 0; column < j->columns; column += TILE) {
-        int64_t w = MIN(TILE, j->columns - column);
-        F(start)(0, &sum, w);
-        for (int64_t entry = head; entry; entry = next[entry])
-            F(add_tile)(0, &sum, F(load)(source, rows[entry] + column * source->across, 1, w, buffer), w, w);
-        EACH(w) buffer[i] = sum.whole[i] + sum.part[i];
-        F(write_tile)(&j->out, to + column * j->out.across, buffer, 1, w);
+        int64_t w = MIN(TILE, j->columns - column), count = 1, from = column * source->across;
+        T *restrict part = F(place)(&j->out, to + column * j->out.across, 1, w, other);
+        const T *restrict v = F(load)(source, rows[head] + from, 1, w, buffer);
+        EACH(w) part[i] = v[i];
+        for (int64_t entry = next[head]; entry; entry = next[entry], count++) {
+            if (count == BLOCK) EACH(w) whole[i] = 0;
+            if (count % BLOCK == 0) EACH(w) whole[i] += part[i], part[i] = 0;
+            v = F(load)(source, rows[entry] + from, 1, w, buffer);
+            EACH(w) part[i] += v[i];
+        }
+        T divisor = j->averages ? count : 1;
+        if (count > BLOCK) EACH(w) part[i] = (whole[i] + part[i]) / divisor;
+        else if (j->averages) EACH(w) part[i] /= divisor;
+        F(store)(&j->out, to + column * j->out.across, 1, w, part);
     }
 }
 
@@ -443,7 +479,10 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
         for (int64_t entry = count - 1; entry; entry--)
             if (part.t <= picks[entry] && picks[entry] < part.end)
                 next[entry] = heads[picks[entry]], heads[picks[entry]] = entry;
-        if (!j->zeroed) memset(to + part.t * bytes, 0, (part.end - part.t) * bytes);
+        for (int64_t t = part.t, stop; t < part.end && !j->zeroed; t = stop + 1) { /* the rows that get none */
+            for (stop = t; stop < part.end && !heads[stop];) stop++;
+            if (stop > t) memset(to + t * bytes, 0, (stop - t) * bytes);
+        }
         for (int64_t entry = 1; entry < count; entry++)
             if (part.t <= picks[entry] && picks[entry] < part.end && heads[picks[entry]] == entry)
                 F(add_list)(j, to + picks[entry] * bytes, rows, next, entry), heads[picks[entry]] = 0;

@@ -89,15 +89,18 @@ INLINE void copy_rows(const Rows *r, char *to, const char *line, int64_t first, 
     else for (int64_t i = 0; i < count; i++) to = copy_strided_row(r, 0, to, line + (first + direction * i) * r->step);
 }
 
-/* Copies the rows of a line that `picks` names, or zeros for -1. The processor cannot foresee them, so it is told. */
+/* Copies the rows of a line that `picks` names, or zeros for -1. Neighbours are copied as one run. The
+ * processor cannot foresee the others, so it is told. */
 static void copy_picked(const Rows *r, char *to, const char *line, const int64_t *picks, int64_t count) {
     int64_t bytes = r->bytes, step = r->step, fetched = r->row.ndim ? 0 : MIN(bytes, 512);
-    for (int64_t i = 0; i < count; i++, to += bytes) {
-        if (i + AHEAD < count && picks[i + AHEAD] >= 0)
+    int64_t most = step == bytes && !r->row.ndim ? count : 1;
+    for (int64_t i = 0, run; i < count; i += run, to += run * bytes) {
+        for (run = 1; run < most && i + run < count && picks[i] >= 0 && picks[i + run] == picks[i] + run;) run++;
+        if (run == 1 && i + AHEAD < count && picks[i + AHEAD] >= 0)
             for (int64_t at = 0; at < fetched; at += 64) PREFETCH(line + picks[i + AHEAD] * step + at);
         if (picks[i] < 0) memset(to, 0, bytes);
         else if (r->row.ndim) copy_strided_row(r, 0, to, line + picks[i] * step);
-        else memcpy(to, line + picks[i] * step, bytes);
+        else memcpy(to, line + picks[i] * step, run * bytes);
     }
 }
 
