@@ -137,17 +137,18 @@ def arguments(name):
         "join": dict(engine=HOST, target_plan=target, parts=((each, padded, None), (each, -padded, None)), between=0),
         "take": dict(**picks, **source),
         "add": dict(**picks, rows=padded[:, :3].copy(), axes=(0, 1, 2), dtype=0),
+        "average": dict(**picks, rows=padded[:, :3].copy(), axes=(0, 1, 2), dtype=0),
         "reduce": dict(engine=HOST, mode=LOGSUMEXP, **along),
         "reduce_gradient": dict(engine=HOST, mode=MAXIMUM, **along, gradient=packed[:2].copy(), extent=4),
         "softmax": dict(engine=HOST, mode=SOFTMAX, **along, gradient=-padded),
         "scan": dict(engine=HOST, backward=1, plan=flat, packed=True, dtype=0, x=packed),
-        "order": dict(engine=HOST, descending=1, plan=each, packed=False, dtype=0, x=padded, k=2)
+        "order": dict(engine=HOST, direction=1, plan=each, packed=False, dtype=0, x=padded, k=2)
         | dict(out=np.zeros((2, 2, 3), np.int64)),
         "pointwise": dict(engine=HOST, op=TIMES, plan=flat, dtype=0, a=padded, b=-padded, low=0.0, high=1.0),
     }[name]
 
 
-MAKING_ARRAYS = "pack pad keep copy join take add reduce reduce_gradient softmax scan pointwise".split()
+MAKING_ARRAYS = "pack pad keep copy join take add average reduce reduce_gradient softmax scan pointwise".split()
 KERNELS = "plan cut chain largest has_mask has_totals column positions extremes order".split() + MAKING_ARRAYS
 
 
