@@ -135,6 +135,9 @@ def one_batch(idioms=None):
     prepared, counts = _once(raw, given, idioms), {}
     for name, call in calls.CALLS.items():
         with Work().counting(kernels=False) as work:
-            _run(call, idioms and idioms[name], raw, prepared)
+            if name == calls.WRAP:
+                getattr(prepared(), "mask" if idioms else "x")
+            else:
+                _run(call, idioms and idioms[name], raw, prepared)
         counts[name] = len(work.launched)
     return counts

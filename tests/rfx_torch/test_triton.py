@@ -1,5 +1,6 @@
 """The Triton engine against the portable one, on sizes that cross its blocks, and what it launches."""
 
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 import rfx
-from benchmarks.everyday import calls
+from benchmarks.everyday import calls, hand_torch
 from rfx._backends.on_numpy import numpy_dtype
 from tests import modes, programs, triton_calls
 
@@ -15,6 +16,7 @@ DEVICE, HOST_LENGTHS = modes.TRITON
 PORTABLE = modes.Torch("torch-portable", kernels=False)
 WITH_TRITON = modes.params([DEVICE, modes.CUDA[0]])
 interpreted = pytest.mark.triton
+MANUAL = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
 
 
 @interpreted
@@ -230,35 +232,10 @@ def test_a_few_very_long_sums_are_left_to_torch():
     assert DEVICE.launched == ["tabulate"]
 
 
-# The launches of each everyday call, once what a model makes for each batch is made. The lengths are on the device;
-# on the host; moved from there by `to`; or on the device in a CUDA graph. Only the first and the last ever wait.
-LAUNCHES = {
-    "Packing and offsets": (2, 0, 2, 3),
-    "Packing.pack": (1, 1, 1, 1),
-    "Packing.pad": (1, 1, 1, 1),
-    "Packing.reduce": (1, 1, 1, 1),
-    "pack a dict": (2, 2, 2, 3),
-    "pack with a capacity": (2, 1, 1, 3),
-    "scatter over a Tensor": (4, 4, 4, 4),
-    "gather + backward": (3, 3, 3, 4),
-    "clip + backward": (2, 2, 2, 3),
-    "multiply + backward": (3, 3, 3, 4),
-    "copy_masked": (1, 1, 1, 2),
-    "mean over time": (1, 1, 1, 2),
-    "max over time": (1, 1, 1, 2),
-    "softmax over time": (1, 1, 1, 2),
-    "softmax + backward": (2, 2, 2, 3),
-    "normalise + backward": (22, 22, 22, 27),
-    "last": (1, 1, 1, 2),
-    "reverse": (1, 1, 1, 2),
-    "shift": (1, 1, 1, 2),
-    "slice": (2, 2, 2, 3),
-    "concat": (2, 2, 2, 4),
-    "feature log_softmax": (2, 2, 2, 2),
-    "apply a Linear": (2, 2, 2, 3),
-    "add a bias": (1, 1, 1, 1),
-}
-WAITING = ("Packing and offsets", "pack a dict")  # they make a packed Dim without a capacity
+def in_the_manual(name):
+    """The cells of an everyday call in the table of launches."""
+    (row,) = [line for line in MANUAL.splitlines() if line.startswith(f"| {name} |")]
+    return [cell.strip() for cell in row.split("|")[2:-1]]
 
 
 @interpreted
@@ -266,13 +243,20 @@ WAITING = ("Packing and offsets", "pack a dict")  # they make a packed Dim witho
 def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
     from tests.counting import everyday
 
-    if name == calls.WRAP:
-        found = [everyday(name, lengths=lengths)[1].totals for lengths in ("device", "host", "graph")]
-        assert found == [(1, 0, 0), (0, 1, 0), (1, 0, 0)]
-        return
-    for lengths, launches in zip(("device", "host", "moved", "graph"), LAUNCHES[name]):
-        waits = name in WAITING and lengths in ("device", "graph")
-        assert everyday(name, lengths=lengths)[1].totals == (launches, 0, waits), lengths
+    for lengths, cell in zip(("device", "host", "moved", "graph"), in_the_manual(name)):
+        if (name, lengths) != (calls.WRAP, "moved"):
+            launches, uploads, waits = everyday(name, lengths=lengths)[1].totals
+            assert f"{launches}{', an upload' * uploads}{', a wait' * waits}" == cell, lengths
+
+
+@interpreted
+def test_the_portable_engine_launches_what_the_manual_says_beside_hand_written_code():
+    from tests.counting import one_batch
+
+    idioms = {name: next(iter(each.values())) for name, each in hand_torch.IDIOMS.items()}
+    own, by_hand = [one_batch(), one_batch()][1], one_batch(idioms)  # the first batch also makes the constants
+    assert {name: [str(own[name]), str(by_hand[name])] for name in own} == {n: in_the_manual(n)[4:] for n in own}
+    assert f"{sum(own.values())} ops where hand-written code has {sum(by_hand.values())}" in MANUAL
 
 
 @pytest.mark.parametrize("mode", WITH_TRITON)
