@@ -41,7 +41,7 @@ def main() -> None:
         for line in summary(name, [cell for cell in results if cell["suite"] == name]):
             print(" ", line)
     print(FOOTNOTE)
-    wanted = ("numpy", "torch", "tensorflow", "tensorflow_cpu", "returnn")
+    wanted = ("numpy", "torch", "tensorflow", "tensorflow_cpu", "jax", "returnn")
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     setting = {"machine": platform.machine(), "cpus": os.cpu_count(), "device": args.device, **versions}
     args.json.write_text(json.dumps({"setting": setting, "cells": results}, indent=1))

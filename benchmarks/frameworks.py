@@ -109,6 +109,15 @@ def on_tf(threads: int, traced: bool) -> Framework:
     )
 
 
+def on_jax() -> Framework:
+    """For the everyday calls only. XLA takes as many threads as the process has cores."""
+    from jax import numpy as jnp
+
+    from .everyday import hand_jax
+
+    return Framework(hand_jax, jnp.asarray, jnp.asarray, np.asarray, lambda result: {}, everyday=hand_jax)
+
+
 class Returnn(Library):
     side = "returnn"
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from . import frameworks, spellings, workloads
 from .cells import ELEMENTWISE, FORWARD, LAYOUTS, Cell, Framework, Library
 from .everyday import cells as everyday
-from .everyday import inputs
+from .everyday import inputs, jitted
 from .race import Rival
 from .workloads import SHAPES
 
@@ -27,6 +27,10 @@ def _inputs(workload):
 
 def _everyday_rivals(workload, job, framework, peers):
     return everyday.rivals(job, _inputs(workload), framework)
+
+
+def _jitted_rivals(workload, job, framework, peers):
+    return jitted.rivals(job, _inputs(workload), framework)
 
 
 def _spelling_rivals(workload, job, framework, peers):
@@ -64,6 +68,13 @@ SUITES = {
         lambda _: frameworks.on_tf(1, True),
         everyday.EVERYDAY_IN_A_GRAPH,
         ("speech",),
+    ),
+    "everyday-jax": _everyday(
+        "everyday calls under jax.jit",
+        lambda _: frameworks.on_jax(),
+        jitted.JOBS,
+        ("tiny", *LARGE),
+        rivals=_jitted_rivals,
     ),
     "spellings": Suite(
         "spellings, torch, one thread", _torch(1), spellings.SPELLINGS, ("tiny",), rivals=_spelling_rivals
