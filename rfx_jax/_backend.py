@@ -16,9 +16,9 @@ from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
 from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size
-from rfx._backends.dtypes import INT_RANGE, KINDS, check_positions, narrowed
+from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed
 
-from . import _hooks
+from . import _hooks, _reduce
 
 _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any other
 _SHORT_SUM = 2048  # values
@@ -127,6 +127,8 @@ class JaxBackend(Backend):
 
     def elementwise(self, op: str, *operands: Raw) -> Raw:
         dtype = next(raw.dtype for raw in operands if isinstance(raw, jax.Array))
+        if op == "pow" and isinstance(operands[1], float) and operands[1] in (0, 1, 2, 3):
+            return lax.integer_pow(operands[0], int(operands[1]))  # faster, and x ** 0 has a gradient at 0
         return _FUNCTIONS[op](*[self._scalar(raw, dtype) for raw in operands])
 
     def function(self, name: str, raw: Raw) -> Raw:
@@ -137,12 +139,12 @@ class JaxBackend(Backend):
         return jnp.where(condition, self._scalar(a, dtype), self._scalar(b, dtype))
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
-        if op == "sum":
-            return jnp.sum(raw, axis, raw.dtype)
         if not check_positions(self, raw.shape[axis]):
             shape = raw.shape[:axis] + raw.shape[axis + 1 :]
             return self.full(shape, *((0, "int64") if op == "argmax" else (identity, _name(raw.dtype))), None)
-        return getattr(jnp, op)(raw, axis)
+        if op != "argmax" and _name(raw.dtype) in PLAIN_FLOATS and jax.default_backend() == "cpu":
+            return _reduce.reduce(op, raw, axis)
+        return jnp.sum(raw, axis, raw.dtype) if op == "sum" else getattr(jnp, op)(raw, axis)
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
         return lax.cumsum(raw, axis)
@@ -166,16 +168,22 @@ class JaxBackend(Backend):
     def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
         if not rows.size:
             return self.full([len(index), rows.shape[1]], fill, _name(rows.dtype), None)
-        taken = lax.gather(rows, index[:, None], _ROWS, (1, rows.shape[1]), mode="clip")
+        copies, places = self._dealt(index, len(rows), rows.dtype) if self.records_gradient(rows) else (1, index)
+        rows = rows if copies == 1 else jnp.tile(rows, (copies, 1))  # the gradient is a sum
+        taken = lax.gather(rows, places[:, None], _ROWS, (1, rows.shape[1]), mode="clip")
         return self.where(index[:, None] >= 0, taken, fill) if holes else taken
 
+    def _dealt(self, index: Raw, size: int, dtype: Any) -> tuple[int, Raw]:
+        """XLA adds one row after the other, so a long sum in 32 bits would lose most of its digits. Rows that follow
+        each other are dealt to several copies of the sums, as long as those are small beside the rows."""
+        copies = min(len(index) // _SHORT_SUM, len(index) // (16 * size + 1))
+        if copies < 2 or _name(dtype) not in ("float32", "complex64"):
+            return 1, index
+        return copies, index + self.arange(len(index), None) % copies * size
+
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
-        # XLA adds one row after the other, so a long sum in 32 bits would lose most of its digits. Rows that follow
-        # each other go to different copies of the result, as long as those are small beside the rows.
-        exact = op != "sum" or _name(rows.dtype) not in ("float32", "complex64")
-        copies = 1 if exact else max(1, min(len(rows) // _SHORT_SUM, len(rows) // (16 * size + 1)))
+        copies, index = self._dealt(index, size, rows.dtype) if op == "sum" else (1, index)
         result = self.full([check_positions(self, copies * size), rows.shape[1]], identity, _name(rows.dtype), None)
-        index = index if copies == 1 else index + self.arange(len(rows), None) % copies * size
         result = getattr(result.at[index], "add" if op == "sum" else op)(rows, mode="drop", wrap_negative_indices=False)
         return result if copies == 1 else result.reshape(copies, size, rows.shape[1]).sum(0)
 
@@ -225,6 +233,9 @@ class JaxBackend(Backend):
 
     def threads(self) -> int:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        return lax.split(raw, sizes, axis)  # only for speed: the default gathers
 
 
 JAX = JaxBackend()

@@ -219,6 +219,15 @@ def test_a_long_sum_of_packed_rows_keeps_its_digits():
     np.testing.assert_allclose(found, 0.1, rtol=3e-5)
 
 
+def test_the_gradient_of_a_row_that_is_used_a_million_times_keeps_its_digits():
+    def total(rows, index):
+        rows, index = [rfx.convert_to_tensor(raw, dims=[rfx.Dim(len(raw))]) for raw in (rows, index)]
+        return (rfx.gather(rows, indices=index, axis=rows.dims[0], ignore_index=-1) * 0.1).raw_tensor.sum()
+
+    value, found = jit(jax.value_and_grad(total))(np.float32([1, 2]), np.int32([0] * 10**6 + [-1, 1, -1]))
+    np.testing.assert_allclose([value, *found], [1e5 + 0.2, 1e5, 0.1], rtol=3e-5)
+
+
 @pytest.mark.parametrize("descending", [False, True])
 @pytest.mark.parametrize("k", [5, 7])
 def test_the_order_takes_all_nans_and_all_zeros_as_equal(k, descending):
@@ -229,7 +238,9 @@ def test_the_order_takes_all_nans_and_all_zeros_as_equal(k, descending):
 
 def test_edge_cases_of_arithmetic_agree_with_torch():
     x = rfx.from_list([np.array([0.0, -1.5, 2.0], np.float32), np.array([1.0], np.float32)])
-    assert_backends_agree(lambda x: (abs(x), x // 0.1, x % -0.75), x, backends=["torch", "jax"], gradients=True)
+    assert_backends_agree(
+        lambda x: (abs(x), x // 0.1, x % -0.75, x**0, x**2), x, backends=["torch", "jax"], gradients=True
+    )
     assert_backends_agree(lambda x: (x // 0.0, rfx.cast(x, "int64") // 2), x, backends=["numpy", "jax"])
 
 
