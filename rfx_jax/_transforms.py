@@ -58,7 +58,7 @@ def _split(nest: Any, is_leaf: Any = None) -> tuple[list[Any], list[int], Callab
 
     def replaced(values: Sequence[Any]) -> Any:
         new = dict(zip(places, values))
-        return tree.unflatten([new.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(tree, [new.get(i, leaf) for i, leaf in enumerate(leaves)])
 
     return leaves, places, replaced
 

@@ -283,12 +283,25 @@ class Jax(Mode):
 
 
 class JaxJit(Jax):
+    """Under checkify, so that a check fails here exactly if it does in eager mode."""
+
     traced = fixed = True
 
     def wrap(self, fn, raws):
         import jax
+        from jax.experimental import checkify
 
-        return jax.jit(fn, compiler_options=QUICK_XLA)
+        def checked(*raws):
+            error, results = jax.jit(checkify.checkify(fn), compiler_options=QUICK_XLA)(*raws)
+            error.throw()
+            return results
+
+        return checked
+
+    def errors(self, eager):
+        from jax.experimental import checkify
+
+        return checkify.JaxRuntimeError
 
 
 NUMPY, TORCH, TF = Mode("numpy"), Torch("torch"), TensorFlow("tf")

@@ -231,7 +231,7 @@ def weight(backend):
     return raw.requires_grad_() if backend == "torch" else raw
 
 
-@each_framework
+@pytest.mark.parametrize("backend", [*FRAMEWORKS[:2], pytest.param("jax", marks=[pytest.mark.jax, pytest.mark.slow])])
 def test_rfx_ops_pass_with_their_gradients(on, weight):
     def fn(x, same, shared, weight):
         y = rfx.softmax(x * same * shared * rfx.convert_to_tensor(weight), axis=x.dim("time"))
