@@ -1,5 +1,11 @@
 """rfx on JAX: the backend, and transformations of functions that take and return Tensors and Dims."""
 
+import jax as _jax
+
+from rfx import _versions
+
+_versions.require("rfx_jax", "jax", _jax.__version__, _versions.FLOORS["jax"])  # before the imports that fail
+
 from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._transforms import grad, jit, value_and_grad
 

@@ -13,7 +13,6 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 from jax.core import Tracer
-from jax.extend.core import get_opaque_trace_state
 
 from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size
 from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed
@@ -24,8 +23,10 @@ _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any
 _SHORT_SUM = 2048  # values
 _IN_32_BITS = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _ROWS = lax.GatherDimensionNumbers(offset_dims=(1,), collapsed_slice_dims=(0,), start_index_map=(0,))
+_INTO_ROWS = lax.ScatterDimensionNumbers((1,), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0,))
+_SCATTERS = {"sum": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
 with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
+    _EAGER = _hooks.trace_state()
 
 
 def _floordiv(a: Raw, b: Raw) -> Raw:
@@ -58,7 +59,7 @@ class JaxBackend(Backend):
         return _name(raw.dtype)
 
     def held_dtype(self, dtype: str) -> str:
-        return dtype if jax.enable_x64.value else _IN_32_BITS.get(dtype, dtype)
+        return dtype if _hooks.enable_x64.value else _IN_32_BITS.get(dtype, dtype)
 
     def view(self, raw: Raw) -> Array | None:
         if type(raw) is not np.ndarray:
@@ -123,7 +124,7 @@ class JaxBackend(Backend):
     def concat(self, raws: Sequence[Raw]) -> Raw:
         if all(raw.shape == (1,) and not isinstance(raw, Tracer) for raw in raws):  # sizes, which stay readable
             return self.convert(NUMPY.concat(raws), None)
-        return lax.concatenate(raws, 0)
+        return lax.concatenate([raw for raw in raws if len(raw)] or raws[:1], 0)  # older XLAs crash on empty parts
 
     def elementwise(self, op: str, *operands: Raw) -> Raw:
         dtype = next(raw.dtype for raw in operands if isinstance(raw, jax.Array))
@@ -184,7 +185,7 @@ class JaxBackend(Backend):
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         copies, index = self._dealt(index, size, rows.dtype) if op == "sum" else (1, index)
         result = self.full([check_positions(self, copies * size), rows.shape[1]], identity, _name(rows.dtype), None)
-        result = getattr(result.at[index], "add" if op == "sum" else op)(rows, mode="drop", wrap_negative_indices=False)
+        result = _SCATTERS[op](result, index[:, None], rows, _INTO_ROWS, mode="drop")
         return result if copies == 1 else result.reshape(copies, size, rows.shape[1]).sum(0)
 
     def device(self, raw: Raw) -> str:
@@ -204,7 +205,7 @@ class JaxBackend(Backend):
         return jax.device_put(raw, device)
 
     def tracing(self) -> bool:
-        return get_opaque_trace_state() != _EAGER
+        return _hooks.trace_state() != _EAGER
 
     def fixed_shapes(self, raw: Raw) -> str | None:
         return "JAX's jit or vmap" if isinstance(raw, Tracer) else None

@@ -9,10 +9,14 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+from jax._src import config, core
 from jax._src.checkify import checkify_jaxpr, error_checks
 from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
+
+# Later releases have these as jax.enable_x64 and jax.extend.core.get_opaque_trace_state.
+enable_x64, trace_state = config.enable_x64, core.get_opaque_trace_state
 
 check = Primitive("rfx_check")
 check.multiple_results = True

@@ -270,7 +270,7 @@ def test_sharded_arrays_work_and_no_other_framework_is_loaded():
     code = """
 import sys, jax, numpy as np, rfx, rfx_jax
 jax.config.update("jax_num_cpu_devices", 2)
-rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.P("rows"))
+rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "rows"), jax.sharding.PartitionSpec("rows"))
 x = rfx.from_list([[1.0, 2.0], [4.0]]).to("jax", rows)
 mean = lambda x: rfx.reduce_mean(x, axis=x.dim("time"))
 y = rfx_jax.jit(mean)(x)
