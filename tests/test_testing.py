@@ -80,7 +80,6 @@ def test_tolerance_follows_the_dtype_unless_given():
 
 
 @pytest.mark.tf
-@pytest.mark.jax
 def test_backends_agree_runs_each_backend_and_keeps_host_dims():
     x, seen = ragged(), []
 
@@ -89,7 +88,21 @@ def test_backends_agree_runs_each_backend_and_keeps_host_dims():
         return rfx.masked_select(y, mask=y > 0, dims=[x.dim("time")])
 
     assert_backends_agree(fn, x)
-    assert seen == ["numpy", "torch", "tensorflow", "jaxlib"]
+    assert seen == ["numpy", "torch", "tensorflow"]
+
+
+@pytest.mark.jax
+def test_jax_joins_the_default_backends_for_its_own_inputs_or_as_the_only_framework(monkeypatch):
+    def seen(x, *installed):
+        monkeypatch.setattr("importlib.util.find_spec", lambda name: name in ("numpy", "jax", *installed))
+        names = []
+        assert_backends_agree(lambda x: names.append(x._backend.name) or x, x)
+        return names
+
+    on_jax = ragged().to("jax")
+    ragged().to("torch")  # it is imported with the real find_spec
+    assert seen(on_jax, "torch") == ["numpy", "torch", "jax"] and seen(ragged()) == ["numpy", "jax"]
+    assert seen(ragged(), "torch") == ["numpy", "torch"]
 
 
 @pytest.mark.tf

@@ -13,8 +13,9 @@ from typing import Any
 
 from .._backends import backend_named
 from .._core.dim import Dim
+from .._core.tensor import Tensor
 from ._autodiff import AUTODIFF
-from ._calls import batch_of, call, has_dim, input_dims, results_of
+from ._calls import batch_of, call, has_dim, input_dims, leaves_of, results_of
 from ._compare import Comparison
 from ._forms import POISONS, on_backend, one_sequence, poisoned
 from ._gradients import Gradients
@@ -50,8 +51,9 @@ def assert_backends_agree(
 ) -> None:
     """Run ``fn`` with its inputs on each backend, and compare the results as :func:`assert_close` does.
 
-    ``backends`` defaults to NumPy and each of torch, TensorFlow and JAX that is installed. With ``gradients``, those
-    of the float Tensors among the inputs must agree too, on the backends that have any.
+    ``backends`` defaults to NumPy and each of torch and TensorFlow that is installed. JAX joins them if an input is
+    JAX's, or if it is the only framework installed. With ``gradients``, those of the float Tensors among the inputs
+    must agree too, on the backends that have any.
 
     >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
     >>> assert_backends_agree(lambda x: rfx.softmax(x, axis=x.dim("time")), x, backends=["numpy", "torch"])
@@ -59,8 +61,7 @@ def assert_backends_agree(
     op = "assert_backends_agree"
     input_dims(op, inputs)
     if backends is None:
-        modules = {"numpy": "numpy", "torch": "torch", "tf": "tensorflow", "jax": "jax"}
-        backends = [name for name, module in modules.items() if importlib.util.find_spec(module)]
+        backends = _default_backends(inputs)
     if isinstance(backends, str) or len(set(backends)) < 2:
         raise ValueError(f"{op}: {backends!r} leaves nothing to compare. Install and name at least two backends.")
     differentiable = [name for name in dict.fromkeys(backends) if name in AUTODIFF] if gradients else []
@@ -78,6 +79,14 @@ def assert_backends_agree(
             if problem := checks.difference(first, other):
                 raise AssertionError(f"{op}: the gradients of {differentiable[0]} and {name} disagree: {problem}")
         checks.check_reached(first)
+
+
+def _default_backends(inputs: Any) -> list[str]:
+    """Other packages bring JAX along, and its 32 bits would fail a function that is not meant for it."""
+    modules = {"numpy": "numpy", "torch": "torch", "tf": "tensorflow"}
+    names = [name for name, module in modules.items() if importlib.util.find_spec(module)]
+    used = any(isinstance(x, Tensor) and x._backend.name == "jax" for x in leaves_of(inputs).values())
+    return [*names, "jax"] if used or (len(names) < 2 and importlib.util.find_spec("jax")) else names
 
 
 def assert_padding_invariant(
