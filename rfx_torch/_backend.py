@@ -96,7 +96,8 @@ def _order_by_unstable_sorts(raw: Raw, descending: bool) -> Raw:
     """ONNX has no stable sort, and no place for NaN. The first sort numbers the distinct values."""
     nan, width = raw != raw, raw.shape[1]
     values, found = (torch.where(nan, 0, raw) if raw.is_floating_point() else raw.long()).sort(1, descending)
-    ranks = (values != values.roll(1, 1)).long().cumsum(1)
+    before = (torch.arange(width, device=raw.device) - 1).clamp(min=0)  # roll would ask whether the width is 0
+    ranks = (values != values.index_select(1, before)).long().cumsum(1)
     ranks = torch.where(nan.gather(1, found), -1 if descending else width + 1, ranks)
     return found.gather(1, (ranks * width + found).argsort(1))
 
