@@ -160,7 +160,8 @@ class NumpyBackend(Backend):
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
         dtype = _WIDER.get(rows.dtype, rows.dtype) if op == "sum" else rows.dtype
         result = np.full((size, rows.shape[1]), identity, dtype)
-        _COMBINE[op].at(result, index, rows.astype(dtype, copy=False))
+        which = 0 if rows.shape[1] == 1 else slice(None)  # NumPy has a fast loop for vectors
+        _COMBINE[op].at(result[:, which], index, rows.astype(dtype, copy=False)[:, which])
         return result.astype(rows.dtype, copy=False)
 
     def _copy(self, raw: Raw) -> Raw:

@@ -232,8 +232,12 @@ class Native(Engine):
         return _FLOATS.get(self.backend.dtype(raw))
 
     def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
-        dtype = self._floats(lines, raw, packed)
+        dtype, backend = self._floats(lines, raw, packed), self.backend
         if dtype is None:
+            if mode in ("max", "min") and backend.dtype(raw) == "bool":  # any and all, which floats give exactly
+                return backend.elementwise(
+                    "gt", self.reduce(mode, lines, packed, backend.cast(raw, "float32"), axes), 0.0
+                )
             return super().reduce(mode, lines, packed, raw, axes)
         return self.kernels.reduce(self, _MODES[mode], lines.handle, packed, dtype, raw, axes)
 
