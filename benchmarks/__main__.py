@@ -20,13 +20,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regular expression for 'suite/workload/job'")
     parser.add_argument(
-        "--device", default="cpu", help="a torch device, such as cuda; only everyday, torch1 and portable run there"
+        "--device",
+        default="cpu",
+        help="a torch device, such as cuda; only everyday, everyday-gpu, torch1 and portable run there",
     )
     parser.add_argument("--rounds", type=int, default=11, help="how often each rival is timed; the median counts")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
     parser.add_argument("--chart", type=Path, default=Path("benchmarks/results.svg"))
     args = parser.parse_args()
-    names = [name for name, suite in SUITES.items() if suite.any_device or args.device == "cpu"]
+    names = [
+        name for name, suite in SUITES.items() if (suite.on_the_host if args.device == "cpu" else suite.any_device)
+    ]
     chosen = {name: [c for c in cells_of(name) if re.search(args.filter, "/".join((name, *c)))] for name in names}
     chosen, results = {name: cells for name, cells in chosen.items() if cells}, []
     if not chosen or args.rounds < 1:

@@ -7,7 +7,7 @@ from .suites import LARGE, SUITES
 
 BRIEF = 20e-6  # seconds; hand-written code that takes less is a call or two, and the time is all Python's
 FOOTNOTE = f"* hand-written code takes under {BRIEF * 1e6:.0f} us"
-GROUPS = {"tiny": ("tiny",), "speech and text": LARGE}
+GROUPS = {"tiny": ("tiny",), "speech and text": LARGE, "long": ("long",)}
 
 
 def ratio(cell: dict, side: str) -> float | None:

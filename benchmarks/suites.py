@@ -14,6 +14,7 @@ from .workloads import SHAPES
 
 BACKWARD = "pack + pad + backward"
 LARGE = ("speech", "text")
+ON_A_GPU = {"long": (48, 4000, 1024)}
 
 
 def _op_rivals(workload, job, framework, peers):
@@ -22,7 +23,7 @@ def _op_rivals(workload, job, framework, peers):
 
 @functools.lru_cache(1)
 def _inputs(workload):
-    return inputs.make(workloads.make(SHAPES[workload]))
+    return inputs.make(workloads.make((SHAPES | ON_A_GPU)[workload]))
 
 
 def _everyday_rivals(workload, job, framework, peers):
@@ -46,6 +47,7 @@ class Suite:
     native: bool = True
     peers: bool = False
     any_device: bool = False
+    on_the_host: bool = True
     rivals: Callable[[str, str, Framework, list[Library]], list[Rival]] = _op_rivals  # of a workload and a job
     patience: float = math.inf  # seconds after which a slow cell makes do with fewer rounds
 
@@ -59,6 +61,14 @@ _everyday = functools.partial(Suite, rivals=_everyday_rivals, patience=1.5)
 SUITES = {
     "everyday": _everyday(
         "everyday calls, torch, one thread", _torch(1), everyday.EVERYDAY, ("tiny", *LARGE), any_device=True
+    ),
+    "everyday-gpu": _everyday(
+        "everyday calls, torch in bfloat16",
+        _torch(1, "bfloat16"),
+        everyday.EVERYDAY,
+        (*LARGE, *ON_A_GPU),
+        any_device=True,
+        on_the_host=False,
     ),
     "everyday-tf": _everyday(
         "everyday calls, TF eager, one thread", lambda _: frameworks.on_tf(1, False), everyday.EVERYDAY, ("speech",)

@@ -32,6 +32,14 @@ def test_everyday_idioms_agree_with_rfx_whatever_the_padding_holds(make, job, pa
     check(cells.rivals(job, inputs.make(TINY, padding), framework), framework.to_numpy)
 
 
+def test_everyday_idioms_agree_with_rfx_in_bfloat16():
+    import torch
+
+    framework = frameworks.on_torch(torch.get_num_threads(), "cpu", "bfloat16")
+    for job in cells.EVERYDAY:
+        check(cells.rivals(job, inputs.make(TINY), framework), framework.to_numpy)
+
+
 @pytest.mark.tf
 @pytest.mark.parametrize("job", cells.EVERYDAY_IN_A_GRAPH)
 def test_everyday_idioms_agree_with_rfx_in_a_graph(job):

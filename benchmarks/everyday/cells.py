@@ -15,8 +15,6 @@ from . import model_calls
 from .calls import CALLS, WRAP, Call, Wrapped
 from .inputs import Inputs
 
-TOLERANCE = 1e-4  # of a result's largest value, where the order of a sum may differ
-
 
 def _valid_part(call: Call, inputs: Inputs, array: np.ndarray) -> np.ndarray:
     if call.valid == "rows":
@@ -74,7 +72,7 @@ def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:
 
     def rival(side, name, run):
         timed = traced(side, run) if framework.trace else eager(side, run)
-        return Rival(side, name, timed, result=result, tolerance=0 if call.exact else TOLERANCE)
+        return Rival(side, name, timed, result=result, tolerance=0 if call.exact else framework.tolerance)
 
     return [rival("rfx", "rfx", call.run), *(rival("hand", name, idiom) for name, idiom in hand.IDIOMS[job].items())]
 

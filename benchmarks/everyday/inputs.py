@@ -38,13 +38,15 @@ def make(workload: Workload, padding: float = 8.0) -> Inputs:
         values[unused] = padding * (1 + normal(unused.sum(), features) / 8)
         return values
 
+    values = workload.values.copy()
+    values[np.abs(np.abs(values) - 1) < 2**-7] /= 2  # in 16 bits these are a clip's bounds, where gradients may differ
     suffix_lengths, starts = rng.integers(1, width // 4 + 1, batch), rng.integers(0, lengths // 2)
     arrays = {
-        "x": padded(workload.values.copy(), lengths),
+        "x": padded(values, lengths),
         "lengths": lengths,
         "other": padded(normal(batch, width, features), lengths),
         "labels": rng.integers(0, 1000, (batch, width)),
-        "packed": workload.values[valid],
+        "packed": values[valid],
         "chosen": workload.mask,
         "updates": normal(workload.mask.sum(), features),
         "indices": workload.indices % lengths[:, None],
