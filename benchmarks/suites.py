@@ -62,6 +62,7 @@ SUITES = {
     "everyday": _everyday(
         "everyday calls, torch, one thread", _torch(1), everyday.EVERYDAY, ("tiny", *LARGE), any_device=True
     ),
+    "everyday-model": _everyday("calls of a model's body, torch, one thread", _torch(1), everyday.MODEL, ("speech",)),
     "everyday-gpu": _everyday(
         "everyday calls, torch in bfloat16",
         _torch(1, "bfloat16"),

@@ -47,6 +47,8 @@ def cell(mode, op):
 def cases(mode):
     """The programs that a mode runs, each with a capacity or None."""
     free = [(program, None) for program in ALL if MODES[mode] == YES or not program.takes_capacity]
+    if mode == "autocast":  # it narrows a product, which test_matmul.py checks
+        free.remove((programs.PROGRAMS["products_and_stacks"], None))
     return free + [(program, programs.CAPACITY) for program in SIZED]
 
 

@@ -38,6 +38,7 @@ def test_the_op_around_ctc_loss_has_its_value_and_gradient():
     torch.testing.assert_close(*[(loss, torch.autograd.grad(2 * loss, log_probs)) for loss in losses])
 
 
+@pytest.mark.slow
 def test_it_compiles_to_one_graph_for_all_batches():
     from torch._dynamo.testing import CompileCounterWithBackend
 
