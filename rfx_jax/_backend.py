@@ -141,8 +141,8 @@ class JaxBackend(Backend):
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
         if not check_positions(self, raw.shape[axis]):
-            shape = raw.shape[:axis] + raw.shape[axis + 1 :]
-            return self.full(shape, *((0, "int64") if op == "argmax" else (identity, _name(raw.dtype))), None)
+            value, dtype = (0, "int64") if op == "argmax" else (identity, _name(raw.dtype))
+            return self.full(raw.shape[:axis] + raw.shape[axis + 1 :], value, dtype, None)
         if op != "argmax" and _name(raw.dtype) in PLAIN_FLOATS and jax.default_backend() == "cpu":
             return _reduce.reduce(op, raw, axis)
         return jnp.sum(raw, axis, raw.dtype) if op == "sum" else getattr(jnp, op)(raw, axis)
