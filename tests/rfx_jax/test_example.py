@@ -15,11 +15,8 @@ def test_the_model_learns_with_one_compilation():
     def listen(event, seconds, **_):
         compilations.extend([event] if event.endswith("backend_compile_duration") else [])
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        losses = train_jax.main(8)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+    jax.monitoring.register_event_duration_secs_listener(listen)  # older releases cannot take it off again
+    losses = train_jax.main(8)
     assert len(compilations) == 1 and len(losses) == 8 and losses[-1] < losses[0] - 1
 
 
