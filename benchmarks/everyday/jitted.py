@@ -10,7 +10,7 @@ import rfx
 from ..cells import Framework
 from ..race import Rival
 from .calls import CALLS, Wrapped
-from .cells import TOLERANCE, _valid_part
+from .cells import _valid_part
 from .inputs import Inputs
 
 BOUNDARY = "rfx_jax.jit"  # the mean over time again, but of a Tensor that crosses the boundary
@@ -53,7 +53,7 @@ def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:
         return [_valid_part(call, inputs, np.asarray(part)) for part in jax.tree.leaves(value)]
 
     def rival(side, title, timed):
-        return Rival(side, title, timed, result=result, tolerance=0 if call.exact else TOLERANCE)
+        return Rival(side, title, timed, result=result, tolerance=0 if call.exact else framework.tolerance)
 
     def jitted(prepare, run):
         @jax.jit
