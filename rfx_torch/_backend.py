@@ -399,7 +399,7 @@ class TorchBackend(Backend):
         return like.device if like.device.type in _ONE_QUEUE else None
 
     def _version(self, raw: Raw) -> int | None:
-        return None if raw.is_inference() else raw._version
+        return None if raw.is_inference() else _hooks.version(raw)
 
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         return _triton.engine_for(self, like, arrays)

@@ -41,6 +41,11 @@ def is_view(raw: torch.Tensor) -> bool:
     return raw._is_view()
 
 
+def version(raw: torch.Tensor) -> int:
+    """How often an in-place op has written to the array's memory."""
+    return raw._version
+
+
 def is_zero(raw: torch.Tensor) -> bool:
     return raw._is_zerotensor()
 

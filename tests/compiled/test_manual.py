@@ -19,6 +19,7 @@ import torch
 
 import rfx
 import rfx_torch
+from rfx._core.dim import trusted_dim
 from tests.compiled.compilers import Compiler
 from tests.compiled.test_plain_compile import graphs_of
 from tests.modes import marks
@@ -216,9 +217,11 @@ def test_a_failed_check_on_tensorflow(fn, bad, error, tmp_path):
 
 
 def _on_meta(capacity=3):
-    """``[batch, time]`` with its lengths on the device."""
-    x = _tensor(capacity=capacity)
-    return rfx.TensorDict(x=rfx.reduce_sum(x, axis=x.dims[2])).to("torch", "meta")["x"]
+    """``[batch, time]`` with its lengths on the device alone. ``to`` would keep them on the host too."""
+    batch = rfx.Dim(2, name="batch")
+    sizes = rfx.convert_to_tensor(torch.tensor([3, 2], device="meta"), dims=[batch])
+    time = trusted_dim("time", sizes, 3, capacity is not None)
+    return rfx.convert_to_tensor(torch.ones(2, 3, device="meta"), dims=[batch, time])
 
 
 @pytest.mark.parametrize(

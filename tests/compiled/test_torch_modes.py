@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rfx
+from rfx._core.dim import trusted_dim
 from tests import modes
 from tests.compiled import table
 from tests.compiled.torch_modes import INDUCTOR_CASES, Module, dynamic_shapes, inductor
@@ -190,8 +191,9 @@ WAITING = {
 def test_a_dim_made_from_one_without_a_capacity_is_what_reads_a_value(op):
     def on_meta(capacity):
         batch = rfx.Dim(2, name="batch")
-        time = rfx.Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time", capacity=capacity)
-        return rfx.TensorDict(x=rfx.convert_to_tensor(np.ones((2, 3)), dims=[batch, time])).to("torch", "meta")["x"]
+        sizes = rfx.convert_to_tensor(torch.tensor([3, 1], device="meta"), dims=[batch])
+        time = trusted_dim("time", sizes, 3, capacity is not None)  # `to` would keep the lengths on the host too
+        return rfx.convert_to_tensor(torch.ones(2, 3, device="meta"), dims=[batch, time])
 
     WAITING[op](on_meta(3))
     with pytest.raises(ValueError, match=f"{op}: the meta device lets no shape depend on values"):

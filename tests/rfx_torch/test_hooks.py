@@ -112,3 +112,10 @@ def test_the_worker_info_can_be_set():
 def test_pinning_a_nest_calls_the_method_of_each_leaf():
     leaf = type("Leaf", (), {"pin_memory": lambda self: "pinned"})()
     assert _hooks.pin_nest({"a": [leaf]}) == {"a": ["pinned"]}
+
+
+def test_the_version_counts_writes_through_any_view():
+    raw = torch.zeros(2)
+    before = _hooks.version(raw)
+    raw[1:].detach().add_(1)
+    assert _hooks.version(raw) == before + 1
