@@ -1,5 +1,8 @@
 """A plugin for ``make test-oldest``. It leaves out what torch 2.8 cannot do, or what is not installed beside it."""
 
+import os
+import re
+
 import jax.experimental
 import jax.export  # which later releases load by themselves
 import pytest
@@ -10,10 +13,9 @@ import rfx_torch
 # Triton, ONNX and the trainers, and the manual and doctest that compile.
 _LEFT_OUT = [
     "*triton*",
-    "interpreter.py",
     "test_cuda.py",
     "test_onnx.py",
-    "*trainers.py",
+    "test_trainers.py",
     "test_docs.py",
     "_compile.py",
 ]
@@ -28,8 +30,16 @@ def _skip(*args, **kwargs):
 
 
 def _compile(fn=None, **options):
-    """A module may compile a function as it is imported, so it is the call that skips."""
+    """A module may compile a function as it is imported, and then it is the call that skips."""
+    if "PYTEST_CURRENT_TEST" in os.environ:
+        _skip()
     return _compile if fn is None else _skip
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if re.search(r"test_threads.py.*(compile|export)\]", item.nodeid):  # another thread cannot skip the test
+        _skip()
 
 
 class Switch:
