@@ -220,8 +220,8 @@ def _on_meta(capacity=3):
     """``[batch, time]`` with its lengths on the device alone. ``to`` would keep them on the host too."""
     batch = rfx.Dim(2, name="batch")
     sizes = rfx.convert_to_tensor(torch.tensor([3, 2], device="meta"), dims=[batch])
-    time = trusted_dim("time", sizes, 3, capacity is not None)
-    return rfx.convert_to_tensor(torch.ones(2, 3, device="meta"), dims=[batch, time])
+    time = trusted_dim("time", sizes, capacity or 3, capacity is not None)
+    return rfx.convert_to_tensor(torch.ones(2, capacity or 3, device="meta"), dims=[batch, time])
 
 
 @pytest.mark.parametrize(
