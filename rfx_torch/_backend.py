@@ -394,9 +394,12 @@ class TorchBackend(Backend):
     def _queue(self, like: Raw) -> Any:
         if not self._takes_adjoints() or type(like) not in _PLAIN:
             return None
-        if like.is_cuda:
-            return None if torch.cuda.is_current_stream_capturing() else torch.accelerator.current_stream(like.device)
-        return like.device if like.device.type in _ONE_QUEUE else None
+        device = like.device
+        if device.type != "cuda":
+            return device if device.type in _ONE_QUEUE else None
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        return device, torch.accelerator.current_stream(device).stream_id  # a Stream compares only with its kind
 
     def _version(self, raw: Raw) -> int | None:
         return None if raw.is_inference() else _hooks.version(raw)
@@ -416,7 +419,7 @@ class TorchBackend(Backend):
         return raw.nan_to_num(0.0, 0.0, 0.0) if self._takes_adjoints() else super()._finite(raw)
 
     def _divided(self, raw: Raw, counts: Raw) -> Raw:
-        return raw / counts
+        return super()._divided(raw, counts) if raw.requires_grad else raw / counts  # they may be from inference mode
 
     def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
         if not self._takes_adjoints() or rows.dtype in _STORAGE_ONLY or self.records_gradient(rows):

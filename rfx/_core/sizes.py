@@ -99,8 +99,11 @@ def dim_of_totals(
             return full_dim(name, extent, backend)
     elif type(capacity) is int and lines.on_host() is not None:
         check_room(op, name, lines.largest(), capacity)
+    elif engine.name == "triton":  # its check is never dropped, so the copy that it makes can be the sizes
+        checked = engine.admit(lines.totals(), capacity, _out_of_range(op, name))
+        return dim_of_lengths(engine, checked, groups, name, True)
     else:
-        return sized_dim(op, make(engine.bring(lines.totals()), groups, backend, backend._index), name, capacity)
+        return sized_dim(op, make(engine.bring(lines.own_totals()), groups, backend, backend._index), name, capacity)
     raw, mirror = mirrors.of_totals(engine, lines)
     return trusted_dim(name, make(raw, groups, backend, backend._index), extent, capacity is not None, mirror)
 
@@ -118,7 +121,7 @@ def _unread_extent(
 ) -> tuple[Size, Mirror | None]:
     at = place(op, [valid])
     extent: Size = capacity
-    backend, problem = at.backend, f"{op}: a size of '{name}' is negative or above its capacity."
+    backend, problem = at.backend, _out_of_range(op, name)
     if capacity is None:
         try:
             extent = largest_of(backend, backend.reshape(at.index(valid), [volume(valid._dims)]))
@@ -130,6 +133,10 @@ def _unread_extent(
     limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)
     backend.check(backend.elementwise("eq", backend.clamp(values, 0, limit), values), problem)
     return extent, None
+
+
+def _out_of_range(op: str, name: str | None) -> str:
+    return f"{op}: a size of '{name}' is negative or above its capacity."
 
 
 def needs_capacity(op: str, name: str | None, mode: str) -> ValueError:

@@ -330,6 +330,10 @@ class Lines:
         parts = self.ones() if self.masked else self.counts()
         return self.backend.reshape(self.backend.reduce("sum", parts, 1, 0), self.shape[: self.kept])
 
+    def own_totals(self) -> Raw:
+        """``totals`` for a user, who cannot change the plan by overwriting them."""
+        return self.totals()
+
     def largest(self) -> Size:
         """The largest total. This may wait for a device."""
         backend, host = self.backend, self.on_host()

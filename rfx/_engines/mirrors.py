@@ -99,7 +99,7 @@ def of_lengths(engine: Engine, lines: Lines) -> tuple[Raw, Mirror | None]:
 
 def of_totals(engine: Engine, lines: Lines) -> tuple[Raw, Mirror | None]:
     """The same for the totals of a plan, which is the engine's own."""
-    totals, twin = engine.bring(lines.totals()), lines.twin
+    totals, twin = engine.bring(lines.own_totals()), lines.twin
     if twin is None:
         return totals, None
     if lines.backend is not NUMPY:

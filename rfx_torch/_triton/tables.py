@@ -100,9 +100,12 @@ class TritonLines(Lines):
 
     def totals(self) -> Raw:
         if self.kept == 0:
-            return self.plan.table[-1].detach()  # a compiler would guard on the shape of a view's base
+            return self.plan.table[-1]
         ends = self.offsets()[:: self.plan.per_group]
         return (ends[1:] - ends[:-1]).view(self.shape[: self.kept])
+
+    def own_totals(self) -> Raw:
+        return self.totals() if self.kept else self.totals().clone()
 
     def largest(self) -> Size:
         if self.twin is not None:

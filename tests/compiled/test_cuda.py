@@ -89,6 +89,36 @@ def test_a_captured_graph_replays_with_new_lengths(case):
     assert_as_on_the_host(results, fn, program.inputs(arrays))
 
 
+def pooled(x):
+    y, time = rfx.slice(x, axis=x.dims[1], start=1)
+    packing = rfx.Packing(y.dims, capacity=None if time.capacity is None else 6)
+    return packing.reduce(packing.pack(y)).raw_tensor
+
+
+def test_moved_lengths_need_no_synchronisation_on_any_stream():
+    batch, side = rfx.Dim(2, name="batch"), torch.cuda.Stream()
+    time = rfx.Dim(rfx.convert_to_tensor([3, 2], dims=[batch]), name="time")
+    x = rfx.convert_to_tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 9.0]], dims=[batch, time]).to("cuda")
+    pooled(x)  # loading a kernel may wait
+    side.wait_stream(torch.cuda.current_stream())
+    with no_synchronisation():
+        results = [pooled(x)]
+        with torch.cuda.stream(side):
+            results.append(pooled(x))
+    torch.cuda.synchronize()
+    assert [y.tolist() for y in results] == [[5, 5]] * 2
+
+
+def test_a_graph_over_moved_lengths_replays_with_new_ones():
+    x, graph = rfx.from_padded([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [3, 2]).to("cuda"), torch.cuda.CUDAGraph()
+    pooled(x)
+    with torch.cuda.graph(graph):
+        result = pooled(x)
+    x.dims[1].dyn_size_ext.raw_tensor.copy_(torch.tensor([1, 3]))
+    graph.replay()
+    assert result.tolist() == pooled(x).tolist() == [0, 11]
+
+
 def test_a_capture_asks_for_a_capacity():
     program = programs.PROGRAMS["pack_and_pad"]
     raws = GPU.arrays(program.inputs())

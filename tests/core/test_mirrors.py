@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import rfx
+import rfx_torch
 from rfx_torch._backend import TorchBackend
 from tests import modes, programs
 
@@ -176,6 +178,26 @@ def test_lengths_that_are_uploaded_in_inference_mode_have_a_version():
         assert rfx.from_list(ROWS).to("meta").dims[1]._mirror is not None
 
 
+@pytest.mark.parametrize("maker", OVERWRITTEN)
+def test_the_number_of_packed_rows_may_be_overwritten_once_it_has_served(counted, maker):
+    x = counted(OVERWRITTEN[maker])[0]
+    counted(lambda: rfx.Packing(x.dims, capacity=8))[0].dim.dyn_size_ext.raw_tensor[...] = 0  # as all_reduce would
+    assert counted(sums_and_rows, x)[0] == ([6, 0, 9], [1, 2, 3, 4, 5])
+
+
+@pytest.mark.parametrize("compile_", [torch.compile, rfx_torch.compile], ids=["plain", "rfx_torch"])
+def test_a_compiled_function_passes_the_copies_over(compile_):
+    def pooled(x):
+        return rfx.reduce_mean(rfx.shift_left(x, axis=x.dims[1], pad_value=0), axis=x.dims[1]).raw_tensor
+
+    graphs = []
+    compiled = compile_(pooled, fullgraph=True, backend=lambda graph, _, **options: graphs.append(graph) or graph)
+    for lengths in ([3, 0, 2], [1, 1, 3]):
+        x = rfx.from_padded(PADDED, lengths).to("meta")
+        assert x.dims[1]._mirror is not None and compiled(x).shape == (3,)
+    assert len(graphs) == 1
+
+
 def test_sizes_beside_the_data_may_be_overwritten(counted):
     x = counted(MAKERS["from_padded"])[0]
     counted(lambda: x.dims[1].get_size_tensor(like=x).raw_tensor.zero_())
@@ -202,6 +224,20 @@ def test_another_stream_takes_only_the_copy_on_the_host(counted, maker):
         assert (sums.to_list(), rows.to_list()) == ([6, 0, 9], [1, 2, 3, 4, 5])
         assert packing is None or counted(packing.pack, x)[0].to_list() == [1, 2, 3, 4, 5]
     assert work.totals[2] == (maker == "on the device")
+
+
+def test_a_queue_on_cuda_is_its_stream_and_none_in_a_capture():
+    like = SimpleNamespace(device=torch.device("cuda", 1))
+
+    def queue(stream, capturing=False):
+        with (
+            mock.patch("rfx_torch._backend._PLAIN", (SimpleNamespace,)),
+            mock.patch("torch.cuda.is_current_stream_capturing", lambda: capturing),
+            mock.patch("torch.accelerator.current_stream", lambda device: torch.Stream(stream, device.index, 1)),
+        ):
+            return TorchBackend()._queue(like)
+
+    assert queue(7) == queue(7) and queue(7) not in (queue(8), None) and queue(7, True) is None
 
 
 def test_neither_a_dim_nor_a_packing_holds_the_data(counted):

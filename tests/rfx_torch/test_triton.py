@@ -174,6 +174,11 @@ def test_the_kernels_assert_indices_and_totals():
         for index in (1, -2, rfx.convert_to_tensor(torch.tensor([2, -1]), dims=x.dims[:1])):
             with pytest.raises(RuntimeError, match="an index of gather or scatter is outside its sequence"):
                 rfx.gather(x, indices=index, axis=x.dims[1])
+        for lengths in ([4, 1], [-1, 1]):
+            with pytest.raises(RuntimeError, match="negative or above its capacity"):
+                rfx.from_padded(x.raw_tensor, torch.tensor(lengths))
+        with pytest.raises(RuntimeError, match="negative or above its capacity"):
+            rfx.Packing(x.dims, capacity=3)
         for rows in (rfx.Dim(3), rfx.Dim(5)):
             with pytest.raises(RuntimeError, match="another number of positions"):
                 rfx.pad_packed(rfx.convert_to_tensor(torch.ones(rows.dimension), dims=[rows]), in_dim=rows, dims=x.dims)
