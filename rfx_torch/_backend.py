@@ -234,7 +234,8 @@ class TorchBackend(Backend):
     def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
         if _is_exporting():
             return _order_by_unstable_sorts(raw, descending)[:, :k]
-        if raw.dtype is not torch.float32 or self.decide(k == raw.shape[1]):
+        # Under vmap, torch 2.8 cannot view a float as an integer.
+        if raw.dtype is not torch.float32 or transformed() or self.decide(k == raw.shape[1]):
             return raw.sort(dim=1, descending=descending, stable=True).indices[:, :k]
         # topk takes a fraction of the time of a sort, but breaks ties as it likes. So it gets distinct integers.
         bits = raw.view(torch.int32)
