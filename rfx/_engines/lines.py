@@ -479,9 +479,12 @@ class Lines:
 
     def positions(self, extent: Size) -> Raw:
         """For each packed row, its place in its line, or 0: ``[groups..., extent]``."""
-        steps = self._steps_in_lines(extent)
-        steps = steps if self.tight_index() is not None else self.backend.where(self.owner_index(extent) >= 0, steps, 0)
-        return self.backend.reshape(steps, [*self.shape[: self.kept], extent])
+        backend, groups = self.backend, self.shape[: self.kept]
+        steps = backend.reshape(self._steps_in_lines(extent), [*groups, extent])
+        if self.tight_index() is not None:
+            return steps
+        totals = backend.reshape(self.totals(), [*groups, 1])  # the owners would take a second running sum
+        return backend.where(backend.elementwise("lt", backend.arange(extent, self.like), totals), steps, 0)
 
 
 class Picks:
