@@ -1,4 +1,4 @@
-"""Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow and NumPy."""
+"""Axes that know their sequence lengths, and ops that respect them, on PyTorch, TensorFlow, JAX and NumPy."""
 
 from types import FunctionType as _FunctionType
 

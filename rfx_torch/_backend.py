@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling, is_exporting
-from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
 
 from rfx._backends import Array, Backend, Number, Raw, Size
 from rfx._backends.dtypes import INT_RANGE, KINDS
@@ -235,7 +235,7 @@ class TorchBackend(Backend):
         if _is_exporting():
             return _order_by_unstable_sorts(raw, descending)[:, :k]
         # Under vmap, torch 2.8 cannot view a float as an integer.
-        if raw.dtype is not torch.float32 or transformed() or self.decide(k == raw.shape[1]):
+        if raw.dtype is not torch.float32 or transformed() or statically_known_true(k == raw.shape[1]):
             return raw.sort(dim=1, descending=descending, stable=True).indices[:, :k]
         # topk takes a fraction of the time of a sort, but breaks ties as it likes. So it gets distinct integers.
         bits = raw.view(torch.int32)

@@ -19,8 +19,12 @@ from .tensor import Tensor, make
 
 def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[Tensor], Tensor]:
     """``to`` as a function of each Tensor. Its results share their new Dims as the Tensors did the old ones."""
-    if backend is None or (device is None and is_torch_device(backend)):
+    if backend is None or (device is None and (type(backend) is int or is_torch_device(backend))):
         backend, device = "torch", device if backend is None else backend
+    if not isinstance(backend, str):
+        raise TypeError(
+            f"{op}: expected the name of a backend, or a device, got {backend!r}. For a dtype, use rfx.cast."
+        )
     target = backend_named(backend)
 
     def move(x: Tensor) -> Raw:

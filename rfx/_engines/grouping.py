@@ -96,7 +96,9 @@ class Grouping:
     def _centred(self, raw: Raw) -> Raw:
         """The values less their group's mean, and zero in place of those that do not count."""
         raw = self._wide(raw)
-        return self.masked(self.backend.elementwise("sub", raw, self.spread(self.reduce("mean", raw))), None)
+        for _ in range(2):  # the second pass takes off what the first has lost in rounding a large mean
+            raw = self.backend.elementwise("sub", raw, self.spread(self.reduce("mean", raw)))
+        return self.masked(raw, None)
 
     def _wide(self, raw: Raw) -> Raw:
         return self.backend.cast(raw, accumulator(_OP, self.backend.dtype(raw)))

@@ -64,8 +64,8 @@ def apply(fn: Callable[..., Any], x: Any, *, in_dims: Any = (), out_dims: Any = 
     padding repeat a valid row, so that they are as safe for ``fn`` as real data. ``fn`` gets its own copy, which it
     may overwrite. A result that is wider than a Dim with lengths is cut.
 
-    For a tuple of Tensors, ``fn`` gets an array for each, and ``in_dims`` has a list for each; ``pad_value`` may too.
-    If ``fn`` returns a tuple, ``out_dims`` has a list for each of its arrays.
+    For a tuple of Tensors, ``fn`` gets an array for each, and ``in_dims`` has a list for each. So may ``pad_value``; a
+    single one leaves the padding of a mask False. If ``fn`` returns a tuple, ``out_dims`` has a list for each array.
 
     >>> x = rfx.from_list([[[1.0, 2.0], [3.0, 4.0]], [[5.0, 6.0]]])
     >>> apply(lambda rows: rows.sum(-1), x, in_dims=[x.feature_dim]).to_list()
@@ -74,7 +74,7 @@ def apply(fn: Callable[..., Any], x: Any, *, in_dims: Any = (), out_dims: Any = 
     several = isinstance(x, (tuple, list))
     inputs = x if several else (x,)
     site, folded, rows, ways, outputs, listed = _recipe(inputs, in_dims, out_dims, several)
-    values = pad_value if several and isinstance(pad_value, (tuple, list)) else [pad_value] * len(inputs)
+    values = pad_value if several and isinstance(pad_value, (tuple, list)) else _shared(inputs, pad_value)
     if len(values) != len(inputs):
         raise ValueError(f"{_OP}: pad_value has {len(values)} entries, but x has {len(inputs)}. Pass one each, or one.")
     engine, count, lines = engine_at(site), volume(folded), None
@@ -92,6 +92,12 @@ def apply(fn: Callable[..., Any], x: Any, *, in_dims: Any = (), out_dims: Any = 
             f"describes {len(outputs) if listed else 'a single array'}. Give it one list of Dims for each result."
         )
     return tuple([_result(engine, raw, folded, *output, count) for raw, output in zip(result, outputs)])
+
+
+def _shared(inputs: Sequence[Tensor], value: Any) -> list[Any]:
+    """One pad_value for all inputs. Beside data, bools are a mask, whose padding stays False."""
+    masks = [x._dtype == "bool" for x in inputs]
+    return [0 if is_mask and not all(masks) else value for is_mask in masks]
 
 
 class _Way(NamedTuple):

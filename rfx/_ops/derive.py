@@ -179,7 +179,11 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
 
     def sizes(backend: Backend, lengths: Raw) -> Raw:
         given = make(lengths, dim._deps, backend, backend._index)
-        result = as_operand(op, fn(given))
+        try:
+            result = as_operand(op, fn(given))
+        except TypeError as error:
+            remedy = "Use operators, with rfx.minimum and rfx.maximum for min and max, and // to round."
+            raise TypeError(f"{op}: fn failed on the lengths, which it gets as a Tensor. {remedy}") from error
         result = maximum(result if isinstance(result, Tensor) else given * 0 + result, 0)
         _integers(result, dim._deps)
         at, problem = nearest(op, [result], ()), f"{op}: fn gives a shorter sequence a larger size than the extent"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import kind, promote, working_dtype
+from .._backends.dtypes import promote, sum_dtype, working_dtype
 from .._core.dim import Dim
 from .._core.frames import fenced, masked
 from .._core.placement import Site, check_volume, engine_at, site_of
@@ -23,7 +23,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     """The sum of ``a * b`` over ``reduce``: ``[B, T, F]`` and ``[B, U, F] -> [B, T, U]``.
 
     The other Dims that both have are batch Dims, and come first; then those of ``a``, then those of ``b``. Padding
-    along ``reduce`` adds nothing.
+    along ``reduce`` adds nothing. Bools and integers sum in int64.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
     >>> matmul(x, x, reduce=x.dim("time")).to_list()
@@ -68,7 +68,6 @@ def _recipe(a: Tensor, b: Tensor, reduce: Any) -> _Product:
     dims = check_dims(_OP, shared + rows + columns)
     check_closed(_OP, dims)
     dtype, transposed = promote(_OP, a._dtype, b._dtype), len(b._dims) > 0 and b._dims[-1] in inner
-    kind(_OP, dtype)
     features = [x._feature for x in (b, a) if x._feature is not None and x._feature in dims]
     return _Product(
         site_of(_OP, [a, b]),
@@ -81,7 +80,7 @@ def _recipe(a: Tensor, b: Tensor, reduce: Any) -> _Product:
             axes_of(b._dims, shared + columns + inner if transposed else shared + inner + columns),
             transposed,
         ),
-        "int64" if dtype == "bool" else dtype,
+        sum_dtype(_OP, dtype),
         tuple([dim for dim in inner if dim._padded]),
         features[0] if features else None,
     )

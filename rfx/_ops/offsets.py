@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._backends.dtypes import INT_RANGE, to_index
-from .._core.dim import Dim, full_dim, sized_dim
+from .._backends.dtypes import INT_RANGE, index_number, to_index
+from .._core.dim import Dim, as_size, full_dim, sized_dim
 from .._core.placement import nearest, place
 from .._core.structure import describe, fresh_name
 from .._core.tensor import Tensor, make, take_in
@@ -36,7 +36,7 @@ def _messages(op: str, problem: str, remedy: str) -> tuple[str, Callable[[str], 
     return f"{op}: {problem}. {remedy}", lambda position: f"{op}: {problem}{position}. {remedy}"
 
 
-def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any) -> tuple[Dim, Dim]:
+def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tuple[Dim, Dim]:
     ends = _integers(op, "the offsets", offsets, "offset")
     backend, remedy = ends._backend, "Pass 0, and then where each sequence ends."
     if len(ends._dims) != 1 or ends._dims[0]._padded or backend.decide(ends._dims[0]._extent == 0):
@@ -54,8 +54,14 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any) -> tuple[Dim, Dim]:
         take_vector(near.backend, raw, near.backend.arange(count - 1, near.like) + 1),
     )
     near.require(after >= before, (batch,), ValueError, *_messages(op, "the offsets decrease", remedy))
+    what, limit = ("capacity", capacity) if max_seqlen is None else ("max_seqlen", max_seqlen)
+    if limit is not None:
+        limit = as_size(op, what, limit)[0]
+        if type(limit) is int:
+            problem = _messages(op, f"a sequence is longer than {what}", "Pass a larger one.")
+            near.require(after - before <= index_number(near.backend, limit), (batch,), ValueError, *problem)
     lengths = after - before if near.backend is backend else backend.convert(after - before, None)
-    return batch, sized_dim(op, make(lengths, (batch,), backend, ends._dtype), "time", max_seqlen)
+    return batch, sized_dim(op, make(lengths, (batch,), backend, ends._dtype), "time", limit)
 
 
 def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Dim, Dim]:
@@ -70,6 +76,11 @@ def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Di
     follows = (rows > 0) & (ids == taken(op, ids, rows - 1, dim, SKIP) + 1)
     messages = _messages(op, "the position ids do not count up from 0", "Subtract the model's first position.")
     at.require(at.raw((ids == 0) | follows), ids._dims, ValueError, *messages)
+    if max_sequences is not None:
+        max_sequences = as_size(op, "max_sequences", max_sequences)[0]
+        count = at.backend.reduce("sum", at.masked(at.index(ids == 0), ids._dims, 0), len(ids._dims) - 1, 0)
+        messages = _messages(op, "there are more sequences than max_sequences", "Pass a larger one.")
+        at.require(count <= max_sequences, ids._dims[:-1], ValueError, *messages)
     starts, found = masked_select(rows, mask=ids == 0, dims=[dim], capacity=max_sequences)
     name, size = fresh_name("batch", ids._dims), found.get_size_tensor()
     batch = (

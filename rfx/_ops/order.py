@@ -92,7 +92,7 @@ def first_in_order(op: str, x: Tensor, axis: Any, direction: int) -> Tensor:
     """The position of each sequence's first value in that order, or 0. ``axis`` is a Packing or a Dim."""
     sparse: Dim | None
     if isinstance(axis, Packing):
-        check_ordered(op, x)
+        _check_packed(op, x, axis)
         selection, engine, axes, _ = packed_rows(op, axis, x)
         lines, sparse = selection.lines, None if selection.masked else axis.dims[-1]
         dims, back = axis.dims[:-1] + without(x._dims, [*axis.dims, axis.dim]), None
@@ -114,7 +114,12 @@ def _first_recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, tup
     return site, frame, axes, dims, axes_of(dims, without(x._dims, [axis]))
 
 
-def check_ordered(op: str, x: Tensor) -> None:
+def _check_packed(op: str, x: Tensor, packing: Packing) -> None:
+    _check_ordered(op, x)
+    check_closed(op, without(x._dims, [packing.dim]))
+
+
+def _check_ordered(op: str, x: Tensor) -> None:
     if kind(op, check_tensor(op, "x", x)._dtype) == COMPLEX:
         raise TypeError(f"{op}: {x._dtype} values have no order. Order their abs.")
 
@@ -182,7 +187,7 @@ def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:
 @recipe
 def _recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, Axes, int]:
     check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
-    check_ordered(op, x)
+    _check_ordered(op, x)
     check_closed(op, without(x._dims, [axis]))
     split = x._dims.index(axis)
     outer = tuple([dim for number, dim in enumerate(x._dims) if number < split or dim in axis._deps])
@@ -209,7 +214,7 @@ def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, direction: int) -> tuple[T
 
 def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direction: int) -> tuple[Tensor, Tensor]:
     """The same for packed rows. Without ``dim`` all are ordered, and stay packed."""
-    check_ordered(op, x)
+    _check_packed(op, x, packing)
     selection, engine, axes, _ = packed_rows(op, packing, x)
     backend, packed = engine.backend, (*selection.groups, selection.dim)
     raw = arranged(backend, engine.bring(x._raw), axes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.lines import Axes, Lines, arranged, restored
 from .carry import Source, carried_by, entries_of, feature_among, same_kind
+from .elementwise import as_dtype
 from .offsets import dims_of_offsets, dims_of_position_ids
 from .pack import pack_padded
 from .selection import Choice, Selection, as_capacity, check_sequences, choice_of, has_sequences
@@ -66,8 +68,7 @@ class Packing:
         >>> Packing.from_cu_seqlens([0, 2, 2, 3]).dims
         (Dim(batch=3), Dim(time=[2,0,1]))
         """
-        limit = capacity if max_seqlen is None else max_seqlen
-        return cls(dims_of_offsets("Packing.from_cu_seqlens", offsets, limit), capacity=capacity)
+        return cls(dims_of_offsets("Packing.from_cu_seqlens", offsets, max_seqlen, capacity), capacity=capacity)
 
     @classmethod
     def from_position_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
@@ -210,6 +211,15 @@ def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw]
     return lines, at.backend, lambda raw: at.fetch(raw, lines.backend)
 
 
+def check_packed_rows(op: str, what: str, y: Tensor, packed: Sequence[Dim]) -> None:
+    if packed[-1] not in check_tensor(op, what, y)._dims:
+        raise ValueError(
+            f"{op}: {what} has the Dims {describe(y._dims)}, but not {describe(packed[-1:])}. "
+            "Pack it with this Packing, or wrap packed rows with its dim."
+        )
+    check_has(op, what, y._dims, packed)
+
+
 def within(op: str, packing: Packing, y: Tensor, mode: str, normalizes: bool = False) -> Tensor:
     """A reduction within each sequence of packed rows; or if it ``normalizes``, the softmax or log_softmax."""
     selection = packing._sequences(op.removeprefix("Packing."))
@@ -217,7 +227,9 @@ def within(op: str, packing: Packing, y: Tensor, mode: str, normalizes: bool = F
     site, axes, dims, dtype, feature, carried = _within_recipe(
         op, y, mode, normalizes, groups, selection.dims, selection.dim, home
     )
-    engine, y = selection.engine_for(site), masked(op, y, None, carried) if carried else y
+    if carried:  # where its lengths vary from row to row, that padding lies within a sequence
+        y = masked(op, as_dtype(y, dtype), -math.inf, carried) if normalizes else masked(op, y, None, carried)
+    engine = selection.engine_for(site)
     check_volume(op, engine, dims, dtype)
     backend, raw = engine.backend, arranged(engine.backend, engine.bring(y._raw), axes)
     if normalizes:
@@ -240,12 +252,16 @@ def _recipe(dims: Any, mask: Any, given: tuple[Dim, ...]) -> tuple[Choice, str, 
 def _within_recipe(
     op: str, y: Tensor, mode: str, normalizes: bool, groups: tuple[Dim, ...], dims: tuple[Dim, ...], dim: Dim, home: Any
 ) -> tuple[Site, Axes, tuple[Dim, ...], str, Dim | None, tuple[Dim, ...]]:
-    check_has(op, "y", check_tensor(op, "y", y)._dims, [dim])
+    check_packed_rows(op, "y" if op == "Packing.reduce" else "x", y, [dim])
     packed = (*groups, dim)
     rest = without(y._dims, packed)
     result = y._dims if normalizes else check_dims(op, groups + dims[:-1] + rest)
-    check_closed(op, without(y._dims, [dim]) if normalizes else result)
-    dtype = float_dtype(op, y._dtype, False) if normalizes or op == "moments" else reduced_dtype(op, mode, y._dtype)
+    check_closed(op, result)
+    dtype = (
+        float_dtype(op, y._dtype, False)
+        if normalizes or (op, mode) == ("moments", "variance")
+        else reduced_dtype(op, mode, y._dtype)
+    )
     site = site_of(op, [y], (), home)
     site = Site(site.backend, (y._raw,), site.others)
     return site, axes_of(y._dims, packed + rest), result, dtype, feature_among(y, result), carried_by(y, packed)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.frames import fenced, masked
 from .._core.placement import place
-from .._core.structure import check_dims, depends_on, describe, outer_first, union, without
+from .._core.structure import check_dims, depends_on, describe, has_padding, outer_first, union, without
 from .._core.tensor import Tensor, make
 from .carry import with_dims
 from .derive import larger
+from .shape import check_same_sizes
 
 
 def own_dims(sources: Sequence[Tensor], axes: Sequence[Dim | None]) -> list[tuple[Dim, ...]]:
@@ -41,6 +42,11 @@ def paired(
     owns = [_in_the_order_of(op, own, owns[0]) for own in owns]
     at, common = place(op, sources), []
     for group in zip(*owns):
+        if not has_padding(group):  # such as the batch of each source, which then is the first one's
+            for dim in group[1:]:
+                check_same_sizes(op, group[0], dim, "Only Dims with lengths may differ. Join batches with concat.")
+            common.append(group[0])
+            continue
         extent = group[0]._extent
         for dim in group[1:]:
             extent = larger(extent, dim._extent)
@@ -48,6 +54,9 @@ def paired(
     y, joined = join([with_dims(op, x, own, common) for x, own in zip(sources, owns)], None)
     new: list[Dim] = []
     for group, wide in zip(zip(*owns), common):
+        if not has_padding(group):
+            new.append(wide)
+            continue
         deps = union(*[[_standing_for(dep, own, common) for dep in dim._deps] for dim, own in zip(group, owns)])
         deps, sizes = without(deps, [axis for axis in axes if axis is not None]), []
         for dim, own, axis in zip(group, owns, axes):
@@ -78,6 +87,6 @@ def _in_the_order_of(op: str, own: tuple[Dim, ...], first: tuple[Dim, ...]) -> t
     if len(own) != len(first) or any([dim._name is None or dim._name not in names for dim in first]):
         raise ValueError(
             f"{op}: one source has the Dims {describe(first)} and another {describe(own)}, which do not pair up. "
-            "Give those that belong together one name, with replace_dim."
+            "Each needs as many Dims with lengths, and where there are several, the same names: see replace_dim."
         )
     return tuple([own[names.index(dim._name)] for dim in first])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import BOOL, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
+from .._backends.dtypes import BITS, BOOL, INT_RANGE, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, place, site_of
@@ -201,8 +201,19 @@ def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
     op = "moments"
     dtype = float_dtype(op, check_tensor(op, "x", x)._dtype, False)
     axis = axis if isinstance(axis, (Dim, Packing)) else _axes(op, x, axis)
-    x = as_dtype(x, dtype)
-    return _reduce(op, "mean", x, axis), _reduce(op, "variance", x, axis)
+    floats = as_dtype(x, dtype)
+    spread = _above_the_least(op, x, axis) if x._dtype in INT_RANGE and BITS[x._dtype] > 16 else floats
+    return _reduce(op, "mean", floats, axis), _reduce(op, "variance", spread, axis)
+
+
+def _above_the_least(op: str, x: Tensor, axis: Axis) -> Tensor:
+    """Integers less a constant for each sequence, as floats. Cast as they are, large ones would become equal."""
+
+    def less_least(x: Tensor) -> Tensor:
+        least = _reduce(op, "min", x, axis)
+        return as_dtype(x - (axis.pack(least) if isinstance(axis, Packing) else least), "float32")
+
+    return less_least(x) if x._dtype.startswith("u") else less_least(x // 2) * 2 + x % 2  # halves cannot wrap around
 
 
 def cumsum(x: Tensor, *, axis: Dim | Packing | None = None, spatial_dim: Dim | Packing | None = None) -> Tensor:

@@ -41,9 +41,10 @@ def repeat(
     name, engine = chosen_name(_OP, name, out_dim, default, others), engine_at(site)
     at, capacity = index_place(engine), None if capacity is None else as_size(_OP, "capacity", capacity)[0]
     if isinstance(repeats, Tensor):
-        capacity = out_dim._extent if capacity is None and out_dim is not None else capacity
-        counts = _counts(at, repeats, (*outer, axis), capacity)
+        counts = _counts(at, repeats, (*outer, axis))
         totals = at.tensor(engine.bring(_totals(at, counts, len(outer))), outer)
+        if capacity is None and out_dim is not None:
+            capacity = _room_in(at, out_dim, counts, outer)
         dim = sized_dim(_OP, totals._like(totals._raw, outer, engine.backend), name, capacity)
         check_volume(_OP, engine, (*others, dim), x._dtype)
         index = _owners(at, counts, outer, axis, dim)
@@ -68,7 +69,7 @@ def _recipe(x: Tensor, axis: Dim, repeats: Tensor | int) -> tuple[Site, tuple[Di
     return site_of(_OP, [x, *tensors]), outer, without(dims, [axis]), new_name(axis, dims)
 
 
-def _counts(at: Place, repeats: Tensor, dims: tuple[Dim, ...], capacity: Size | None) -> Any:
+def _counts(at: Place, repeats: Tensor, dims: tuple[Dim, ...]) -> Any:
     """The repeats over ``dims``: 0 in the padding, and none so large that their sum wraps around."""
     counts = at.masked(at.expand(at.arrange(at.index(repeats), repeats._dims, dims), dims), dims, 0)
     problem, remedy = f"{_OP}: a number of repeats is negative", "Pass 0 or more."
@@ -80,8 +81,18 @@ def _counts(at: Place, repeats: Tensor, dims: tuple[Dim, ...], capacity: Size | 
         lambda where, n: f"{problem}{where}: {n}. {remedy}",
         counts,
     )
-    limit = min(MAX_EXTENT + 1, INT_RANGE[at.backend._index][1]) if capacity is None else capacity + 1
+    limit = min(MAX_EXTENT + 1, INT_RANGE[at.backend._index][1])
     return at.backend.elementwise("minimum", at.backend.elementwise("maximum", counts, 0), limit)
+
+
+def _room_in(at: Place, out_dim: Dim, counts: Any, outer: tuple[Dim, ...]) -> Size:
+    problem, remedy = (
+        f"{_OP}: the sizes of the result and of out_dim differ",
+        "Pass the sum of the repeats as its sizes.",
+    )
+    fits = at.backend.elementwise("le", _totals(at, counts, len(outer)), out_dim._extent)
+    at.require(fits, outer, ValueError, f"{problem}. {remedy}", lambda where: f"{problem}{where}. {remedy}")
+    return out_dim._extent
 
 
 def _totals(at: Place, counts: Any, axis: int) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from .._core.dim import Dim, static_dim
 from .._core.frames import fenced
@@ -21,7 +20,8 @@ from .sequence import pieces
 def stack(sources: Sequence[Tensor], *, name: str | None = None, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
     """Put Tensors side by side along a new first axis: ``[B, T], [B, T] -> [2, B, T]``. Returns that and its Dim.
 
-    If each has its own time Dim, the result has a new one, in which every sequence keeps its length.
+    If each has its own time Dim, the result has a new one, in which every sequence keeps its length. Batch
+    Dims that differ must have the same size.
 
     >>> a = rfx.from_list([[1, 2], [3]])
     >>> stack([a, rfx.from_list([[4], [5, 6, 7]], batch=a.dim("batch"))])[0].to_list()
@@ -73,7 +73,7 @@ def _stacked(sources: Sequence[Tensor], dim: Dim) -> Tensor:
 def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tensor, ...]:
     """Undo :func:`concat`: ``[B, T+U] -> [B, T], [B, U]``. The sizes of ``out_dims`` must add up to those of ``axis``.
 
-    An int stands for a new static Dim of that size. Static parts of a static axis may be views.
+    An int stands for a new static Dim, one for each size. Static parts of a static axis may be views.
 
     >>> a = rfx.from_list([[1, 2], [3]])
     >>> joined, time = rfx.concat((a, a.dim("time")), (9, None))
@@ -84,8 +84,10 @@ def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tenso
     check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
     if not isinstance(out_dims, (list, tuple)) or not out_dims:
         raise TypeError(f"{op}: out_dims must be a list with a Dim or an int for each part, got {out_dims!r}.")
-    name: Any = new_name(axis, x._dims)
-    parts = [part if isinstance(part, Dim) else static_dim(name, as_count(op, "a size", part)) for part in out_dims]
+    made: dict[int, Dim] = {}
+    for size in [as_count(op, "a size", part) for part in out_dims if not isinstance(part, Dim)]:
+        made[size] = made.get(size) or static_dim(new_name(axis, (*x._dims, *made.values())), size)
+    parts = [part if isinstance(part, Dim) else made[int(part)] for part in out_dims]
     position = _split_recipe(x, axis, parts)[0]
     if position is None or sum(extents(parts)) != axis._extent:
         _check_sum(op, axis, parts)

@@ -61,7 +61,10 @@ def window(
     engine = engine_at(site)
     check_volume(op, engine, (*others, windows, frame), x._dtype)
     if as_default(op, pad_value, x) is not None:  # a position outside its sequence is taken as zero
-        (x, axis), left = extended(op, x, axis, left, right + step - 1, pad_value, None), 0
+        (x, axis), left = (
+            extended(op, x, axis, left, max(right, frame._extent) if ceil_mode else right, pad_value, None),
+            0,
+        )
     y = taken(op, x, _positions(op, engine, windows, frame, step, left), axis, SKIP)
     return *over_out_dim(op, y, windows, out_dim), frame
 

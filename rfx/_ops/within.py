@@ -10,14 +10,14 @@ from .._core.dim import Dim
 from .._core.frames import masked
 from .._core.placement import Site, check_volume, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_closed, check_has, without
-from .._core.tensor import Tensor, check_tensor, make
+from .._core.structure import axes_of, without
+from .._core.tensor import Tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import SKIP, Axes, Lines, arranged, product, restored, take_vector
 from .carry import carried_by
 from .gather import taken
-from .packing import Packing
+from .packing import Packing, check_packed_rows
 from .selection import Selection
 
 
@@ -31,8 +31,7 @@ def packed_rows(op: str, packing: Packing, y: Tensor) -> tuple[Selection, Engine
 @recipe
 def _recipe(op: str, y: Tensor, groups: tuple[Dim, ...], dim: Dim, home: Any) -> tuple[Site, Axes, tuple[Dim, ...]]:
     packed = (*groups, dim)
-    check_has(op, "x", check_tensor(op, "x", y)._dims, packed)
-    check_closed(op, without(y._dims, [dim]))
+    check_packed_rows(op, "x", y, packed)
     site = site_of(op, [y], (), home)
     axes = axes_of(y._dims, packed + without(y._dims, packed))
     return Site(site.backend, (y._raw,), site.others), axes, carried_by(y, packed)

@@ -82,3 +82,22 @@ def test_a_large_mean_cancels_no_digit_of_the_variance(eager):
     x = rfx.from_padded(eager.array(np.array([[1e6, 1e6 + 1, 1e6 + 2, np.nan]], np.float32)), [3])
     mean, variance = rfx.moments(x, axis=x.dim("time"))
     assert mean.to_list() == [1e6 + 1] and variance.to_list() == pytest.approx([2 / 3])
+
+
+@pytest.mark.parametrize(
+    "dtype, values, variance",
+    [
+        ("int64", [1_700_000_000, 1_700_000_010, 1_700_000_020], 200 / 3),
+        ("int32", [20_000_001, 20_000_003], 1),
+        ("int64", [-(2**63), 2**63 - 1], 2.0**126),
+        ("uint64", [2**64 - 1, 2**64 - 5], 4),
+        ("float32", [1.7e9] * 3, 0),
+        ("float32", [1e8, 1e8 + 8], 16),
+        ("float32", [1234.567] * 1000, 0),
+    ],
+)
+def test_values_that_are_far_from_zero_keep_their_variance(eager, dtype, values, variance):
+    x = rfx.from_padded(eager.array(np.array([[0] * len(values), values], dtype)), [0, len(values)])
+    packing = rfx.Packing(x.dims)
+    for y, axis in [(x, x.dim("time")), (packing.pack(x), packing)]:
+        assert rfx.moments(y, axis=axis)[1].to_list() == pytest.approx([0, variance], rel=1e-6, abs=1e-15)

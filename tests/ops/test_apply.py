@@ -142,6 +142,15 @@ def test_rows_of_padding_repeat_the_same_row_of_every_input(array):
     assert seen == [[3] * 4, [1.5] * 4]
 
 
+def test_one_pad_value_for_all_leaves_a_mask_false(array):
+    x, seen = rfx.from_padded(array([[1.0, 2]]), [1]), []
+    inputs, time = (x, rfx.sequence_mask(x.dims, like=x)), x.dims[1:]
+    rfx.apply(
+        lambda *rows: seen.extend(rows) or rows[0], inputs, in_dims=(time, time), out_dims=time, pad_value=-np.inf
+    )
+    assert [np.asarray(rows).tolist() for rows in seen] == [[[1, -np.inf]], [[True, False]]]
+
+
 def test_tuples_that_do_not_match_are_refused(array):
     x = rfx.from_padded(array(np.ones((2, 3))), [3, 1])
     time = x.dim("time")

@@ -82,6 +82,7 @@ def test_bad_arguments_are_refused(array):
         (TypeError, "conv_dim: expected a Dim", lambda: rfx.conv_dim(5, size=2)),
         (TypeError, "derive_dim: fn must give one integer", lambda: rfx.derive_dim(time, lambda n: n / 2)),
         (TypeError, "derive_dim: fn must be a function", lambda: rfx.derive_dim(time, 2)),
+        (TypeError, "derive_dim: .* rfx.maximum", lambda: rfx.derive_dim(time, lambda n: max(n - 2, 0))),
         (ValueError, "never decreases", lambda: rfx.derive_dim(time, lambda n: 20 - n)),
         (ValueError, "derive_dim: the result of fn is", lambda: rfx.derive_dim(time, lambda n: n * 2**40)),
     ]:

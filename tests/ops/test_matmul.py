@@ -30,8 +30,8 @@ def test_matmul_sums_the_products_of_valid_values(mode, draw):
     "a, b, dtype",
     [
         ("bool", "bool", "int64"),
-        ("int8", "uint8", "int16"),
-        ("uint32", "uint32", "uint32"),
+        ("int8", "uint8", "int64"),
+        ("uint64", "uint32", "uint64"),
         ("int64", "float16", "float16"),
     ]
     + [(name, name, name) for name in ("bfloat16", "float8_e4m3fn", "complex64")],
@@ -40,6 +40,11 @@ def test_the_operands_are_promoted(array, a, b, dtype):
     n = rfx.Dim(3, name="n")
     y = rfx.matmul(oracle.vector(array, [1, 1, 0], a, n), oracle.vector(array, [1, 1, 1], b, n), reduce=n)
     assert y.to_list() == 2 and oracle.holds(y, array, dtype)
+
+
+def test_a_sum_of_small_integers_does_not_wrap_around(array):
+    x = rfx.from_padded(array(np.full((1, 300), 16, np.uint8)), [300])
+    assert rfx.matmul(x, x, reduce=x.dim("time")).to_list() == [76800]
 
 
 def test_under_autocast_the_product_is_narrowed_as_torchs_own():

@@ -69,10 +69,10 @@ def test_bad_offsets_and_ids_are_refused(array):
         (ValueError, "the offsets have the Dims", lambda: offsets([])),
         (ValueError, "the offsets have the shape", lambda: offsets(array([[0, 1]]))),
         (TypeError, "must be integers", lambda: offsets(array([0.0, 1.0]))),
-        (ValueError, "room for only 2", lambda: offsets(array([0, 3]), max_seqlen=2)),
+        (ValueError, "longer than max_seqlen at batch 0", lambda: offsets(array([0, 3]), max_seqlen=2)),
         (ValueError, "do not count up from 0 at packed 0", lambda: ids(array([2, 3, 2]))),
         (ValueError, "do not count up from 0 at packed 2", lambda: ids(array([0, 1, 3]))),
-        (ValueError, "room for only 1", lambda: ids(array([0, 0]), max_sequences=1)),
+        (ValueError, "from_position_ids: there are more sequences", lambda: ids(array([0, 0]), max_sequences=1)),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -48,6 +48,8 @@ def test_bad_arguments_are_refused(array):
         (ValueError, "negative at batch 1, time 1: -1", {"repeats": 4 - x}),
         (TypeError, "repeats must be an int or an integer Tensor", {"repeats": x / 2}),
         (ValueError, "the size 9, but there is room for only 8", {"repeats": x, "capacity": 8}),
+        (ValueError, "the size 600, but", {"repeats": x * 0 + 200, "capacity": 8}),
+        (ValueError, "out_dim differ at batch 0", {"repeats": x, "out_dim": x.dim("time")}),
         (ValueError, "the size 6, but there is room for only 5", {"repeats": 2, "capacity": 5}),
         (ValueError, "must be from 0 to", {"repeats": x * 0 + (2**63 - 1)}),
         (ValueError, "more than 256 GiB", {"repeats": 2**34}),

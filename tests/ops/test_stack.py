@@ -81,7 +81,10 @@ def test_whole_batches_with_nested_lengths_are_stacked_joined_and_split_again(ar
     lists = [[[[1, 2], [3]], [[4]]], [[[5, 6, 7]], [[8], [9], [1, 1]], [[2]]]]
     a, b = [rfx.from_list(rows) for rows in lists]
     a, b = [rfx.convert_to_tensor(array(x.raw_tensor), dims=x.dims) for x in (a, b)]
-    assert rfx.stack([a, b])[0].to_list() == lists
+    with pytest.raises(ValueError, match=r"stack: the sizes of \(batch=2\) and \(batch=3\) differ"):
+        rfx.stack([a, b])
+    stacked, _ = rfx.stack([a, rfx.from_list(lists[1][:2])])
+    assert stacked.to_list() == [lists[0], lists[1][:2]] and stacked.dims[1] is a.dims[0]
     joined, batch = rfx.concat((a, a.dims[0]), (b, b.dims[0]))
     assert joined.to_list() == lists[0] + lists[1]
     assert [y.to_list() for y in rfx.split(joined, axis=batch, out_dims=[a.dims[0], b.dims[0]])] == lists
@@ -98,6 +101,8 @@ def test_one_dim_may_stand_for_several_parts(array):
     x, half = rfx.from_padded(array([[[1, 2, 3, 4]]]), [1]), rfx.Dim(2, name="half")
     a, b = rfx.split(x, axis=x.feature_dim, out_dims=[half, half])
     assert (a * b).to_list() == [[[3, 8]]] and a.feature_dim is half
+    a, b, c = [y.feature_dim for y in rfx.split(x, axis=x.feature_dim, out_dims=[1, 2, 1])]
+    assert a is c and a.name != b.name
 
 
 def test_bad_arguments_are_refused(array):

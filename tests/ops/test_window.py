@@ -88,6 +88,13 @@ def test_window_is_tensorflows_frame_on_each_sequence_alone():
         assert y.to_list() == [tf.signal.frame(row, 4, 3, pad_end, -1).numpy().tolist() for row in rows]
 
 
+def test_a_large_step_takes_no_memory(array):
+    x = rfx.from_padded(array([[1, 2, 3]]), [3])
+    assert rfx.window(x, axis=x.dim("time"), size=4, step=2**35, ceil_mode=True, pad_value=9)[0].to_list() == [
+        [[1, 2, 3, 9]]
+    ]
+
+
 def test_a_static_dim_as_size_is_that_of_the_frames(array):
     x, frame = rfx.from_padded(array([[1, 2, 3]]), [3]), rfx.Dim(2, name="chunk")
     y, _, found = rfx.window(x, axis=x.dim("time"), size=frame)

@@ -111,6 +111,20 @@ def test_the_other_ops_equal_the_padded_ones(eager):
     assert rfx.reduce_any(y > 6, axis=packing).to_list() == rfx.reduce_any(x > 6, axis=time).to_list()
 
 
+def test_rows_that_have_lengths_of_their_own_are_treated_as_by_the_padded_ops(eager):
+    x = rfx.from_list([[[1.0, 5.0], [3.0]], [[4.0, 9.0, 1.0]]]).to(eager.backend).copy_masked(np.nan)
+    packing, time = rfx.Packing(x.dims[:2]), x.dim("time")
+    y = packing.pack(x)
+    assert rfx.last(y, axis=packing).to_list() == rfx.last(x, axis=time).to_list()
+    for op in (
+        rfx.reverse_sequence,
+        rfx.cumsum,
+        rfx.log_softmax,
+        lambda x, axis: rfx.shift_left(x, axis=axis, pad_value=1),
+    ):
+        rfx.testing.assert_close(packing.pad(op(y, axis=packing)), op(x, axis=time).to_list())
+
+
 ALONG = {
     "cumsum": rfx.cumsum,
     "moments": rfx.moments,

@@ -222,13 +222,23 @@ INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum
         F(store)(out, in_b, k, s->w, y);                         \
     })
 
-/* Finds each column's mean, in `sum`, and as a tile that is rounded to T. */
-INLINE void F(centre)(int one, const Sequence *s, T *restrict centre, F(Sum) *sum, T *buffer) {
+/* Finds each column's mean as its `first` value and the `centre` of the distances from that, so that no digit of the
+ * spread is lost to a large mean. The sequence is not empty. */
+INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum, T *buffer,
+                      T *restrict other) {
     const Floats *x = &s->job->x;
+    int64_t start = s->first;
+    while (!s->job->plan->line[start].count) start++;
+    F(read_tile)(x, first, first_row(s, x, start), 1, s->w);
+    F(repeat)(one, s, first);
     F(start)(one, sum, s->size);
-    FOR_TILES(s, x, x, F(add_tile)(one, sum, F(load)(x, in_a, k, s->w, buffer), n, s->size);)
+    FOR_TILES(s, x, x, {
+        const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
+        EACH(n) other[i] = v[i] - OWN(first);
+        F(add_tile)(one, sum, other, n, s->size);
+    })
     F(close)(one, sum, s->size, s->w);
-    COLUMNS centre[i] = sum->whole[i] /= MAX(1, s->count);
+    COLUMNS centre[i] = sum->whole[i] / s->count;
     F(repeat)(one, s, centre);
 }
 
@@ -240,16 +250,17 @@ INLINE void F(reduce)(int one, const Sequence *s, char *result) {
     if (mode == MAXIMUM || mode == MINIMUM) {
         F(maximum)(one, s, sign, values, buffer);
         COLUMNS values[i] *= sign;
-    } else if (mode == VARIANCE) {
-        F(centre)(one, s, values, &sum, buffer);
+    } else if (mode == VARIANCE && s->count) {
+        T first[TILE];
+        F(centre)(one, s, first, values, &sum, buffer, other);
         F(start)(one, &sum, s->size);
         FOR_TILES(s, x, x, {
             const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-            EACH(n) other[i] = (v[i] - OWN(values)) * (v[i] - OWN(values));
+            EACH(n) other[i] = (v[i] - OWN(first) - OWN(values)) * (v[i] - OWN(first) - OWN(values));
             F(add_tile)(one, &sum, other, n, s->size);
         })
         F(close)(one, &sum, s->size, s->w);
-        COLUMNS values[i] = sum.whole[i] / MAX(1, s->count);
+        COLUMNS values[i] = sum.whole[i] / s->count;
     } else if (mode == LOGSUMEXP) {
         F(sum_exp)(one, s, values, &sum, 0, buffer, other);
         COLUMNS values[i] += F(log)(sum.whole[i]);
@@ -290,10 +301,11 @@ INLINE void F(reduce_gradient)(int one, const Sequence *s, T *restrict gradient)
     T best[TILE], buffer[TILE], other[TILE], sign = mode == MINIMUM ? -1 : 1;
     if (mode == VARIANCE) {
         F(Sum) sum;
-        F(centre)(one, s, best, &sum, buffer);
+        T first[TILE];
+        F(centre)(one, s, first, best, &sum, buffer, other);
         COLUMNS gradient[i] *= 2. / s->count;
         F(repeat)(one, s, gradient);
-        WRITE_TILES(s, x, EACH(n) y[i] = (v[i] - OWN(best)) * OWN(gradient))
+        WRITE_TILES(s, x, EACH(n) y[i] = (v[i] - OWN(first) - OWN(best)) * OWN(gradient))
         return;
     }
     if (mode <= MEAN) {
