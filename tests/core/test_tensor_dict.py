@@ -74,3 +74,13 @@ def test_an_upload_returns_early_only_where_its_memory_is_safe(device, pinned, n
     monkeypatch.setattr(torch.Tensor, "to", lambda self, _, non_blocking: seen.append((self, non_blocking)) or self)
     rfx.TensorDict(x=rfx.convert_to_tensor(raw, dims=[rfx.Dim(2)])).to(device, non_blocking=non_blocking)
     assert [("own" if sent is raw else "copy", early) for sent, early in seen] == [expected]
+
+
+def test_to_takes_the_number_of_a_device_and_refuses_a_dtype(monkeypatch):
+    import torch
+
+    x, asked = rfx.from_list([[1.0]]), []
+    monkeypatch.setattr(type(x.to("torch")._backend), "to_device", lambda _, raw, device: asked.append(device) or raw)
+    assert x.to(1).to_list() == [[1.0]] and set(asked) == {1}
+    with pytest.raises(TypeError, match="to: expected the name of a backend.* rfx.cast"):
+        x.to(torch.float16)

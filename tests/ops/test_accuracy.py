@@ -96,8 +96,12 @@ def test_a_large_mean_cancels_no_digit_of_the_variance(eager):
         ("float32", [1234.567] * 1000, 0),
     ],
 )
-def test_values_that_are_far_from_zero_keep_their_variance(eager, dtype, values, variance):
-    x = rfx.from_padded(eager.array(np.array([[0] * len(values), values], dtype)), [0, len(values)])
-    packing = rfx.Packing(x.dims)
-    for y, axis in [(x, x.dim("time")), (packing.pack(x), packing)]:
-        assert rfx.moments(y, axis=axis)[1].to_list() == pytest.approx([0, variance], rel=1e-6, abs=1e-15)
+@pytest.mark.parametrize("mode", modes.params(modes.EAGER + modes.TRITON[:1] + modes.CUDA[:1]))
+def test_values_that_are_far_from_zero_keep_their_variance(mode, dtype, values, variance):
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        packing = rfx.Packing(x.dims)
+        return [rfx.moments(y, axis=axis)[1].raw_tensor for y, axis in [(x, x.dims[1]), (packing.pack(x), packing)]]
+
+    for found in mode.run(run, [np.array([[0] * len(values), values], dtype), np.array([0, len(values)])]):
+        assert found.tolist() == pytest.approx([0, variance], rel=1e-6, abs=1e-15)

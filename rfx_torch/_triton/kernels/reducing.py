@@ -68,13 +68,15 @@ def _extreme(source, table, ranks, stretch, zeros, LEAST: tl.constexpr, LAYOUT: 
 
 @triton.jit
 def _total(source, other, table, ranks, stretch, zeros, TERM: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr):
-    """The sum of the values, of the exp or the square of ``x - other``, or of their ties or products with it."""
+    """The sum of the values, of ``x - other`` or its exp or square, or of their ties or products with it."""
     total = zeros
     for first in range(0, stretch[1], ROWS):
         at, valid = _block(table, ranks, stretch, first, LAYOUT, ROWS)
         x = widened(tl.load(source + at, valid, 0.0))
         if TERM == "exp":
             x = tl.exp(x - other)
+        elif TERM == "distance":
+            x = x - other
         elif TERM == "square":
             x = (x - other) * (x - other)
         elif TERM == "tie":
@@ -111,8 +113,11 @@ def reduce(
         if MODE != "sum":
             values = divide(values, tl.maximum(count, 1).to(values.dtype))
         if MODE == "variance":
-            values = _total(source, values, table, ranks, stretch, zeros, "square", LAYOUT, ROWS)
-            values = divide(values, tl.maximum(count, 1).to(values.dtype))
+            divisor = tl.maximum(count, 1).to(values.dtype)
+            lost = divide(_total(source, values, table, ranks, stretch, zeros, "distance", LAYOUT, ROWS), divisor)
+            values = divide(_total(source, values, table, ranks, stretch, zeros, "square", LAYOUT, ROWS), divisor)
+            values = values - lost * lost  # what the mean has lost in rounding
+            values = tl.where(values < 0, 0.0, values)
     size, items = stretch[3], stretch[4]
     tl.store(result + number * size + items, values.to(result.dtype.element_ty), items < size)
 
@@ -138,6 +143,7 @@ def spread(
     elif MODE == "variance":
         divisor = tl.maximum(count, 1).to(share.dtype)
         mean = divide(_total(source, None, table, ranks, stretch, zeros, "value", LAYOUT, ROWS), divisor)
+        lost = divide(_total(source, mean, table, ranks, stretch, zeros, "distance", LAYOUT, ROWS), divisor)
         share = divide(share, divisor) * 2.0
     elif MODE == "max" or MODE == "min":
         peak = _extreme(source, table, ranks, stretch, zeros, MODE == "min", LAYOUT, ROWS)
@@ -154,7 +160,7 @@ def spread(
         if MODE == "sum" or MODE == "mean":
             values = share
         elif MODE == "variance":
-            values = (x - mean) * share
+            values = (x - mean - lost) * share
         elif MODE == "max" or MODE == "min":
             values = tl.where((x == peak) | (x != x), share, 0.0)
         elif MODE == "logsumexp":
