@@ -40,6 +40,8 @@ def _compile(fn=None, **options):
 def pytest_runtest_setup(item):
     if re.search(r"test_threads.py.*(compile|export)\]", item.nodeid):  # another thread cannot skip the test
         _skip()
+    if "torchs_varlen_attention" in item.name:
+        pytest.skip("torch 2.8 has no varlen attention")
 
 
 class Switch:

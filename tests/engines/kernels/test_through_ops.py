@@ -7,6 +7,8 @@ import rfx
 from rfx._backends import NUMPY
 from tests.engines.kernels.helpers import LAYOUTS, WILD, byte_mask, laid_out, noise
 
+SINCE_NUMPY_2 = pytest.mark.skipif(np.__version__.startswith("1."), reason="NumPy 1 has no such dtype")
+
 
 def chosen(lines, width, lengths, mask):
     """For each line, the positions that are selected."""
@@ -62,7 +64,7 @@ def test_ops_take_lengths_and_indices_of_every_integer_dtype(rng, call, dtype):
     check_public_ops(call, noise(rng, (3, 5), "i2"), np.array([5, 0, 2], dtype), byte_mask(rng, (3, 5)), index)
 
 
-@pytest.mark.parametrize("dtype", [object, "T", "U30", "M8[s]", "i4,O"])
+@pytest.mark.parametrize("dtype", [object, pytest.param("T", marks=SINCE_NUMPY_2), "U30", "M8[s]", "i4,O"])
 def test_values_that_hold_references_or_have_no_buffer_format_move(rng, call, dtype):
     raw = (np.arange(15).reshape(3, 5) + 10**9).astype(dtype)
     check_public_ops(call, raw, np.array([5, 0, 2]), byte_mask(rng, (3, 5)), np.array([[0, 9]] * 3))
