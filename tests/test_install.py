@@ -14,7 +14,15 @@ import pytest
 import rfx
 
 ROOT = Path(__file__).parents[1]
-FIRST_EXAMPLE = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text("utf-8"), re.M | re.S)[1]
+EXAMPLE = """
+import numpy as np
+import rfx
+
+x = rfx.from_padded(np.array([[4, 5, 9], [9, 9, 9], [6, 9, 9]]), [2, 0, 1])
+packed, rows = rfx.pack_padded(x, dims=x.dims)
+y = rfx.pad_packed(packed * 10, in_dim=rows, dims=x.dims)
+assert y.to_list() == [[40, 50], [], [60]] and rfx.reduce_mean(y, axis=x.dims[1]).to_list() == [45, 0, 60]
+"""
 NO_TORCH = "Triton kernels: off (torch is not loaded)"
 
 
@@ -64,17 +72,16 @@ def install(source, folder, **variables):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sdist", "git"])
-def test_a_source_install_runs_the_first_example_on_the_kernels(kind, built, repository, tmp_path):
+def test_a_source_install_runs_an_example_on_the_kernels(kind, built, repository, tmp_path):
     python = install(f"git+{repository.as_uri()}" if kind == "git" else built[kind], tmp_path)
-    assert "native kernels: on" in python(FIRST_EXAMPLE + "rfx.show_config()")
+    assert "native kernels: on" in python(EXAMPLE + "rfx.show_config()")
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_the_first_example_with_the_kernels_on_and_off(built, tmp_path):
+def test_the_wheel_runs_an_example_with_the_kernels_on_and_off(built, tmp_path):
     python = install(built["wheel"], tmp_path)
     code = (
-        FIRST_EXAMPLE
-        + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._engines._kernels' in sys.modules)"
+        EXAMPLE + "import sys, rfx.data, rfx.testing\nrfx.show_config()\nprint('rfx._engines._kernels' in sys.modules)"
     )
     assert python(code).endswith(f"jax not installed\nrecipe cache: on\nnative kernels: on\n{NO_TORCH}\nTrue\n")
     assert python(code, RFX_NATIVE="0").endswith(f"native kernels: off (RFX_NATIVE=0)\n{NO_TORCH}\nFalse\n")
@@ -83,7 +90,7 @@ def test_the_wheel_runs_the_first_example_with_the_kernels_on_and_off(built, tmp
 @pytest.mark.slow
 def test_without_a_compiler_the_install_succeeds_and_runs_the_portable_way(built, tmp_path):
     python = install(built["sdist"], tmp_path, CC="false")
-    assert "native kernels: off (not built" in python(FIRST_EXAMPLE + "rfx.show_config()")
+    assert "native kernels: off (not built" in python(EXAMPLE + "rfx.show_config()")
 
 
 @pytest.mark.slow
@@ -106,7 +113,7 @@ def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
 
 
 def test_importing_and_using_rfx_loads_no_framework():
-    code = FIRST_EXAMPLE + "import sys, rfx.data, rfx.testing\nprint(*sys.modules)"
+    code = EXAMPLE + "import sys, rfx.data, rfx.testing\nprint(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())
     assert loaded & {"rfx", "rfx_torch", "rfx_tf", "rfx_jax", "torch", "tensorflow", "jax"} == {"rfx"}
 
