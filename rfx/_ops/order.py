@@ -18,7 +18,6 @@ from .._core.structure import (
     check_has,
     extents,
     fresh_name,
-    has_padding,
     volume,
     without,
 )
@@ -139,7 +138,7 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
     if len(axes) == 1:
         return x, axes[0], lambda found: [found]
     outer, inner = axes[0], axes[1:]
-    if has_padding(inner) or any([dim in outer._deps for dim in inner]) or (outer._static and not inner[-1]._static):
+    if any([dim._padded or dim in outer._deps or (outer._static and not dim._static) for dim in inner]):
         capped = all([dim._capped or dim._static for dim in axes])
         packing = Packing(axes, capacity=volume(axes) if capped else None)
         y = packing.pack(x)

@@ -164,19 +164,13 @@ def pieces(op: str, x: Tensor, axis: Dim, dims: Sequence[Dim]) -> tuple[Tensor, 
     """One stretch of each sequence after the other, as long as each of the Dims says."""
     outer = union(axis._deps, *[dim._deps for dim in dims])
     how, results = copy_recipe(op, x, axis, outer, (), True), []
-    engine = engine_at(how.site)
-    source, first = plan(op, engine, how.frame), 0
-    for dim in dims:
-        check_dims(op, (*how.before, dim, *how.after))
-        target = plan(op, engine, _frame_recipe(outer, dim))
-        results.append(_copied(op, x, how, engine, source, target, dim, first, 0, None))
-        if dim._static:
-            first = first + dim._extent
-        else:
-            on_host = source.backend is NUMPY and all(
-                [own._backend is NUMPY or engine.name == "native" for own in dims]
-            )
-            first = (target if on_host else target.beside(engine.backend, engine.like)).lengths() + first
+    engine, first = engine_at(how.site), 0
+    plans = [plan(op, engine, frame) for frame in (how.frame, *[_frame_recipe(outer, dim) for dim in dims])]
+    if any([lines.backend is not NUMPY for lines in plans]):
+        plans = [lines.beside(engine.backend, engine.like) for lines in plans]
+    for dim, target in zip(dims, plans[1:]):
+        results.append(_copied(op, x, how, engine, plans[0], target, dim, first, 0, None))
+        first = first + dim._extent if dim._static else target.lengths() + first
     return tuple(results)
 
 
