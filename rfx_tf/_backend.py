@@ -116,6 +116,8 @@ class TensorFlowBackend(Backend):
         return raw.dtype.name
 
     def view(self, raw: Raw) -> Array | None:
+        if isinstance(raw, np.generic):  # a size that NumPy has worked out
+            return np.asarray(raw) if tf.executing_eagerly() else None
         if not tf.executing_eagerly() or self.on_device(raw) or raw.dtype == tf.string:
             return None
         return self._memory(raw)
@@ -400,7 +402,8 @@ class TensorFlowBackend(Backend):
         if not tf.executing_eagerly():
             return False
         for raw in arrays:
-            if raw.dtype.kind in "OSUT" if type(raw) is np.ndarray else self.on_device(raw) or raw.dtype is tf.string:
+            on_numpy = isinstance(raw, (np.ndarray, np.generic))
+            if raw.dtype.kind in "OSUT" if on_numpy else self.on_device(raw) or raw.dtype is tf.string:
                 return False
         return True
 

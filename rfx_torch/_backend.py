@@ -18,6 +18,7 @@ from rfx._backends.dtypes import INT_RANGE, KINDS
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 from rfx._engines import native
+from rfx._versions import older
 
 from . import _hooks, _triton
 from ._autograd import Cumsum, apply_linear, apply_nonlinear
@@ -43,6 +44,24 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
 _ONE_QUEUE = ("cpu", "mps", "meta")  # these devices have no streams and capture no graphs
 _MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system
+
+
+def _sparing_minus_one(function: Callable[..., Raw], factor: int) -> Callable[..., Raw]:
+    """``function(a, b)``, which is ``a * factor`` for the divisor -1."""
+
+    def divide(a: Raw, b: Any) -> Raw:
+        if a.dtype not in (torch.int32, torch.int64):
+            return function(a, b)
+        if not isinstance(b, torch.Tensor):
+            return a * factor if b == -1 else function(a, b)
+        return torch.where(b == -1, a * factor, function(a, torch.where(b == -1, 1, b)))
+
+    return divide
+
+
+if older(torch.__version__, "2.10"):  # there the least integer, divided by -1, ends the process
+    _FUNCTIONS["floordiv"] = _sparing_minus_one(_FUNCTIONS["floordiv"], -1)
+    _FUNCTIONS["mod"] = _sparing_minus_one(operator.mod, 0)
 
 
 def is_compiling() -> bool:

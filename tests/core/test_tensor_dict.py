@@ -41,8 +41,8 @@ def test_a_tensor_dict_is_an_immutable_mapping_of_tensors():
             mapping["y"] = batch["x"]
     with pytest.raises(TypeError, match="the entry 'y' must be an rfx.Tensor"):
         rfx.TensorDict(y=np.zeros(2))
-    with pytest.raises(ValueError, match="no backend named 'jax'"):
-        batch.to("jax")
+    with pytest.raises(ValueError, match="no backend named 'mxnet'"):
+        batch.to("mxnet")
 
 
 def test_to_takes_a_device_as_torch_does():
