@@ -24,7 +24,7 @@ MAX_EXTENT = 2**36
 
 class _Scope(threading.local):
     def __init__(self) -> None:  # not a class attribute, which torch.compile 2.11 would read in place of this one
-        self.current: str | None = None  # names the function that rfx_torch.compile or rfx_tf.function is running
+        self.current: str | None = None  # names the function that a compile boundary is running
 
 
 scope = _Scope()
@@ -35,7 +35,7 @@ class Dim:
 
     ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
     fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
-    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded now, and by no later op.
+    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded now, so that later ops need not.
 
     A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
     are not copied: do not change their array while the Dim is in use.

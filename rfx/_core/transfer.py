@@ -22,7 +22,7 @@ def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[T
     if backend is None or (device is None and (type(backend) is int or is_torch_device(backend))):
         backend, device = "torch", device if backend is None else backend
     if not isinstance(backend, str):
-        raise TypeError(
+        raise ValueError(
             f"{op}: expected the name of a backend, or a device, got {backend!r}. For a dtype, use rfx.cast."
         )
     target = backend_named(backend)

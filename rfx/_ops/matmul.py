@@ -29,19 +29,19 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     >>> matmul(x, x, reduce=x.dim("time")).to_list()
     [14, 16]
     """
-    site, shared, rows, inner, columns, axes, dtype, ragged, feature = _recipe(a, b, reduce)
+    site, shared, rows, inner, columns, axes, transposed, dtype, ragged, feature = _recipe(a, b, reduce)
     engine, dims = engine_at(site), shared + rows + columns
     check_volume(_OP, engine, dims, dtype)
     backend, gradient = engine.backend, records_gradient((a, b))
     if gradient or ragged:  # each operand meets the other's gradient, and 0 * NaN is NaN
         a, b = masked(_OP, a, None, None if gradient else ragged), masked(_OP, b, None, None if gradient else ragged)
     working, groups, size = working_dtype(backend, dtype), volume(shared), volume(inner)
-    first = backend.reshape(aligned(engine, a, axes[0], working, gradient), [groups, volume(rows), size])
-    second = backend.reshape(
-        aligned(engine, b, axes[1], working, gradient),
-        [groups, volume(columns), size] if axes[2] else [groups, size, volume(columns)],
-    )
-    raw = backend.matmul(first, backend.transpose(second, [0, 2, 1]) if axes[2] else second)
+    first, second = [backend.cast(aligned(engine, x, own, dtype, gradient), working) for x, own in zip((a, b), axes)]
+    if transposed:
+        second = backend.transpose(backend.reshape(second, [groups, volume(columns), size]), [0, 2, 1])
+    else:
+        second = backend.reshape(second, [groups, size, volume(columns)])
+    raw = backend.matmul(backend.reshape(first, [groups, volume(rows), size]), second)
     raw = backend.reshape(raw if working == dtype else backend.cast(raw, dtype), extents(dims))
     return fenced(_OP, make(raw, dims, backend, backend.dtype(raw), None, None, feature))  # autocast may narrow it
 
@@ -52,7 +52,8 @@ class _Product(NamedTuple):
     rows: tuple[Dim, ...]
     inner: tuple[Dim, ...]
     columns: tuple[Dim, ...]
-    axes: tuple[Axes, Axes, bool]  # the last says that b is to be transposed, which as a matrix takes no copy
+    axes: tuple[Axes, Axes]
+    transposed: bool  # b has its inner Dims last, and as a matrix is transposed without a copy
     dtype: str
     ragged: tuple[Dim, ...]  # those of `inner` that have padding
     feature: Dim | None
@@ -78,8 +79,8 @@ def _recipe(a: Tensor, b: Tensor, reduce: Any) -> _Product:
         (
             axes_of(a._dims, shared + rows + inner),
             axes_of(b._dims, shared + columns + inner if transposed else shared + inner + columns),
-            transposed,
         ),
+        transposed,
         sum_dtype(_OP, dtype),
         tuple([dim for dim in inner if dim._padded]),
         features[0] if features else None,

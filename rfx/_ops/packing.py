@@ -212,7 +212,7 @@ def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw]
 
 
 def check_packed_rows(op: str, what: str, y: Tensor, packed: Sequence[Dim]) -> None:
-    if packed[-1] not in check_tensor(op, what, y)._dims:
+    if packed[-1]._name not in [dim._name for dim in check_tensor(op, what, y)._dims]:
         raise ValueError(
             f"{op}: {what} has the Dims {describe(y._dims)}, but not {describe(packed[-1:])}. "
             "Pack it with this Packing, or wrap packed rows with its dim."

@@ -52,7 +52,7 @@ def test_to_takes_a_device_as_torch_does():
     for moved in (batch.to("meta"), batch.to(torch.device("meta"), non_blocking=True), batch.to(device="meta")):
         assert moved["x"].device == moved["x"].dim("time").dyn_size_ext.device == "meta" and moved.meta["epoch"] == 1
     assert batch.to("cpu")["x"].raw_tensor.tolist() == [[1, 2], [3, 0]]
-    with pytest.raises(ValueError, match="no backend named torch.float16"):
+    with pytest.raises(ValueError, match="got torch.float16. For a dtype, use rfx.cast"):
         batch.to(torch.float16)
 
 
@@ -76,11 +76,7 @@ def test_an_upload_returns_early_only_where_its_memory_is_safe(device, pinned, n
     assert [("own" if sent is raw else "copy", early) for sent, early in seen] == [expected]
 
 
-def test_to_takes_the_number_of_a_device_and_refuses_a_dtype(monkeypatch):
-    import torch
-
+def test_to_takes_the_number_of_a_device(monkeypatch):
     x, asked = rfx.from_list([[1.0]]), []
     monkeypatch.setattr(type(x.to("torch")._backend), "to_device", lambda _, raw, device: asked.append(device) or raw)
     assert x.to(1).to_list() == [[1.0]] and set(asked) == {1}
-    with pytest.raises(TypeError, match="to: expected the name of a backend.* rfx.cast"):
-        x.to(torch.float16)
