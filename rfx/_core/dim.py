@@ -35,7 +35,7 @@ class Dim:
 
     ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
     fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
-    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded now, so that later ops need not.
+    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
 
     A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
     are not copied: do not change their array while the Dim is in use.
