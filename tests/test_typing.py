@@ -80,7 +80,12 @@ assert_type(frames, Dim)
 assert_type(rfx.pad_packed(2 * packed + 1, in_dim=frames, dims=[batch, time]), Tensor)
 assert_type((x > 0) & (x == 1) | (1 <= x) | ~(x != 2), Tensor)
 assert_type(rfx.masked_select(x, mask=x < 2, dims=[time]), tuple[Tensor, Dim])
-assert_type(rfx.Packing(x.dims).reduce(rfx.Packing(x.dims).pack(x), "logsumexp"), Tensor)
+packing = rfx.Packing(x.dims)
+assert_type(packing.reduce(packing.pack(x), "logsumexp"), Tensor)
+assert_type(rfx.top_k(x, axis=time, k=1), tuple[Tensor, Tensor, Dim])
+assert_type(rfx.top_k(x, axis=[batch, time], k=1), tuple[Tensor, tuple[Tensor, ...], Dim])
+assert_type(rfx.apply(np.exp, x, in_dims=[time], out_dims=[time]), Tensor)
+assert_type(rfx.apply(np.modf, x, in_dims=[time], out_dims=([time], [time])), tuple[Tensor, ...])
 assert_type(rfx.pad(x, axis=time, left=1, mode="replicate"), tuple[Tensor, Dim])
 rfx.cast(x, "float64"), rfx.cast(x, np.int32), rfx.cast(x, torch.float16), rfx.cast(x > 0, x.dtype)
 assert_type(rfx_jax.jit(pooled)(collate(samples).to("jax")["x"], scale=2.0), Tensor)
@@ -107,6 +112,7 @@ rfx.reduce_sum(x, axis=1)  # arg-type
 rfx.pack_padded(x, dims=[batch, time]).dims  # attr-defined
 (x == 1).bit_length()  # attr-defined
 (x > 1).shape  # attr-defined
+rfx.combine(x, "plus", x)  # arg-type
 rfx.cast(x, "flaot32")  # arg-type
 rfx.Packing(x.dims).reduce(x, "average")  # arg-type
 rfx.pad(x, axis=time, mode="mirror")  # arg-type
