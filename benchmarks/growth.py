@@ -66,9 +66,13 @@ def table(title, ops, base, **grown) -> dict[str, np.ndarray]:
     return rows
 
 
-def growth():
+def missing_ops() -> set[str]:
     functions = {name for name in rfx.__all__ if inspect.isfunction(getattr(rfx, name))}
-    if missing := functions - NO_OPS - {name.split(",")[0] for name in PADDED}:
+    return functions - NO_OPS - {name.split(",")[0] for name in PADDED}
+
+
+def growth():
+    if missing := missing_ops():
         raise AssertionError(f"add {sorted(missing)} to benchmarks/growth_ops.py")
     rows = table(
         f"Growth from {BATCH} x {WIDTH} x {FEATURES}",

@@ -12,7 +12,8 @@ import rfx
 from . import workloads
 
 MODES = ["sum", "mean", "max", "min", "logsumexp"]
-REDUCTIONS = [f"reduce_{mode}" for mode in [*MODES, "argmax"]] + ["moments"]
+REDUCTIONS = [f"reduce_{mode}" for mode in [*MODES, "argmax", "argmin"]] + ["moments"]
+FUNCTIONS = ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "isfinite", "stop_gradient"]
 
 
 class Padded:
@@ -106,6 +107,11 @@ def _split(b):
     return partial(rfx.split_dims, b.x, axis=b.feature, dims=dims)
 
 
+def _overlap_add(b):
+    y, *dims = rfx.window(b.x, axis=b.time, size=2, step=2)
+    return partial(rfx.overlap_add, y, dims=dims, out_dim=b.time, step=2)
+
+
 def _attribute(name):
     return lambda b: partial(getattr, b.packing, name)
 
@@ -155,7 +161,19 @@ PADDED = {
     **{name: _along(name, pad_value=0.0) for name in ["shift_right", "shift_left"]},
     "slice": _along("slice", start=1, end=-1),
     "concat": lambda b: partial(rfx.concat, (b.x, b.time), (b.x, b.time)),
-    **{f"scatter, {mode}": _scatter(mode) for mode in MODES},
+    **{f"scatter, {mode}": _scatter(mode) for mode in [*MODES, "first"]},
+    **{name: lambda b, name=name: partial(getattr(rfx, name), b.x) for name in FUNCTIONS},
+    "conv_dim": lambda b: partial(rfx.conv_dim, b.time, size=3, step=2),
+    "derive_dim": lambda b: partial(rfx.derive_dim, b.time, lambda n: n // 2),
+    "pad": _along("pad", left=1, right=1),
+    "window": _along("window", size=3, step=2),
+    "overlap_add": _overlap_add,
+    "repeat": lambda b: partial(rfx.repeat, b.x, axis=b.time, repeats=b.mask * 2),
+    "top_k": _along("top_k", k=4),
+    "sort": _along("sort"),
+    "matmul": lambda b: partial(rfx.matmul, b.x, b.x, reduce=b.time),
+    "stack": lambda b: partial(rfx.stack, [b.x, b.x]),
+    "split": _along("split", axis="feature", out_dims=[4, 12]),
     "replace_dim": lambda b: partial(rfx.replace_dim, b.x, in_dim=b.time, out_dim="copy"),
     "merge_dims": lambda b: partial(rfx.merge_dims, b.x, dims=[b.time, b.feature]),
     "split_dims": _split,
@@ -178,6 +196,7 @@ SKEWED = {
     ),
     "masked_select": lambda b: partial(rfx.masked_select, b.packed, mask=b.packing.position_ids == 0, dims=[b.rows]),
     **{name: _along(name, "packed", "rows") for name in ["reduce_sum", "moments", "softmax"]},
+    **{f"{name}, within": _along(name, "packed", "packing") for name in ["cumsum", "reverse_sequence", "sort"]},
     "apply": lambda b: partial(rfx.apply, np.negative, b.packed, in_dims=b.feature, out_dims=b.feature),
 }
 
@@ -185,6 +204,7 @@ SOURCES = {
     "concat": lambda b: partial(rfx.concat, *[(b.x, b.time)] * b.count),
     "concat, single entries": lambda b: partial(rfx.concat, (b.x, b.time), *[(1.0, None)] * b.count),
     "from_list": lambda b: partial(rfx.from_list, [b.work.values[0]] * b.count),
+    "stack": lambda b: partial(rfx.stack, [b.x] * b.count),
     "TensorDict": lambda b: partial(rfx.TensorDict, b.entries(b.x)),
     "from_attention_mask": lambda b: partial(rfx.from_attention_mask, b.entries(b.work.values), b.work.mask),
     "pack_padded": lambda b: partial(rfx.pack_padded, b.entries(b.x), dims=b.dims),

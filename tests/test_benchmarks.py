@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import frameworks, spellings, workloads
+from benchmarks import frameworks, growth, spellings, workloads
 from benchmarks.everyday import cells, inputs
 from benchmarks.race import Rival, check
 
@@ -64,3 +64,7 @@ def test_a_rival_with_another_result_is_refused(wrong):
     rivals = [Rival("rfx", "rfx", lambda: (1.0, 2.0)), Rival("hand", "wrong", lambda: tuple(wrong), tolerance=1e-4)]
     with pytest.raises(AssertionError, match="differs"):
         check(rivals, np.asarray)
+
+
+def test_the_growth_of_every_op_is_measured():
+    assert growth.missing_ops() == set()
