@@ -43,6 +43,7 @@ _LONG_LINE = 4096  # elements; from here on, a slice per line costs less than an
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _EXCHANGES = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
 _ONE_QUEUE = ("cpu", "mps", "meta")  # these devices have no streams and capture no graphs
+_FEWEST_KEPT, _MOST_KEPT = 1 << 16, (1 << 20) - 1  # of the numbers that stay on a device
 _MAPPED_BYTES = 1 << 25  # malloc takes more than this from the system
 
 
@@ -102,6 +103,13 @@ def _kept_scalar(value: Number, dtype: torch.dtype, device: torch.device, queue:
     """The spelling tells 0.0 from -0.0."""
     with torch.inference_mode(False):  # or no backward pass could save it
         return torch.full((), value, dtype=dtype, device=device)
+
+
+@functools.lru_cache(16)
+def _kept_numbers(count: int, device: torch.device, queue: Any) -> Raw:
+    """0, 1, 2, ... A view of these takes no launch."""
+    with torch.inference_mode(False):
+        return torch.arange(count, device=device)
 
 
 def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
@@ -431,9 +439,18 @@ class TorchBackend(Backend):
         return raw.clone(memory_format=torch.contiguous_format)
 
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
-        if self._takes_adjoints() and step > 0:
-            return torch.arange(0, count * step, step, device=_device(like))
-        return super()._multiples(count, step, like)
+        if not self._takes_adjoints() or step <= 0:
+            return super()._multiples(count, step, like)
+        queue, end = None if like is None or self.tracing() else self._queue(like), count * step
+        if queue is None or end > _MOST_KEPT:
+            return torch.arange(0, end, step, device=_device(like))
+        return _kept_numbers(max(_FEWEST_KEPT, 1 << end.bit_length()), like.device, queue)[:end:step]
+
+    def _numbers(self, count: Size, like: Raw) -> Raw:
+        return self._multiples(count, 1, like) if self._takes_adjoints() else self.arange(count, like)
+
+    def _constant(self, value: Number | None, raw: Raw) -> Raw:
+        return _scalar(value, raw)
 
     def _finite(self, raw: Raw) -> Raw:
         return raw.nan_to_num(0.0, 0.0, 0.0) if self._takes_adjoints() else super()._finite(raw)

@@ -284,8 +284,16 @@ class Backend(ABC):
         return self.where(condition, raw, None)
 
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
-        """``arange(count) * step``."""
+        """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
         return self.arange(count, like) * step
+
+    def _numbers(self, count: Size, like: Raw) -> Raw:
+        """The same with a step of 1."""
+        return self.arange(count, like)
+
+    def _constant(self, value: Number | None, raw: Raw) -> Raw:
+        """A scalar of the dtype of ``raw`` and beside it, to be read only."""
+        return self.full((), value, self.dtype(raw), raw if self.on_device(raw) else None)
 
     def _finite(self, raw: Raw) -> Raw:
         """Floats with 0 in place of NaN and the infinities, without regard to the gradient."""

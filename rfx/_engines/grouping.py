@@ -194,7 +194,8 @@ class Indexed(Grouping):
         self._lines = lines  # if its lines are the groups
         self.backend, self._like, self._over, self._into, self._row = backend, like, over, into, row
         self._index = index = backend.convert(index, like)
-        self._spilled, self._valid = spilled(backend, index, product(into), like), None
+        tight = lines is not None and lines.tight_index() is not None  # then no row is left over
+        self._spilled, self._valid = index if tight else spilled(backend, index, product(into), like), None
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
         if self._valid is None:

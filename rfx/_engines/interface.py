@@ -224,7 +224,7 @@ class Engine:
         """The array with its first valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
         backend, planner, size = self.backend, lines.backend, product(lines.shape)
         row, far = backend.shape(raw)[len(lines.shape) :], INT_RANGE[planner._index][1] // 2
-        numbers = planner.where(planner.reshape(lines.selected(), [size]), planner.arange(size, lines.like), far)
+        numbers = planner.where(planner.reshape(lines.selected(), [size]), planner._numbers(size, lines.like), far)
         first = planner.reduce("min", planner.reshape(numbers, [size, 1]), 0, far)
         rows = backend.reshape(backend.stop_gradient(raw), [size, product(row)])
         spare = backend.take_rows(rows, self.bring(planner.where(first < far, first, -1)), True, fill)
@@ -255,13 +255,14 @@ class Engine:
         if flips & FLIP_TARGET and steps is not None:
             steps = elementwise("sub", target.limits() - 1, steps)
         inside = target.within()
-        if "cut" not in target._known:
-            if not number or first < 0:
-                steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
-                inside = target._both(inside, elementwise("ge", steps, first * -1))
-            if not number or first > 0 or source is not target:
-                room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
-                inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
+        if "cut" not in target._known and (not number or first > 0 or source is not target):
+            room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
+            inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
+        if number and not flips and _fixed_widths(source, target) and (axes is None or -1 not in axes):
+            return self._shifted(source, target, arranged(self.backend, raw, axes), between, first, inside, fill)
+        if "cut" not in target._known and (not number or first < 0):
+            steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
+            inside = target._both(inside, elementwise("ge", steps, first * -1))
         index = target.multiples(source.width)
         if flips & FLIP_SOURCE:
             index = elementwise("sub", elementwise("add", index, source.limits()), first + 1)
@@ -284,6 +285,8 @@ class Engine:
             sources.append(source)
         wide = backend._concat_along(raws, last)
         width, sources = backend.shape(wide)[last], [source.beside(target.backend, target.like) for source in sources]
+        if all([source.whole for source in sources]) and backend.decide(width == target.width):  # there are no gaps
+            return wide
         index = _past_the_gaps(target, sources, target.multiples(width))
         return self._along_lines(target, wide, None, between, [width], index, target.within(), None)
 
@@ -420,7 +423,7 @@ class Engine:
         own = tuple(sorted([axis for axis in given if axis >= 0]))
         sizes, row = [over[given.index(axis)] for axis in own], [shape[axis] for axis in rest]
         if own != given:
-            numbers = planner.reshape(planner.arange(product(sizes), plan.like), sizes)
+            numbers = planner.reshape(planner._numbers(product(sizes), plan.like), sizes)
             numbers = arranged(planner, numbers, tuple([own.index(axis) if axis >= 0 else -1 for axis in given]))
             numbers = planner.reshape(planner.broadcast_to(numbers, over), [product(over)])
             index = take_vector(planner, numbers, index, holes, -1)
@@ -445,6 +448,25 @@ class Engine:
             lambda gradient: Indexed(backend, self.like, index, count, [size], [columns]).reduce("sum", gradient),
         )
 
+    def _shifted(
+        self, source: Lines, target: Lines, raw: Raw, between: int, first: int, inside: Raw, fill: Number | None
+    ) -> Raw:
+        """A copy in which all lines move alike takes no index."""
+        backend, shape, count = self.backend, self.backend.shape(raw), len(target.outer)
+        axis, head, start = count + between, min(max(-first, 0), target.width), min(max(first, 0), source.width)
+        kept, blank = min(source.width - start, target.width - head), backend._constant(fill, raw)
+        before, after = [
+            [backend.broadcast_to(blank, [*shape[:axis], size, *shape[axis + 1 :]])] if size else []
+            for size in (head, target.width - head - kept)
+        ]
+        raw = raw if kept == source.width else backend._split(raw, axis, [start, kept, source.width - start - kept])[1]
+        raw = backend._concat_along([*before, raw, *after], axis)
+        if inside is None:
+            return raw
+        *outer, width = target.backend.shape(inside)
+        inside = target.backend.reshape(inside, [*outer, *[1] * between, width, *[1] * (len(shape) - axis - 1)])
+        return backend.where(self.bring(inside), raw, fill)
+
     def _along_lines(
         self,
         target: Lines,
@@ -467,6 +489,10 @@ class Engine:
             return raw
         rank, end = len(backend.shape(raw)), count + 1 + between
         return backend.transpose(raw, [*range(count), *range(count + 1, end), count, *range(end, rank)])
+
+
+def _fixed_widths(*plans: Lines) -> bool:
+    return not under_dynamo() and all([not lines.unit and type(lines.width) is int for lines in plans])
 
 
 def _past_the_gaps(target: Lines, sources: Sequence[Lines], firsts: Raw) -> Raw:

@@ -153,6 +153,7 @@ class Lines:
         within = self.within()
         mask = self.backend.elementwise("or_", mask, False) if within is None else self._both(within, mask)  # a copy
         self._mask = self._known["valid"] = mask
+        self._known.pop("common", None)
 
     @property
     def outer(self) -> list[Size]:
@@ -200,14 +201,14 @@ class Lines:
             self._known["steps"] = self.steps()
             self._known["within"] = self.within()
         lines = self.regrouped(0)
-        lines.like = self._lengths
+        lines.like, lines._known["common"] = self._lengths, {}
         return lines
 
     def regrouped(self, kept: int) -> Lines:
         """A plan of plain lengths, with other axes as its groups."""
         lines = Lines(self.backend, self.like, self.shape, kept, False, (), None, None, False)
         lines._lengths = self._lengths
-        lines._known = {name: self._known[name] for name in ("steps", "within") if name in self._known}
+        lines._known = {name: self._known[name] for name in ("steps", "within", "common") if name in self._known}
         return lines
 
     def beside(self, backend: Backend, like: Raw) -> Lines:
@@ -229,7 +230,7 @@ class Lines:
 
     def positions_along(self, axis: int) -> Raw:
         sizes = [*self.outer, self.width]
-        steps = self.backend.arange(sizes[axis], self.like)
+        steps = self.backend._numbers(sizes[axis], self.like)
         return self.backend.reshape(steps, [size if i == axis else 1 for i, size in enumerate(sizes)])
 
     def steps(self) -> Raw:
@@ -251,6 +252,16 @@ class Lines:
         if not self.backend.tracing() and self.backend.fixed_shapes(raw) is None:
             self._known[name] = raw
         return raw
+
+    def _once_for_the_dim(self, name: str, make: Callable[[], Raw]) -> Raw:
+        """The same, but shared by all plans that are ``regrouped`` from the ready one of a Dim, on each stream."""
+        common = None if self.backend.tracing() else self._known.get("common")
+        queue = None if common is None else self.backend._queue(self.like)
+        if common is None or queue is None:
+            return make()
+        if (name, queue) not in common:
+            common[name, queue] = make()
+        return common[name, queue]
 
     # What is known of each position. None stands for True throughout.
 
@@ -304,13 +315,14 @@ class Lines:
         return self._once("counts", lambda: backend.reduce("sum", backend.cast(self.selected(), backend._index), 2, 0))
 
     def divisors(self, of_groups: bool) -> Raw:
-        """The count of each line or group, but at least 1."""
+        """The count of each line or group, but at least 1, in any shape."""
         of_groups = of_groups and len(self.outer) > self.kept
 
         def make() -> Raw:
             return self.backend.elementwise("maximum", self.totals() if of_groups else self.counts(), 1)
 
-        return self._once(f"divisors {of_groups}", make)
+        name = f"divisors of {self.kept if of_groups else 'lines'}"
+        return self._once(name, lambda: self._once_for_the_dim(name, make))
 
     def starts(self) -> Raw:
         """Each line's first packed row in its group: ``[groups, lines]``."""
@@ -323,7 +335,7 @@ class Lines:
         """0, and the running sum of all counts."""
         backend = self.backend
         counts = backend.reshape(self.counts(), [product(self.outer)])
-        return backend.cumsum(backend.concat([backend.full([1], 0, backend._index, self.like), counts]), 0)
+        return backend.cumsum(backend.concat([backend.reshape(backend._constant(0, counts), [1]), counts]), 0)
 
     def totals(self) -> Raw:
         """How many positions count in each group, over the groups' axes."""
@@ -344,7 +356,7 @@ class Lines:
         has_mask = self.masked or "within" in self._known or backend.tracing()
         if self.kept == 0 and self._starts is None and has_mask:  # one op gives the index too
             selected = _may_vary(backend, backend.reshape(self.selected(), [product(self.shape)]))
-            self._known["tight"] = backend.nonzero(selected)
+            self._known["tight"] = self._once_for_the_dim("tight", lambda: backend.nonzero(selected))
             return backend.shape(self._known["tight"])[0]
         return largest_of(backend, backend.reshape(self.totals(), self.flat_shape[:1]))
 
@@ -400,7 +412,7 @@ class Lines:
         backend, (groups, lines, width) = self.backend, self.flat_shape
         if self.masked:
             size = groups * extent
-            numbers = backend.reshape(backend.arange(groups * lines * width, self.like), [groups * lines * width, 1])
+            numbers = backend.reshape(backend._numbers(groups * lines * width, self.like), [groups * lines * width, 1])
             found = backend.scatter_rows(
                 "sum", numbers + 1, spilled(backend, self.pad_index(extent), size, self.like), size + 1, 0
             )
@@ -409,7 +421,7 @@ class Lines:
             owners, steps = self.owners(extent)
             return backend.where(owners >= 0, owners * width + steps, -1)
         counts = self.counts()  # a row lies further on by the padding before it, which takes the tail beyond all lines
-        index = self._sum_before(counts, width - counts, extent) + backend.arange(extent, self.like)
+        index = self._sum_before(counts, width - counts, extent) + backend._numbers(extent, self.like)
         index = backend.where(index < lines * width, self._across_groups(index, lines * width), -1)
         return backend.reshape(index, [groups * extent])
 
@@ -470,7 +482,7 @@ class Lines:
         if tight is not None and not self.masked:
             return backend.elementwise("mod", tight, self.width)
         counts = self._in_packed_order()[0]
-        steps = backend.arange(extent, self.like) - self._sum_before(counts, counts, extent)
+        steps = backend._numbers(extent, self.like) - self._sum_before(counts, counts, extent)
         return backend.reshape(steps, [self.flat_shape[0] * extent])
 
     def owners(self, extent: Size) -> tuple[Raw, Raw]:
@@ -484,7 +496,7 @@ class Lines:
         if self.tight_index() is not None:
             return steps
         totals = backend.reshape(self.totals(), [*groups, 1])  # the owners would take a second running sum
-        return backend.where(backend.elementwise("lt", backend.arange(extent, self.like), totals), steps, 0)
+        return backend.where(backend.elementwise("lt", backend._numbers(extent, self.like), totals), steps, 0)
 
 
 class Picks:

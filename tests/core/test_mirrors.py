@@ -226,6 +226,38 @@ def test_another_stream_takes_only_the_copy_on_the_host(counted, maker):
     assert work.totals[2] == (maker == "on the device")
 
 
+def test_the_portable_engine_waits_for_a_dims_rows_once_on_each_stream():
+    from tests.counting import Work
+
+    def waits(function, *arguments):
+        with Work().counting(kernels=False) as work:
+            return function(*arguments), work.totals[2]
+
+    x = waits(OVERWRITTEN["on the device"])[0]
+    assert [waits(sums_and_rows, x)[0] for _ in range(2)] == [([6, 0, 9], [1, 2, 3, 4, 5])] * 2
+    packing, again = waits(rfx.Packing, x.dims)
+    selected = waits(lambda: rfx.masked_select(x, mask=x > 2, dims=x.dims)[0].to_list())[0]
+    means = waits(lambda: [rfx.reduce_mean(x, axis=axis).to_list() for axis in (x.dims[1], x.dims)])[0]
+    assert (again, selected, means) == (0, [3, 4, 5], [[2, 0, 4.5], 3])
+    with mock.patch.object(TorchBackend, "_queue", lambda self, like: "another stream"):
+        assert waits(rfx.Packing, x.dims)[1] == 1
+    x.dims[1].dyn_size_ext.raw_tensor[...] = 1
+    assert waits(sums_and_rows, x)[0] == ([1, 9, 4], [1, 9, 4])
+
+
+def test_positions_that_a_user_overwrites_are_not_those_that_stay_on_the_device(counted):
+    def positions():
+        x = rfx.from_padded(torch.tensor(PADDED), torch.tensor([3, 3, 3]))
+        time, packing = x.dims[1], rfx.Packing(x.dims, capacity=9)
+        return [rfx.range_over_dim(time), packing.position_ids, packing.coords(time), rfx.sort(x, axis=time)[1]]
+
+    expected = [y.raw_tensor.tolist() for y in counted(positions)[0]]
+    for y in counted(positions)[0]:
+        y.raw_tensor.fill_(7)
+    assert [y.raw_tensor.tolist() for y in counted(positions)[0]] == expected
+    assert expected[1] == [0, 1, 2] * 3
+
+
 def test_a_queue_on_cuda_is_its_stream_and_none_in_a_capture():
     like = SimpleNamespace(device=torch.device("cuda", 1))
 

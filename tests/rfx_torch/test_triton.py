@@ -262,6 +262,7 @@ def test_the_portable_engine_launches_what_the_manual_says_beside_hand_written_c
     own, by_hand = [one_batch(), one_batch()][1], one_batch(idioms)  # the first batch also makes the constants
     assert {name: [str(own[name]), str(by_hand[name])] for name in own} == {n: in_the_manual(n)[4:] for n in own}
     assert f"{sum(own.values())} ops where hand-written code has {sum(by_hand.values())}" in MANUAL
+    assert sum(own.values()) <= 2 * sum(by_hand.values())
 
 
 @pytest.mark.parametrize("mode", WITH_TRITON)
