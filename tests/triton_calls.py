@@ -29,6 +29,7 @@ def moves(raw, lengths, mask, indices):
     x, batch, time, mask, indices = _wrapped(raw, lengths, mask, indices)
     packing = rfx.Packing([batch, time], capacity=raw.shape[0] * raw.shape[1] + 3)
     results = [packing.pack(x), packing.pad(packing.pack(x), pad_value=1), packing.position_ids, x.copy_masked(1)]
+    results += [rfx.shift_right(results[0], axis=packing, pad_value=1), rfx.last(results[0], axis=packing, default=1)]
     packed, frames = rfx.pack_padded(x, dims=[batch, time], enforce_sorted=True)
     results += [packed, rfx.pad_packed(packed, in_dim=frames, dims=[batch, time], enforce_sorted=True)]
     backup = rfx.reverse_sequence(x, axis=time)
@@ -51,6 +52,7 @@ def sums(raw, lengths, mask, indices):
     results = [getattr(rfx, name)(x, axis=time) for name in ALONG]
     results += [packing.reduce(packing.pack(x), mode) for mode in ("mean", "max")]
     results += [rfx.reduce_mean(x, axis=[batch, time]), (x - mean) * x + 0.1, 3.0 / x, rfx.clip_by_value(x, 0.7, 1.5)]
+    results += [move(packing.pack(x), axis=packing) for move in (rfx.reverse_sequence, rfx.last)]
     results += rfx.moments(x, axis=time)
     results.append(rfx.gather(x, indices=indices, axis=time, clip_to_valid=True))
     return [y.copy_masked(0).raw_tensor for y in results]

@@ -60,6 +60,9 @@ def copy(
 def join(
     engine: Any, target_plan: _Plan, parts: tuple[tuple[_Plan, _Array, _Axes], ...], between: int, /
 ) -> _Array: ...
+def slide(
+    engine: Any, plan: _Plan, source: _Array, axes: _Axes, extent: int, first: int, flags: int, fill: _Fill, /
+) -> _Array: ...
 def take(
     engine: Any,
     source_plan: _Plan,
@@ -86,6 +89,23 @@ def add(
     """``Engine.scatter`` by sum."""
 
 average = add  # by mean
+
+def extrema(
+    engine: Any,
+    source_plan: _Plan,
+    target_plan: _Plan,
+    index: _Array | int,
+    index_axes: _Axes,
+    outside: int,
+    rows: _Array,
+    axes: _Axes,
+    dtype: int,
+    integers: bool,
+    mode: int,
+    start: _Fill,
+    /,
+) -> _Array | None:
+    """``Engine.scatter`` by max or min: of float32 or float64, or with ``integers`` of int64, given as float64."""
 
 def reduce(engine: Any, mode: int, plan: _Plan, packed: bool, dtype: int, x: _Array, axes: _Axes, /) -> _Array: ...
 def reduce_gradient(

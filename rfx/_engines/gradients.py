@@ -16,8 +16,8 @@ from .._backends import Backend, Number, Raw, Size
 from .._backends.dtypes import PLAIN_FLOATS, accumulator
 from .._backends.protocol import Saved
 from .choice import choose
-from .interface import FLIP_SOURCE, FLIP_TARGET, Engine, Part
-from .lines import Axes, Lines, Picks, restored
+from .interface import Engine, Part
+from .lines import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET, Axes, Lines, Picks, restored
 
 
 def _takes(engine: Engine, axes: Axes = None) -> bool:
@@ -161,13 +161,32 @@ def copy(
         return engine.copy(source, target, raw, axes, between, first, flips, fill)
     if not _takes(engine, axes):
         return engine.portable.copy(source, target, raw, axes, between, first, flips, fill)
-    back = FLIP_TARGET * bool(flips & FLIP_SOURCE) + FLIP_SOURCE * bool(flips & FLIP_TARGET)
+    back = _swapped(flips)
 
     def adjoint(gradient: Raw) -> Raw:
         moved = copy(choose(backend, [gradient]), target, source, gradient, None, between, first * -1, back, None)
         return restored(backend, moved, axes)
 
     return backend.linear(raw, lambda raw: engine.copy(source, target, raw, axes, between, first, flips, fill), adjoint)
+
+
+def _swapped(flags: int) -> int:
+    """What held for the source holds for the target, and the other way round."""
+    return (flags & (FLIP_SOURCE | ONE_SOURCE)) << 1 | (flags & (FLIP_TARGET | ONE_TARGET)) >> 1
+
+
+def slide(engine: Engine, lines: Lines, raw: Raw, axes: Axes, extent: Size, first: int, flags: int, fill: Raw) -> Raw:
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return engine.slide(lines, raw, axes, extent, first, flags, fill)
+    if not _takes(engine, axes):
+        return engine.portable.slide(lines, raw, axes, extent, first, flags, fill)
+
+    def adjoint(gradient: Raw) -> Raw:
+        moved = slide(choose(backend, [gradient]), lines, gradient, None, extent, -first, _swapped(flags), None)
+        return restored(backend, moved, axes)
+
+    return backend.linear(raw, lambda raw: engine.slide(lines, raw, axes, extent, first, flags, fill), adjoint)
 
 
 def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> Raw:

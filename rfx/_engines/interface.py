@@ -9,14 +9,25 @@ import numpy as np
 
 from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, accumulator, index_beside, index_number
-from . import ordering, scanning
+from . import ordering, scanning, sliding
 from .grouping import Grouping, Indexed, Padded
-from .lines import Axes, Bound, Lines, Picks, arranged, product, take_vector
+from .lines import (
+    FLIP_SOURCE,
+    FLIP_TARGET,
+    ONE_SOURCE,
+    ONE_TARGET,
+    Axes,
+    Bound,
+    Lines,
+    Picks,
+    arranged,
+    product,
+    take_vector,
+)
 
 if TYPE_CHECKING:
     from .mirrors import Twin
 
-FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy counts its rows from the end of each line
 _FEW_PARTS = 3  # each of so many takes a pass over the index of a join; more take one together
 Part = tuple[Lines, Raw, Axes]
 
@@ -289,6 +300,15 @@ class Engine:
             return wide
         index = _past_the_gaps(target, sources, target.multiples(width))
         return self._along_lines(target, wide, None, between, [width], index, target.within(), None)
+
+    def slide(
+        self, lines: Lines, raw: Raw, axes: Axes, extent: Size, first: int, flags: int, fill: Number | None
+    ) -> Raw:
+        """``copy`` within the lines of ``[groups..., extent, row...]``, or on a side that the ``flags`` name, of
+        ``[lines..., row...]``. An empty line has no row to give."""
+        lines, packed = self.near(lines), [*lines.shape[: lines.kept], extent]
+        over, into = [lines.outer if flags & side else packed for side in (ONE_SOURCE, ONE_TARGET)]
+        return self._taken(lines, raw, axes, over, into, sliding.index_for(lines, extent, first, flags), True, fill)
 
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""

@@ -24,6 +24,8 @@ Axes = tuple[int, ...] | None
 Bound = tuple[int, Raw, Axes]
 # What an index outside its line means: an error, the nearest row, an error once it is counted from the end, or no row.
 STRICT, CLIP, FROM_END, SKIP = range(4)
+FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy or a slide counts its rows from the end of each line
+ONE_SOURCE, ONE_TARGET = 4, 8  # which side of a slide has one row for each line, in place of its packed rows
 _MOST_READY = 2**24  # positions, for which a Dim on a device holds a mask
 
 

@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, Size
+from .._backends.dtypes import identity
 from .interface import Engine, Part
 from .lines import Axes, Bound, Lines, Picks, Refused
 
 # These numbers are those of the enums in csrc.
 _FLOATS = {"float32": 0, "float64": 1, "bfloat16": 2, "float16": 3}
 _MODES = {"variance": -1, "sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
+_COMPARED = {"float32": 0, "float64": 1, "int64": 1}
+_SCATTERED = {"sum": _FLOATS, "mean": _FLOATS, "max": _COMPARED, "min": _COMPARED}
 _SOFTMAX = 5  # its logarithm is the next
 _POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3, "clip": 4, "clip_gradient": 5}
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
@@ -206,6 +209,13 @@ class Native(Engine):
         handles = tuple([(source.handle, raw, axes) for source, raw, axes in parts])
         return self.kernels.join(self, target.handle, handles, between)
 
+    def slide(
+        self, lines: Lines, raw: Raw, axes: Axes, extent: Size, first: int, flags: int, fill: Number | None
+    ) -> Raw:
+        if lines.handle is None:
+            return super().slide(lines, raw, axes, extent, first, flags, fill)
+        return self.kernels.slide(self, lines.handle, raw, axes, extent, first, flags, self._item(fill, raw))
+
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         source, target = picks.source.handle, picks.target.handle
         if source is None or target is None:
@@ -216,11 +226,15 @@ class Native(Engine):
         return result
 
     def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
-        source, target, dtype = picks.source.handle, picks.target.handle, _FLOATS.get(self.backend.dtype(raw))
-        if source is None or target is None or dtype is None or mode not in ("sum", "mean"):
+        source, target, dtype = picks.source.handle, picks.target.handle, self.backend.dtype(raw)
+        if source is None or target is None or dtype not in _SCATTERED.get(mode, ()):
             return super().scatter(mode, picks.settle(self.backend), raw, axes)
-        kernel = self.kernels.add if mode == "sum" else self.kernels.average
-        result = kernel(self, source, target, picks.index, picks.axes, picks.mode, raw, axes, dtype)
+        arguments = (self, source, target, picks.index, picks.axes, picks.mode, raw, axes, _SCATTERED[mode][dtype])
+        if mode in ("max", "min"):
+            start = self._item(identity(mode, dtype), raw)
+            result = self.kernels.extrema(*arguments, dtype == "int64", _MODES[mode], start)
+        else:
+            result = (self.kernels.add if mode == "sum" else self.kernels.average)(*arguments)
         if result is None:
             raise Refused
         return result

@@ -22,15 +22,15 @@ from .._core.structure import (
 )
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
-from .._engines.interface import FLIP_SOURCE, Engine
-from .._engines.lines import Axes, Lines, Unfixed, arranged
+from .._engines.interface import Engine
+from .._engines.lines import FLIP_SOURCE, ONE_TARGET, Axes, Lines, Unfixed, arranged
 from .carry import Carrier, carried_by, feature_among
 from .derive import chosen_name, new_name, over_out_dim, smaller
 from .elementwise import where
 from .gather import as_integers, check_moves_along
 from .operands import Operand, as_operand, tensors_of
 from .packing import Packing
-from .within import moved_within
+from .within import found_within, moved_within
 
 
 class _Copy(NamedTuple):
@@ -152,12 +152,14 @@ def _within(op: str, x: Tensor, axis: Dim | Packing, has_axis: bool, first: int,
     if not isinstance(axis, Packing):
         how = copy_recipe(op, x, axis, None, (), has_axis)
         return moved(op, x, how, how.frame.dims[-1] if has_axis else None, first, flips, default)
-    (y, index), default = moved_within(op, axis, x, has_axis, first, flips != 0), as_default(op, default, x)
-    if not has_axis:
-        y = y.copy_transpose(union(index._dims, y._dims))
-    elif isinstance(default, Tensor) and any([dim in default._dims for dim in without(axis.dims, index._dims)]):
+    flags = flips if has_axis else flips | ONE_TARGET
+    default = as_default(op, default, check_tensor(op, "x", x))
+    if not isinstance(default, Tensor):
+        return moved_within(op, axis, x, first, flags, default)
+    y, found = moved_within(op, axis, x, first, flags, None), found_within(op, axis, x, first, flags)
+    if has_axis and any([dim in default._dims for dim in without(axis.dims, found._dims)]):
         default = axis.pack(default)  # one for each sequence
-    return y if default is None else or_default(op, index >= 0, y, default)
+    return or_default(op, found, y, default)
 
 
 def pieces(op: str, x: Tensor, axis: Dim, dims: Sequence[Dim]) -> tuple[Tensor, ...]:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._backends import Raw
+from .._backends import Number, Raw
 from .._backends.dtypes import sum_dtype
 from .._core.dim import Dim
 from .._core.frames import masked
 from .._core.placement import Site, check_volume, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, without
+from .._core.structure import axes_of, check_dims, extents, without
 from .._core.tensor import Tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
-from .._engines.lines import SKIP, Axes, Lines, arranged, product, restored, take_vector
-from .carry import carried_by
-from .gather import taken
+from .._engines.lines import ONE_TARGET, Axes, Lines, arranged, restored
+from .carry import Carrier, carried_by, feature_among
 from .packing import Packing, check_packed_rows
 from .selection import Selection
 
@@ -50,33 +49,47 @@ def _index(lines: Lines, raw: Raw, dims: tuple[Dim, ...]) -> Tensor:
     return make(raw, dims, lines.backend, lines.backend._index)
 
 
-def moved_within(op: str, packing: Packing, y: Tensor, has_axis: bool, first: int, flip: bool) -> tuple[Tensor, Tensor]:
-    """Row j of each sequence is its row ``first + j``, counted from the end if ``flip``; without an axis there is only
-    row 0. Returns that, with zeros where there is no such row, and the index, which is -1 there."""
+def moved_within(
+    op: str, packing: Packing, y: Tensor, first: int, flags: int, fill: Number | None, carrier: Carrier | None = None
+) -> Tensor:
+    """Row j of each sequence is its row ``first + j``, or ``fill`` if it has none. ``flags`` are those of ``slide``."""
+    selection, one = packing._sequences(op), flags >= ONE_TARGET
+    site, axes, carried, order, dims = _move_recipe(
+        op, y, selection.groups, selection.dims, selection.dim, selection.planner.backend, one
+    )
+    engine = selection.engine_for(site)
+    check_volume(op, engine, dims, y._dtype)
+    backend, extent = engine.backend, selection.dim._extent
+    raw = gradients.slide(engine, selection.lines, engine.bring(y._raw), axes, extent, first, flags, fill)
+    raw = raw if order is None else arranged(backend, raw, order)
+    z = make(raw, dims, backend, y._dtype, y._name, y._sparse, feature_among(y, dims) if one else y._feature)
+    if not carried:
+        return z
+
+    def move(sizes: Tensor, carrier: Carrier) -> Tensor:
+        return moved_within(op, packing, sizes, first, flags, None, carrier)
+
+    return (carrier or Carrier(op, [selection.dim], move)).mend(z, carried, fill)
+
+
+@recipe
+def _move_recipe(
+    op: str, y: Tensor, groups: tuple[Dim, ...], padded: tuple[Dim, ...], dim: Dim, home: Any, one: bool
+) -> tuple[Site, Axes, tuple[Dim, ...], Axes, tuple[Dim, ...]]:
+    """With ``one`` row for each sequence, the Dims of those come first."""
+    site, axes, carried = _recipe(op, y, groups, dim, home)
+    rest = without(y._dims, (*groups, dim))
+    if one:
+        return site, axes, carried, None, check_dims(op, groups + padded[:-1] + rest)
+    return site, axes, carried, axes_of((*groups, dim, *rest), y._dims), y._dims
+
+
+def found_within(op: str, packing: Packing, y: Tensor, first: int, flags: int) -> Tensor:
+    """Where ``moved_within`` has a row to take."""
     selection, engine = packed_rows(op, packing, y)[:2]
-    lines, extent = engine.near(selection.lines), selection.dim._extent
-    backend = lines.backend
-
-    def source(steps: Raw, counts: Raw, starts: Raw) -> Raw:
-        inside = (steps >= 0) & (steps < counts)
-        return backend.where(inside, starts + (counts - 1 - steps if flip else steps), -1)
-
-    def for_each_row() -> Raw:
-        owners, steps = lines.owners(extent)
-        counts, starts = [
-            take_vector(backend, backend.reshape(part, [product(lines.outer)]), owners, True)
-            for part in (lines.counts(), lines.starts())
-        ]
-        return backend.reshape(source(steps + first, counts, starts), [*lines.shape[: lines.kept], extent])
-
-    def for_each_sequence() -> Raw:
-        return backend.reshape(source(lines.counts() * 0 + first, lines.counts(), lines.starts()), lines.outer)
-
-    dims = (*selection.groups, *([selection.dim] if has_axis else selection.dims[:-1]))
-    make_index = for_each_row if has_axis else for_each_sequence
-    raw = make_index() if backend.tracing() else lines._once(f"{has_axis} {first} {flip}", make_index)
-    index = _index(lines, raw, dims)
-    return taken(op, y, index, selection.dim, SKIP), index
+    backend, dims = engine.backend, (*selection.groups, selection.dim)
+    raw = backend.broadcast_to(backend.full((), True, "bool", engine.like), extents(dims))
+    return moved_within(op, packing, make(raw, dims, backend, "bool"), first, flags, None)
 
 
 def first_rows(selection: Selection, for_each_row: bool) -> Tensor:

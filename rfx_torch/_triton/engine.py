@@ -13,7 +13,7 @@ import torch
 from rfx._backends import NUMPY, Backend, Number, Raw, Size
 from rfx._engines.choice import choose
 from rfx._engines.interface import Engine, Part
-from rfx._engines.lines import CLIP, SKIP, Axes, Bound, Lines, Picks, Refused, restored
+from rfx._engines.lines import CLIP, ONE_SOURCE, ONE_TARGET, SKIP, Axes, Bound, Lines, Picks, Refused, restored
 from rfx._engines.mirrors import Twin
 
 from . import Unsupported, tables
@@ -314,6 +314,23 @@ class Triton(Engine):
         arrays = (result, *raws, *[None] * (_PARTS - len(raws)), *[plan.table for plan in plans])
         numbers = (count, sequences // count, width, *[plan.width for plan in plans], columns)
         moving.join(self.device, blocks(sequences * width * columns), arrays, numbers, wide)
+        return result
+
+    @_or_portable
+    def slide(
+        self, lines: Lines, raw: Raw, axes: Axes, extent: Size, first: int, flags: int, fill: Number | None
+    ) -> Raw:
+        plan, packed = self._plan(lines), [*lines.shape[: lines.kept], checked(extent)]
+        if plan.starts is not None:
+            raise Unsupported
+        sides = bool(flags & ONE_SOURCE), bool(flags & ONE_TARGET)
+        over, into = [lines.outer if one else packed for one in sides]
+        raw, steps = dense(self.backend, raw, axes, over), 1 if sides[1] else plan.width
+        result = raw.new_empty([*into, *raw.shape[len(over) :]])
+        columns, wide = vectors(raw.shape[len(over) :], result, raw)
+        programs = blocks(max(plan.lines * steps, math.prod(into)) * columns)
+        numbers = (*plan[3:], extent, steps, first, flags, columns, fill_bits(fill, raw))
+        moving.slide(self.device, programs, (result, raw, plan.table), numbers, *sides, wide)
         return result
 
     @_or_portable

@@ -1,4 +1,4 @@
-/* The kernels that move rows of any dtype by a plan: pack, pad, keep, copy and join. */
+/* The kernels that move rows of any dtype by a plan: pack, pad, keep, copy, join and slide. */
 
 typedef struct {
     const Plan *plan;
@@ -199,9 +199,9 @@ static PyObject *keep(PyObject *module, PyObject *const *args, Py_ssize_t given)
     return finish(&call);
 }
 
-/* ---- copy and join ---- */
+/* ---- copy, join and slide ---- */
 
-enum { FLIP_SOURCE = 1, FLIP_TARGET = 2 };
+enum { FLIP_SOURCE = 1, FLIP_TARGET = 2, ONE_SOURCE = 4, ONE_TARGET = 8 };
 
 typedef struct {
     const Plan *from, *to;
@@ -213,26 +213,29 @@ typedef struct {
     int64_t flips, repeats, parts; /* repeats: how many lines of the arrays share one of the plans */
 } Copy;
 
-static void copy_tasks(void *job, int64_t first, int64_t end) {
-    const Copy *c = job;
+/* Writes a part of a line of m rows from one of n. */
+INLINE void copy_part(const Copy *c, Part part, char *to, int64_t m, const char *from, int64_t n, int64_t shift) {
     int64_t bytes = c->source.bytes;
     int from_end = c->flips & FLIP_SOURCE, to_end = c->flips & FLIP_TARGET;
+    shift = MAX(-FAR, MIN(shift, FAR));
+    /* Counted from their ends if flipped, the target's rows [low, high) are the source's, less the shift. */
+    int64_t low = MIN(m, MAX(0, -shift)), high = MAX(low, MIN(m, n - shift));
+    int64_t t = MIN(part.end, MAX(part.t, to_end ? m - high : low));
+    int64_t stop = MAX(t, MIN(part.end, to_end ? m - low : high));
+    int64_t row = shift + (to_end ? m - 1 - t : t);
+    if (c->fills_head) fill_bytes(&c->fill, to + part.t * bytes, (t - part.t) * bytes);
+    copy_rows(&c->source, to + t * bytes, from, from_end ? n - 1 - row : row, stop - t, !from_end == !to_end ? 1 : -1);
+    if (c->fills_tail) fill_bytes(&c->fill, to + stop * bytes, (part.end - stop) * bytes);
+}
+
+static void copy_tasks(void *job, int64_t first, int64_t end) {
+    const Copy *c = job;
     for (int64_t task = first; task < end; task++) {
         Part part = part_of(task, c->parts, c->to->width);
         int64_t line = c->repeats == 1 ? part.line : part.line / c->repeats;
-        int64_t n = c->from->line[line].limit, m = c->to->line[line].limit;
         int64_t shift = load_integer(line_of(&c->first, line), c->firsts.itemsize, c->firsts.is_unsigned);
-        shift = MAX(-FAR, MIN(shift, FAR));
-        /* Counted from their ends if flipped, the target's rows [low, high) are the source's, less the shift. */
-        int64_t low = MIN(m, MAX(0, -shift)), high = MAX(low, MIN(m, n - shift));
-        int64_t t = MIN(part.end, MAX(part.t, to_end ? m - high : low));
-        int64_t stop = MAX(t, MIN(part.end, to_end ? m - low : high));
-        int64_t row = shift + (to_end ? m - 1 - t : t);
-        char *to = c->result + part.line * c->to->width * bytes;
-        if (c->fills_head) fill_bytes(&c->fill, to + part.t * bytes, (t - part.t) * bytes);
-        copy_rows(&c->source, to + t * bytes, line_of(&c->source, part.line), from_end ? n - 1 - row : row, stop - t,
-                  !from_end == !to_end ? 1 : -1);
-        if (c->fills_tail) fill_bytes(&c->fill, to + stop * bytes, (part.end - stop) * bytes);
+        copy_part(c, part, c->result + part.line * c->to->width * c->source.bytes, c->to->line[line].limit,
+                  line_of(&c->source, part.line), c->from->line[line].limit, shift);
     }
 }
 
@@ -308,6 +311,58 @@ static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t given)
         for (int64_t line = 0; line < c.to->lines; line++)
             shifts[line] = MAX(-FAR, shifts[line] - c.from->line[line].limit);
         release(&call, MIN(call.holds, 2)); /* the first part and the result stay */
+    }
+    return finish(&call);
+}
+
+typedef struct {
+    Copy copy; /* of whose plans there is only `to` */
+    int64_t shift, extent;
+} Slide;
+
+static void slide_tasks(void *job, int64_t first, int64_t end) {
+    const Slide *j = job;
+    const Copy *c = &j->copy;
+    const Plan *p = c->to;
+    const Rows *s = &c->source;
+    int one_source = c->flips & ONE_SOURCE, one_target = c->flips & ONE_TARGET;
+    for (int64_t task = first; task < end; task++) {
+        Part part = part_of(task, c->parts, one_target ? 1 : p->width);
+        Line line = p->line[part.line];
+        int64_t group = p->groups == 1 ? 0 : part.line / p->per_group, m = one_target ? 1 : line.count;
+        char *rows = c->result + (one_target ? part.line : group * j->extent) * s->bytes;
+        const char *from = one_source ? line_of(s, part.line) : line_of(s, group) + line.start * s->step;
+        part.t = MIN(part.t, m), part.end = MIN(part.end, m);
+        copy_part(c, part, one_target ? rows : rows + line.start * s->bytes, m, from,
+                  one_source ? MIN(1, line.count) : line.count, j->shift);
+        if (!one_target && task + 1 == (group + 1) * p->per_group * c->parts)
+            fill_bytes(&c->fill, rows + p->totals[group] * s->bytes, (j->extent - p->totals[group]) * s->bytes);
+    }
+}
+
+static PyObject *slide(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Slide j;
+    Copy *c = &j.copy;
+    Array source, result;
+    if (!begin(&call, args, given, 8) || !read_plan(&c->to, args[1]) || !integer(args[4], &j.extent) ||
+        !integer(args[5], &j.shift) || !integer(args[6], &c->flips))
+        return NULL;
+    const Plan *p = c->to;
+    int one_source = c->flips & ONE_SOURCE, one_target = c->flips & ONE_TARGET;
+    Shape outer = p->shape, shape = p->shape;
+    outer.ndim = p->outer, shape.ndim = one_target ? p->outer : p->kept;
+    if (require(p->largest <= j.extent, "there are fewer packed rows than the plan has") &&
+        (one_source ? read_array(&call, &source, args[2], args[3]) && expand(&source, &outer) &&
+                          as_rows(&c->source, &source, p->outer, 1)
+                    : read_packed(&call, &source, &c->source, p, args[2], args[3])) &&
+        read_fill(&c->fill, args[7], source.itemsize) && (one_target || append_size(&shape, j.extent)) &&
+        append(&shape, &source.shape, one_source ? p->outer : p->kept + 1, source.shape.ndim) &&
+        make_result(&call, &result, &source, &shape, &c->fill.zeroed)) {
+        int64_t bytes = volume(&shape, 0, shape.ndim) * source.itemsize;
+        c->result = result.data, c->fills_head = c->fills_tail = 1;
+        if (!p->lines) fill_bytes(&c->fill, c->result, bytes);
+        else if (bytes) run_lines(&call, slide_tasks, &j, &c->parts, p->lines, one_target ? 1 : p->width, bytes);
     }
     return finish(&call);
 }

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from rfx._engines import interface
+from rfx._engines import lines as _lines
 
 from ..launch import kernel
 from .places import length_of, offset_of, places, quotient, rank_of, read, write
 
-_FLIP_SOURCE, _FLIP_TARGET = tl.constexpr(interface.FLIP_SOURCE), tl.constexpr(interface.FLIP_TARGET)
+_FLIP_SOURCE, _FLIP_TARGET = tl.constexpr(_lines.FLIP_SOURCE), tl.constexpr(_lines.FLIP_TARGET)
 
 
 @triton.jit
@@ -20,6 +20,16 @@ def _packed_row(table, starts, rank, line, lines, per_group, width, extent):
     else:
         start = tl.load(starts + line, counts, 0)
     return group * extent + start + rank, counts & (start >= 0) & (start + rank < extent)
+
+
+@triton.jit
+def _fill_tails(result, table, lines, per_group, width, extent, columns, fill, V: tl.constexpr):
+    """The rows of each group that are in no line."""
+    row, group, step, items = places(columns, extent, V)
+    first = group * per_group
+    live = first < lines
+    total = offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width)
+    write(result, row, items, live & (step >= total), fill, columns, V)
 
 
 @kernel(words=2)
@@ -38,11 +48,7 @@ def pack(
     else:
         write(result, packed, items, moves, read(source, row, items, moves, fill, columns, V), columns, V)
     if TAILS:
-        row, group, step, items = places(columns, extent, V)
-        first = group * per_group
-        live = first < lines
-        total = offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width)
-        write(result, row, items, live & (step >= total), fill, columns, V)
+        _fill_tails(result, table, lines, per_group, width, extent, columns, fill, V)
 
 
 @kernel(words=3)
@@ -109,6 +115,41 @@ def copy(
     index = tl.where((flips & _FLIP_SOURCE) != 0, source_length - 1 - index, index)
     values = read(source, sequence * source_width + index, items, wanted, fill.to(result.dtype.element_ty), columns, V)
     write(result, row, items, live, values, columns, V)
+
+
+@kernel(words=2)
+def slide(
+    result, source, table,
+    lines: tl.int64, per_group: tl.int64, width: tl.int64, extent: tl.int64, steps: tl.int64, first: tl.int64,
+    flips: tl.int64, columns: tl.int64, fill: tl.int64, ONE_SOURCE: tl.constexpr, ONE_TARGET: tl.constexpr,
+    V: tl.constexpr,
+):  # fmt: skip
+    """A line of the result has at most ``steps`` rows. The programs cover those, and all packed rows of a result."""
+    row, line, step, items = places(columns, steps, V)
+    live = line < lines
+    count = offset_of(table, line + 1, live, lines, width) - offset_of(table, line, live, lines, width)
+    count = tl.where(live, count, 0)
+    length, source_length = count, count
+    if ONE_SOURCE:
+        source_length = tl.minimum(count, 1)
+    if ONE_TARGET:
+        length = tl.where(live, steps, 0)
+    index = tl.where((flips & _FLIP_TARGET) != 0, length - 1 - step, step) + first
+    wanted = (step < length) & (index >= 0) & (index < source_length)
+    index = tl.where((flips & _FLIP_SOURCE) != 0, source_length - 1 - index, index)
+    taken = line
+    if not ONE_SOURCE:
+        taken, wanted = _packed_row(table, None, tl.where(wanted, index, -1), line, lines, per_group, width, extent)
+    fill = fill.to(result.dtype.element_ty)
+    values = read(source, taken, items, wanted, fill, columns, V)
+    if ONE_TARGET:
+        write(result, row, items, live, values, columns, V)
+    else:
+        packed, moves = _packed_row(
+            table, None, tl.where(step < length, step, -1), line, lines, per_group, width, extent
+        )
+        write(result, packed, items, moves, values, columns, V)
+        _fill_tails(result, table, lines, per_group, width, extent, columns, fill, V)
 
 
 @triton.jit

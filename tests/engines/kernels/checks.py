@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.interface import FLIP_SOURCE, FLIP_TARGET
-from rfx._engines.lines import CLIP, FROM_END, STRICT
+from rfx._engines.lines import CLIP, FLIP_SOURCE, FLIP_TARGET, FROM_END, STRICT
 from tests.engines.kernels.helpers import HOST, byte_mask, noise, ragged, same
 
 

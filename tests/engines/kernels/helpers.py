@@ -135,6 +135,9 @@ def arguments(name):
         "copy": dict(engine=HOST, source_plan=each, target_plan=target, **source, between=0, first=lengths - 2)
         | dict(flips=1, fill=fill),
         "join": dict(engine=HOST, target_plan=target, parts=((each, padded, None), (each, -padded, None)), between=0),
+        "slide": dict(engine=HOST, plan=flat, source=packed, axes=(0, 1), extent=6, first=1, flags=1, fill=fill),
+        "extrema": dict(**picks, rows=padded[:, :3].copy(), axes=(0, 1, 2), dtype=0, integers=False)
+        | dict(by=MAXIMUM, start=fill),
         "take": dict(**picks, **source),
         "add": dict(**picks, rows=padded[:, :3].copy(), axes=(0, 1, 2), dtype=0),
         "average": dict(**picks, rows=padded[:, :3].copy(), axes=(0, 1, 2), dtype=0),
@@ -148,7 +151,8 @@ def arguments(name):
     }[name]
 
 
-MAKING_ARRAYS = "pack pad keep copy join take add average reduce reduce_gradient softmax scan pointwise".split()
+MAKING_ARRAYS = "pack pad keep copy join slide take add average extrema".split()
+MAKING_ARRAYS += "reduce reduce_gradient softmax scan pointwise".split()
 KERNELS = "plan cut chain largest has_mask has_totals column positions extremes order".split() + MAKING_ARRAYS
 
 

@@ -22,7 +22,7 @@ from tests.engines.kernels.helpers import (
     with_arrays,
 )
 
-FLAGS = {"engine", "unit", "longest_first", "stuff", "packed"}  # whatever is not True counts as False
+FLAGS = {"engine", "unit", "longest_first", "stuff", "packed", "integers"}  # whatever is not True counts as False
 
 
 def call(name, given):
@@ -83,6 +83,11 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("copy", "between", [1, 2, 3, *WILD]),
         ("copy", "target_plan", [Plan([1] * 3, 3).handle, Plan([1, 1], 1, 0, np.ones((2, 1), bool)).handle]),
         ("join", "parts", [(), ((),)]),
+        ("slide", "extent", [4, -1, 2**62]),
+        ("slide", "source", [np.ones((4, 3), "f4")]),
+        ("extrema", "by", [0, 4, *WILD]),
+        ("extrema", "integers", [True]),
+        ("extrema", "start", [b"", b"12345678"]),
         ("take", "mode", [4, *WILD]),
         ("take", "target_plan", [Plan([3, 1], 3, 0).handle, Plan([1] * 3, 3, 1).handle]),
         ("add", "dtype", [1, 2, 4, *WILD]),

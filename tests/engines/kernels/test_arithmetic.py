@@ -295,6 +295,30 @@ def test_add_takes_every_layout(rng, dtype, layout):
         check_add(rng, Plan([5, 6], 6, 1), Plan([9, 4], 9, 1), index, STRICT, row, dtype, layout, choices)
 
 
+@pytest.mark.parametrize("name", ["f4", "f8", "i8"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_extrema_keep_the_largest_or_smallest_of_what_meets(rng, name, layout):
+    choices = [-(2**63), 2**63 - 1, 2**53, 2**53 + 1, -1, 0] if name == "i8" else [np.nan, np.inf, -np.inf, *range(9)]
+    for row, (mode, better), width in zip(
+        [(), (37,), (2, 3), (0,)], [(MAXIMUM, np.maximum), (MINIMUM, np.minimum)] * 2, [600, 9, 9, 9]
+    ):
+        target = ragged(rng, (3, 2, width), 1, mask=byte_mask(rng, (3, 2, width)) if row else None)
+        source, index = Plan([200 if width > 9 else 6, 0, 2], 200, 1), rng.integers(-1, width // 2, target.shape)
+        rows, start = laid_out(rng.choice(np.array(choices, name), target.shape + row), layout), np.array(3, name)
+        given = (rows, None, int(name != "f4"), name == "i8", mode, start.tobytes())
+        expected = np.full(source.shape + row, start)
+        for line, (places, into) in named_rows(source, target, index, CLIP).items():
+            for place, i in zip(places, into):
+                expected[line[0], i] = better(expected[line[0], i], rows[line][place])
+        np.testing.assert_array_equal(
+            kernels.extrema(HOST, source.handle, target.handle, index, None, CLIP, *given), expected, strict=True
+        )
+        assert (
+            not target.valid.any()
+            or kernels.extrema(HOST, source.handle, target.handle, -1, None, STRICT, *given) is None
+        )
+
+
 def test_any_extent_of_add_may_be_zero(rng, dtype):
     for groups, width, lines, count, columns in itertools.product([0, 2], repeat=5):
         source, target = ragged(rng, (groups, width), 1), ragged(rng, (groups, lines, count), 1)

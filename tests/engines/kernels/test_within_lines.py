@@ -1,10 +1,11 @@
-"""The kernels that order and sum up each line, against NumPy on one line at a time."""
+"""The kernels that order, sum up and move within each line, against NumPy on one line at a time."""
 
 import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from tests.engines.kernels.helpers import FLOATS, HOST, LAYOUTS, Host, Plan, laid_out, same
+from rfx._engines.lines import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET
+from tests.engines.kernels.helpers import FLOATS, HOST, LAYOUTS, Host, Plan, laid_out, noise, ragged, same
 
 LENGTHS = [0, 1, 24, 25, 300, 2, 1100]  # around the insertion sort, and beyond a tile
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -50,3 +51,36 @@ def test_threads_change_neither(rng):
         kernels.order(host, 0, plan.handle, True, 0, rows, -1, out)
     assert same(*orders) and same(*[kernels.scan(host, 0, plan.handle, True, 0, rows) for host in hosts])
     assert all(host.asked for host in hosts)
+
+
+def slid(plan, source, extent, first, flags, fill):
+    shape = plan.outer if flags & ONE_TARGET else (*plan.groups, extent)
+    result = np.full((*shape, source.shape[-1]), fill, source.dtype)
+    for line in np.ndindex(plan.outer):
+        given = source[line][None][: plan.counts[line]] if flags & ONE_SOURCE else source[plan.rows_of(line)]
+        rows = result[line][None] if flags & ONE_TARGET else result[plan.rows_of(line)]
+        given, rows = given[:: -1 if flags & FLIP_SOURCE else 1], rows[:: -1 if flags & FLIP_TARGET else 1]
+        for step in range(max(0, -first), min(len(rows), len(given) - first)):
+            rows[step] = given[first + step]
+    return result
+
+
+@pytest.mark.parametrize("flags", range(16))
+def test_rows_slide_within_their_lines(rng, flags):
+    for number, layout in enumerate(LAYOUTS):
+        plan = ragged(rng, (2, 3, 5), number % 3, mask=rng.random((2, 3, 5)) < 0.7 if number % 2 else None)
+        extent, first, fill = plan.largest + number % 2, [0, -1, 1, 2, -(2**63), 2**63 - 1, 0][number], number % 3
+        source = laid_out(
+            noise(rng, (*(plan.outer if flags & ONE_SOURCE else (*plan.groups, extent)), 3), "i2"), layout
+        )
+        item = np.int16(fill).tobytes() if fill else None
+        result = kernels.slide(HOST, plan.handle, source, None, extent, first, flags, item)
+        assert same(result, slid(plan, source, extent, first, flags, fill))
+
+
+def test_threads_share_the_few_long_lines_of_a_slide(rng):
+    plan, host = Plan([[9000, 0], [1, 5000]], 9000, 1), Host(3)
+    rows = noise(rng, (2, 9003, 64), "i4")
+    for first, flags in [(-2, 0), (1, FLIP_SOURCE), (3, FLIP_TARGET)]:
+        result = kernels.slide(host, plan.handle, rows, None, 9003, first, flags, np.int32(7).tobytes())
+        assert same(result, slid(plan, rows, 9003, first, flags, 7)) and host.asked
