@@ -157,6 +157,12 @@ INLINE void F(add_tile)(int one, F(Sum) *sum, const T *restrict v, int64_t n, in
     if (++sum->tiles % BLOCK == 0) EACH(size) sum->whole[i] += sum->part[i], sum->part[i] = 0;
 }
 
+/* `add_tile` of values that are worked out on the way. A run of single values passes through `buffer`. */
+#define ADD_EACH(sum, buffer, value)                                      \
+    if (one) EACH(n) buffer[i] = value;                                   \
+    else EACH(n) (sum)->part[i] += value;                                 \
+    F(add_tile)(one, sum, buffer, one ? n : 0, s->size);
+
 /* Leaves the sum of each of the w columns in `whole`. */
 INLINE void F(close)(int one, F(Sum) *sum, int64_t size, int64_t w) {
     if (one) return;
@@ -234,8 +240,7 @@ INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict
     F(start)(one, sum, s->size);
     FOR_TILES(s, x, x, {
         const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-        EACH(n) other[i] = v[i] - OWN(first);
-        F(add_tile)(one, sum, other, n, s->size);
+        ADD_EACH(sum, other, v[i] - OWN(first))
     })
     F(close)(one, sum, s->size, s->w);
     COLUMNS centre[i] = sum->whole[i] / s->count;
@@ -256,8 +261,7 @@ INLINE void F(reduce)(int one, const Sequence *s, char *result) {
         F(start)(one, &sum, s->size);
         FOR_TILES(s, x, x, {
             const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-            EACH(n) other[i] = (v[i] - OWN(first) - OWN(values)) * (v[i] - OWN(first) - OWN(values));
-            F(add_tile)(one, &sum, other, n, s->size);
+            ADD_EACH(&sum, other, (v[i] - OWN(first) - OWN(values)) * (v[i] - OWN(first) - OWN(values)))
         })
         F(close)(one, &sum, s->size, s->w);
         COLUMNS values[i] = sum.whole[i] / s->count;
@@ -502,4 +506,5 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
     free(picks);
 }
 
+#undef ADD_EACH
 #undef WRITE_TILES

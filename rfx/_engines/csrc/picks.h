@@ -63,6 +63,7 @@ typedef struct {
     Picks picks;
     Rows source;
     char *result;
+    int zeroed;
     int64_t parts;
 } Take;
 
@@ -74,21 +75,34 @@ INLINE void take_rows(int size, const Rows *s, char *to, const char *from, const
     else if (s->bytes) copy_picked(s, to, from, picks, n);
 }
 
+/* Whether the indices of a group's lines follow one another evenly, as those of frames do. */
+static int lines_follow(const Picks *k) {
+    const Axes *outer = &k->index.outer;
+    int last = outer->ndim - 1;
+    return !k->target->mask && last >= 0 && outer->size[last] % k->target->per_group == 0 &&
+           outer->stride[last] == k->target->width * k->index.step;
+}
+
 VECTORIZED static void take_tasks(void *job, int64_t first, int64_t end) {
     Take *g = job;
     const Plan *p = g->picks.target;
     const Rows *s = &g->source;
+    int joins = first < end && g->parts == 1 && lines_follow(&g->picks);
     for (int64_t task = first, picks[PICKS]; task < end; task++) {
         Part part = part_of(task, g->parts, p->width);
-        int64_t group = p->per_group == 1 ? part.line : part.line / p->per_group;
+        int64_t group = p->per_group == 1 ? part.line : part.line / p->per_group, valid = p->line[part.line].count;
+        /* Short lines are taken as one, as long as all its valid positions come first. */
+        while (joins && task + 1 < MIN(end, (group + 1) * p->per_group) &&
+               (valid == part.end || !p->line[task + 1].count))
+            valid += p->line[++task].count, part.end += p->width;
         const char *from = line_of(s, group);
         char *to = g->result + part.line * p->width * s->bytes;
         for (int64_t t = part.t, stop; t < part.end;) {
-            stop = stretch_end(p, part.line, t, MIN(part.end, t + PICKS), 1);
+            stop = joins ? MIN(valid, t + PICKS) : stretch_end(p, part.line, t, MIN(part.end, t + PICKS), 1);
             resolve(&g->picks, picks, part.line, t, stop - t, g->picks.source->line[group].limit);
             BY_ROW_SIZE(s, take_rows, s, to + t * s->bytes, from, picks, stop - t)
-            t = stretch_end(p, part.line, stop, part.end, 0);
-            if (t > stop) memset(to + stop * s->bytes, 0, (t - stop) * s->bytes);
+            t = !joins ? stretch_end(p, part.line, stop, part.end, 0) : stop < valid ? stop : part.end;
+            if (t > stop && !g->zeroed) memset(to + stop * s->bytes, 0, (t - stop) * s->bytes);
         }
     }
 }
@@ -100,9 +114,10 @@ static PyObject *take(PyObject *module, PyObject *const *args, Py_ssize_t given)
     if (!begin(&call, args, given, 8) || !read_picks(&call, &g.picks, args + 1)) return finish(&call);
     const Plan *p = g.picks.target;
     Shape shape = p->shape;
+    g.zeroed = 1;
     if (read_padded(&call, &source, &g.source, g.picks.source, args[6], args[7]) &&
         append(&shape, &source.shape, g.picks.source->shape.ndim, source.shape.ndim) &&
-        make_result(&call, &result, &source, &shape, NULL)) {
+        make_result(&call, &result, &source, &shape, &g.zeroed)) {
         g.result = result.data;
         run_lines(&call, take_tasks, &g, &g.parts, p->lines, p->width, p->lines * p->width * g.source.bytes);
     }

@@ -83,6 +83,15 @@ def test_take_survives_wild_indices(rng, mode, row):
             check_take(source, Plan(limits, 4, 1), Plan(counts, 2, 1), index, mode)
 
 
+@pytest.mark.parametrize("layout", [*LAYOUTS, "shared"])
+def test_many_short_lines_of_a_group_take_their_own_rows(rng, layout):
+    source, plan = noise(rng, (3, 9, 2), "u4"), Plan([9, 1, 5], 9, 1)
+    lengths = np.array([[4] * 200 + [0] * 100, [0, 4, 4, 2, 0, 4] * 50, rng.choice([0, 1, 4, 4], 300)])
+    index = rng.integers(0, 9, (3, 300, 4))
+    index = np.broadcast_to(index[0], index.shape) if layout == "shared" else laid_out(index, layout)
+    check_take(source, plan, Plan(lengths, 4, 1), index, CLIP)
+
+
 def test_an_int_names_one_row_of_each_line():
     source, target = Plan([3, 1], 3, 1).handle, kernels.plan([2], 1, True, (), None, None, False)
     assert kernels.take(HOST, source, target, -1, None, FROM_END, np.arange(6).reshape(2, 3), None).tolist() == [2, 3]
