@@ -469,6 +469,12 @@ class TorchBackend(Backend):
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return torch.cat(list(raws), axis)
 
+    def _multiplies_into(self, dtype: str) -> bool:
+        return dtype in ("float32", "float64") and not torch.is_autocast_enabled("cpu")
+
+    def _matmul_into(self, a: Raw, b: Raw, result: Raw) -> None:
+        torch.bmm(a, b, out=result)
+
     def _takes_adjoints(self, sums: bool = False) -> bool:
         # A mode that only watches, as one that counts does, must not change what a checkpoint saves.
         return not (is_dynamo_compiling() or transformed() or forward_mode() or _hooks.recording_graph())

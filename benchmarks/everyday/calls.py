@@ -115,6 +115,7 @@ class Call:
     exact: bool = True
     leaves: tuple[str, ...] = ()  # the arrays whose gradients are taken
     upstream: str = "upstream"
+    columns: str | None = None  # as ``valid``, for a result whose next axis has lengths too
 
 
 WRAP = "wrap"

@@ -21,7 +21,10 @@ def _valid_part(call: Call, inputs: Inputs, array: np.ndarray) -> np.ndarray:
         return array[: inputs.rows]
     if call.valid is None or array.ndim == 1:  # a vector beside a padded result is its new lengths
         return array
-    return array[np.arange(array.shape[1]) < inputs.lengths[call.valid][:, None]]
+    valid = np.arange(array.shape[1]) < inputs.lengths[call.valid][:, None]
+    if call.columns is not None:
+        valid = valid[..., None] & (np.arange(array.shape[2]) < inputs.lengths[call.columns][:, None, None])
+    return array[valid]
 
 
 def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:

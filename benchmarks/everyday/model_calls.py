@@ -110,7 +110,7 @@ CALLS = {
     "argmin": Call(lambda b: rfx.reduce_argmin(b.x, axis=b.time).raw_tensor),
     "moments": Call(lambda b: _raws(*rfx.moments(b.x, axis=b.time)), exact=False),
     "matmul over features": Call(
-        lambda b: rfx.matmul(b.x, b.keys, reduce=b.feature).raw_tensor, _SUFFIX, "time", False
+        lambda b: rfx.matmul(b.x, b.keys, reduce=b.feature).raw_tensor, _SUFFIX, "time", False, columns="suffix"
     ),
     "matmul over time": Call(
         lambda b: rfx.matmul(b.weights, b.x, reduce=b.time).raw_tensor, (*_SUFFIX, "weights"), "suffix", False

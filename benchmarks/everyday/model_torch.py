@@ -112,6 +112,20 @@ def _moments_of_each(rows):
     return _pairs([torch.batch_norm_update_stats(part, None, None, 0.0) for part in rows], torch.stack)
 
 
+def _scores_of_each(b):
+    result = b.x.new_empty(b.count, b.width, b.suffix.shape[1])
+    for out, rows, keys, n in zip(result.unbind(), _pieces(b), b.suffix.unbind(), b.suffix_sizes):
+        torch.mm(rows, keys[:n].T, out=out[: len(rows), :n])
+    return result
+
+
+def _weigh_each(b):
+    result = b.x.new_empty(b.count, b.suffix.shape[1], b.features)
+    for out, weights, rows, n in zip(result.unbind(), b.weights.unbind(), _pieces(b), b.suffix_sizes):
+        torch.mm(weights[:n, : len(rows)], rows, out=out[:n])
+    return result
+
+
 def _join_batches(b):
     result = b.x.new_empty(2 * b.count, b.width, b.features)
     result[: b.count], result[b.count :, : b.suffix.shape[1]] = b.x, b.suffix
@@ -214,8 +228,8 @@ IDIOMS = {
         "each sequence": lambda b: torch.stack([rows.min(0).indices for rows in _pieces(b)]),
     },
     "moments": {"bmm": _moments_by_bmm, "batch_norm's statistics": lambda b: _moments_of_each(_pieces(b))},
-    "matmul over features": {"bmm": lambda b: b.x.bmm(b.suffix.transpose(1, 2))},
-    "matmul over time": {"multiply, bmm": lambda b: b.weights.bmm(b.x * b.ones)},
+    "matmul over features": {"bmm": lambda b: b.x.bmm(b.suffix.transpose(1, 2)), "each sequence": _scores_of_each},
+    "matmul over time": {"multiply, bmm": lambda b: b.weights.bmm(b.x * b.ones), "each sequence": _weigh_each},
     "stack": {"stack": lambda b: torch.stack([b.x, b.other])},
     "concat of batches": {"two copies": _join_batches},
     "split and multiply": {"chunk": lambda b: torch.mul(*b.x.chunk(2, 2))},

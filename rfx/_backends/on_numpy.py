@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -168,7 +169,15 @@ class NumpyBackend(Backend):
         return raw.copy()
 
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
-        return np.split(raw, np.cumsum(sizes[:-1], dtype=np.int64), axis)
+        ends = itertools.accumulate(sizes)
+        return [raw[(slice(None),) * axis + (slice(end - size, end),)] for size, end in zip(sizes, ends)]
+
+    def _multiplies_into(self, dtype: str) -> bool:
+        return dtype in ("float32", "float64")
+
+    @_quietly
+    def _matmul_into(self, a: Raw, b: Raw, result: Raw) -> None:
+        np.matmul(a, b, out=result)
 
     def _lends(self, arrays: Sequence[Raw]) -> bool:
         for raw in arrays:

@@ -324,6 +324,14 @@ class Backend(ABC):
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
         return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
 
+    def _multiplies_into(self, dtype: str) -> bool:
+        """Whether ``_matmul_into`` takes that dtype now, and gives what ``matmul`` would."""
+        return False
+
+    def _matmul_into(self, a: Raw, b: Raw, result: Raw) -> None:
+        """``matmul`` of slices, written to a slice. No gradient is being recorded."""
+        raise NotImplementedError
+
     def _queue(self, like: Raw) -> Any:
         """What orders the work on the device of ``like`` now, such as a stream. An array that is made under it may be
         kept, and used under an equal one. None if nothing may be kept or used, as while tracing."""

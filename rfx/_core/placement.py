@@ -13,6 +13,7 @@ from .._engines.choice import choose
 from .._engines.interface import Engine
 from .._engines.lines import Lines, arranged
 from .dim import Dim
+from .recipes import recipe
 from .structure import MAX_RANK, axes_of, check_not_captured, describe, extents
 from .tensor import Tensor, make, type_name
 
@@ -229,9 +230,14 @@ def beside(op: str, like: object) -> Beside:
     return Beside(op, backend, raw if backend.owns(raw) and backend.on_device(raw) else None)
 
 
+@recipe
+def _known_site(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim], start: Backend) -> Site:
+    return site_of(op, tensors, dims, start)
+
+
 def place(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start: Backend = NUMPY) -> Place:
     """Beside these Tensors and the sizes of all their Dims."""
-    engine = engine_at(site_of(op, tensors, dims, start))
+    engine = engine_at(_known_site(op, tensors, dims, start))
     return Place(engine.backend, engine.like)
 
 

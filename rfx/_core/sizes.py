@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .._engines.choice import choose
 from .._engines.interface import Engine
 from .._engines.lines import Lines, Unfixed, largest_of
 from .._engines.mirrors import Mirror
+from .._engines.rules import Rule
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
 from .frames import masked
 from .placement import Place, place
@@ -61,19 +63,21 @@ def uploaded(size: Tensor, host: Array | None, extent: Size, data: Place) -> Mir
 
 
 def mapped_dim(
-    engine: Engine, dim: Dim, function: Callable[[Backend, Raw], Raw], name: str | None, extent: Size
+    engine: Engine, dim: Dim, function: Rule | Callable[[Backend, Raw], Raw], name: str | None, extent: Size
 ) -> Dim:
     """A Dim like ``dim``, whose sizes lie beside ``engine``, with a function of those that is at most ``extent``.
 
     Sizes that are in both places are mapped on the host and uploaded, which costs less than a launch for each step.
     """
-    backend, mirror, deps = engine.backend, dim._mirror, dim._deps
+    backend, mirror, deps, index = engine.backend, dim._mirror, dim._deps, engine.backend._index
     host = None if mirror is None or any([dep._size is not None for dep in deps]) else mirror.on_host()
     if mirror is None or host is None:
-        raw = function(backend, to_index(backend, engine.bring(dim.get_size_tensor()._raw)))
-        return trusted_dim(name, make(raw, deps, backend, backend._index), extent, dim._capped)
-    host = np.array(function(NUMPY, to_index(NUMPY, host)))
-    size = make(backend.convert(host, engine.like), deps, backend, backend._index)
+        size: Any = dim._size
+        raw = to_index(backend, engine.bring(size._raw))
+        raw = engine.derive(raw, function) if isinstance(function, Rule) else function(backend, raw)
+        return trusted_dim(name, make(raw, deps, backend, index), extent, dim._capped)
+    host = np.array((function.of if isinstance(function, Rule) else function)(NUMPY, to_index(NUMPY, host)))
+    size = make(backend.convert(host, engine.like), deps, backend, index)
     return trusted_dim(
         name, size, extent, dim._capped, uploaded(size, host, extent, Place(mirror.backend, mirror.like))
     )

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .._backends import Backend, Number, Raw, Size
+from .._backends import Array, Backend, Number, Raw, Size
 from .._backends.dtypes import PLAIN_FLOATS, accumulator
 from .._backends.protocol import Saved
 from .choice import choose
@@ -295,6 +295,24 @@ def scan(engine: Engine, lines: Lines, raw: Raw, backward: bool) -> Raw:
         lambda raw: engine.scan(lines, raw, backward),
         lambda gradient: scan(choose(backend, [gradient]), lines, gradient, not backward),
     )
+
+
+def matmul(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
+    backend = engine.backend
+    if not (backend.records_gradient(a) or backend.records_gradient(b)):
+        return engine.matmul(a, b, sizes)
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], a: Raw, b: Raw) -> list[Raw]:
+        engine, (a, b) = choose(backend, (gradient, a, b)), [backend.transpose(raw, [0, 2, 1]) for raw in (a, b)]
+        return [
+            matmul(engine, gradient, b, sizes[:, [0, 2, 1]]) if wanted[0] else None,
+            matmul(engine, a, gradient, sizes[:, [1, 0, 2]]) if wanted[1] else None,
+        ]
+
+    result = None
+    if _takes(engine):
+        result = backend._nonlinear([a, b], lambda a, b: engine.matmul(a, b, sizes), adjoint, "operands")
+    return engine.portable.matmul(a, b, sizes) if result is None else result
 
 
 def clip(engine: Engine, lines: Lines, raw: Raw, low: float, high: float) -> Raw:

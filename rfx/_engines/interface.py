@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
+from .._backends import NUMPY, Array, Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, accumulator, index_beside, index_number
-from . import ordering, scanning, sliding
+from . import ordering, products, scanning, sliding
 from .grouping import Grouping, Indexed, Padded
 from .lines import (
     FLIP_SOURCE,
@@ -24,6 +24,7 @@ from .lines import (
     product,
     take_vector,
 )
+from .rules import Rule
 
 if TYPE_CHECKING:
     from .mirrors import Twin
@@ -142,6 +143,10 @@ class Engine:
         for lines in parts[1:]:
             lengths = lines.backend.elementwise("add", lengths, lines.lengths())
         return parts[0].with_lengths(lengths, width, twin)
+
+    def derive(self, lengths: Raw, rule: Rule) -> Raw:
+        """New lengths for those in an array of the backend's dtype for indices."""
+        return rule.of(self.backend, lengths)
 
     def _cut_twin(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> Twin | None:
         twin = None if lines.backend is NUMPY else lines.twin
@@ -266,12 +271,14 @@ class Engine:
         if flips & FLIP_TARGET and steps is not None:
             steps = elementwise("sub", target.limits() - 1, steps)
         inside = target.within()
-        if "cut" not in target._known and (not number or first > 0 or source is not target):
+        alike = number and not flips and _fixed_widths(source, target) and (axes is None or -1 not in axes)
+        exact = "cut" in target._known or (alike and source.whole)
+        if not exact and (not number or first > 0 or source is not target):
             room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
             inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
-        if number and not flips and _fixed_widths(source, target) and (axes is None or -1 not in axes):
+        if alike:
             return self._shifted(source, target, arranged(self.backend, raw, axes), between, first, inside, fill)
-        if "cut" not in target._known and (not number or first < 0):
+        if not exact and (not number or first < 0):
             steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
             inside = target._both(inside, elementwise("ge", steps, first * -1))
         index = target.multiples(source.width)
@@ -363,6 +370,10 @@ class Engine:
         their width.
         """
         return ordering.order(self.backend, self.like, self.near(lines), packed, raw, k, direction)
+
+    def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
+        """``[G, M, K]`` times ``[G, K, N]`` of floats, of which only what ``products`` says of the sizes counts."""
+        return products.by_masks(self.backend, self.like, a, b, sizes)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""

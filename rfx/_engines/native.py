@@ -13,8 +13,10 @@ import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, Size
 from .._backends.dtypes import identity
+from . import products
 from .interface import Engine, Part
 from .lines import Axes, Bound, Lines, Picks, Refused
+from .rules import Rule
 
 # These numbers are those of the enums in csrc.
 _FLOATS = {"float32": 0, "float64": 1, "bfloat16": 2, "float16": 3}
@@ -156,6 +158,11 @@ class Native(Engine):
         handle, width = _c.chain([lines.handle for lines in parts], width)
         return NativeLines(handle, [*parts[0].outer, width], parts[0].kept, False, True)
 
+    def derive(self, lengths: Raw, rule: Rule) -> Raw:
+        if self.backend._index != "int64":
+            return super().derive(lengths, rule)
+        return self.kernels.derive(self, lengths, *rule)
+
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
         return lines.handle is not None and self.kernels.has_totals(lines.handle, totals, axes)
 
@@ -294,6 +301,11 @@ class Native(Engine):
         k = k if k is not None else -1 if packed else lines.width
         self.kernels.order(self, direction, lines.handle, packed, dtype, raw, k, result)
         return self.bring(result)
+
+    def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
+        if not self.backend._multiplies_into(self.backend.dtype(a)):
+            return super().matmul(a, b, sizes)
+        return products.by_runs(self.backend, a, b, sizes)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         dtype = self._floats(lines, b if type(a) is float else a)

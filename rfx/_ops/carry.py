@@ -9,9 +9,11 @@ from .._backends import Number, Raw, Size
 from .._core.dim import Dim, sized_dim
 from .._core.frames import masked
 from .._core.placement import Place, place, site_of
-from .._core.structure import depends_on, extents, has_padding, volume, without
+from .._core.structure import depends_on, has_padding, without
 from .._core.tensor import Tensor, check_tensor, make
 from .._core.tensor_dict import TensorDict
+from .._engines import gradients
+from .._engines.choice import choose
 
 Source = TypeVar("Source", Tensor, TensorDict, dict[str, Tensor])
 
@@ -105,12 +107,6 @@ def resize(at: Place, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) ->
         return raw
     if backend.decide(extent <= dim._extent):
         return backend.narrow(raw, axis, extent)
-    if backend.decide(extent >= dim._extent):
-        shape = [extent - dim._extent if i == axis else size for i, size in enumerate(extents(dims))]
-        return backend._concat_along([raw, backend.full(shape, None, backend.dtype(raw), at.like)], axis)
-    others = without(dims, [dim])
-    rows = backend.reshape(at.arrange(raw, dims, (dim, *others)), [dim._extent, volume(others)])
-    index = backend.arange(extent, at.like)
-    rows = backend.take_rows(rows, backend.where(index < dim._extent, index, -1), True, None)
-    order = [*range(1, axis + 1), 0, *range(axis + 1, len(dims))]
-    return backend.transpose(backend.reshape(rows, [extent, *extents(others)]), order)
+    engine = choose(backend, [raw])
+    source, target = [engine.plan([size], 0, False, ()) for size in (dim._extent, extent)]
+    return gradients.copy(engine, source, target, raw, None, axis, 0, 0, None)

@@ -13,6 +13,7 @@ from .._core.recipes import recipe
 from .._core.sizes import mapped_dim
 from .._core.structure import check_dims, describe, fresh_name, outer_first
 from .._core.tensor import Tensor, make, type_name
+from .._engines.rules import Rule
 from .elementwise import maximum
 from .operands import as_operand
 from .shape import check_same_sizes, redescribed
@@ -20,8 +21,8 @@ from .shape import check_same_sizes, redescribed
 Padding = int | tuple[int, int]
 
 
-def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Callable[[Backend, Raw], Raw]) -> Dim:
-    """The Dim of ``sizes(backend, lengths)``. That does not decrease, and turns the old extent into ``extent``."""
+def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
+    """The Dim of a Rule, or of ``sizes(backend, lengths)``. That never decreases, and maps the old extent too."""
     if type(extent) is int:
         as_size(op, "the new extent", extent)
     if dim._static:
@@ -29,7 +30,9 @@ def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Callable[[
     if not dim._padded or dim._size is None:
         return full_dim(name, extent, dim._backend, dim._capped)
     engine = engine_at(_site(op, dim))
-    check_positions(engine.backend, extent)
+    if engine.backend._narrows:
+        check_positions(engine.backend, extent)
+        check_positions(engine.backend, dim._extent + sizes.plus if isinstance(sizes, Rule) else 0)
     return mapped_dim(engine, dim, sizes, name, extent)
 
 
@@ -61,7 +64,7 @@ def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
 
 def as_padding(op: str, padding: Any) -> tuple[int, int]:
     if not isinstance(padding, (tuple, list)):
-        padding = (padding, padding)
+        return (as_count(op, "padding", padding),) * 2
     if len(padding) != 2:
         raise ValueError(f"{op}: padding has {len(padding)} entries. Pass an int, or the pair (left, right).")
     return as_count(op, "padding", padding[0]), as_count(op, "padding", padding[1])
@@ -121,16 +124,9 @@ def window_offset(span: int, step: int, left: int, right: int, ceil_mode: bool) 
 
 
 def windows_dim(op: str, dim: Dim, name: str | None, offset: int, step: int) -> Dim:
-    def sizes(backend: Backend, lengths: Raw) -> Raw:
-        check_positions(backend, dim._extent + offset)
-        counts = backend.elementwise("floordiv", lengths + offset, step) if step > 1 else lengths + offset
-        if offset >= step:  # the padding alone would hold a window
-            return backend.where(lengths > 0, counts, 0)
-        return backend.elementwise("maximum", counts, 0) if offset < 0 else counts
-
     extent = (dim._extent + offset) // step
     extent = extent * smaller(dim._extent, 1) if offset >= step else larger(extent, 0) if offset < 0 else extent
-    return derived(op, dim, name, extent, sizes)
+    return derived(op, dim, name, extent, Rule(1, offset, step, None, True))  # the padding alone may hold a window
 
 
 def conv_dim(

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from .._backends import Array
 from .._backends.dtypes import promote, sum_dtype, working_dtype
 from .._core.dim import Dim
-from .._core.frames import fenced, masked
+from .._core.frames import Frame, fenced, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, volume, without
+from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, has_padding, union, volume, without
 from .._core.tensor import Tensor, check_tensor, make
+from .._engines import gradients, products
+from .._engines.interface import Engine
 from .._engines.lines import Axes
 from .elementwise import records_gradient
 from .operands import aligned
@@ -29,21 +35,51 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     >>> matmul(x, x, reduce=x.dim("time")).to_list()
     [14, 16]
     """
-    site, shared, rows, inner, columns, axes, transposed, dtype, ragged, feature = _recipe(a, b, reduce)
+    site, shared, rows, inner, columns, axes, transposed, dtype, ragged, feature, corners = _recipe(a, b, reduce)
     engine, dims = engine_at(site), shared + rows + columns
     check_volume(_OP, engine, dims, dtype)
     backend, gradient = engine.backend, records_gradient((a, b))
-    if gradient or ragged:  # each operand meets the other's gradient, and 0 * NaN is NaN
+    groups, size = volume(shared), volume(inner)
+    sizes = None
+    if corners is not None and engine.name == "native" and backend._multiplies_into(dtype):
+        sizes = _sizes_of_runs(engine, corners, groups, [volume(rows), size, volume(columns)])
+    if sizes is None and (gradient or ragged):  # each operand meets the other's gradient, and 0 * NaN is NaN
         a, b = masked(_OP, a, None, None if gradient else ragged), masked(_OP, b, None, None if gradient else ragged)
-    working, groups, size = working_dtype(backend, dtype), volume(shared), volume(inner)
+    working = working_dtype(backend, dtype)
     first, second = [backend.cast(aligned(engine, x, own, dtype, gradient), working) for x, own in zip((a, b), axes)]
     if transposed:
         second = backend.transpose(backend.reshape(second, [groups, volume(columns), size]), [0, 2, 1])
     else:
         second = backend.reshape(second, [groups, size, volume(columns)])
-    raw = backend.matmul(backend.reshape(first, [groups, volume(rows), size]), second)
+    first = backend.reshape(first, [groups, volume(rows), size])
+    raw = backend.matmul(first, second) if sizes is None else gradients.matmul(engine, first, second, sizes)
     raw = backend.reshape(raw if working == dtype else backend.cast(raw, dtype), extents(dims))
-    return fenced(_OP, make(raw, dims, backend, backend.dtype(raw), None, None, feature))  # autocast may narrow it
+    y = make(raw, dims, backend, backend.dtype(raw), None, None, feature)  # autocast may narrow it
+    return fenced(_OP, y) if sizes is None else y
+
+
+def _sizes_of_runs(engine: Engine, corners: Sequence[Frame | None], groups: int, whole: list[int]) -> Array | None:
+    """The sizes for ``Engine.matmul``, or None if one product with all the padding takes less time."""
+    frames = [frame for frame in corners if frame is not None]
+    runs = volume(frames[0].dims[:-1])
+    if not products.could_gain(engine.backend, runs, groups * math.prod(whole)):
+        return None
+    sizes = np.full((runs, 3), whole)
+    for column, frame in enumerate(corners):
+        if frame is not None:
+            sizes[:, column] = plan(_OP, engine, frame).lengths().ravel() * (whole[column] // frame.dims[-1]._extent)
+    padding = groups * (math.prod(whole) - sizes.prod(1, dtype=np.float64).mean())
+    return sizes if products.could_gain(engine.backend, runs, padding) else None
+
+
+def _corners(shared: tuple[Dim, ...], sides: Sequence[tuple[Dim, ...]]) -> tuple[Frame | None, ...] | None:
+    """If all that is valid of each matrix is its first rows and columns: the frame of the lengths of each side."""
+    ragged = [side[0] for side in sides if side and side[0]._padded]
+    needed = union(*[dim._deps for dim in ragged])
+    if not ragged or without(needed, shared) or any([has_padding(dims) for dims in (shared, *[s[1:] for s in sides])]):
+        return None
+    outer = shared[: max([shared.index(dim) + 1 for dim in needed] + [0])]
+    return tuple([frame_of(outer, side[:1]) if has_padding(side) else None for side in sides])
 
 
 class _Product(NamedTuple):
@@ -57,6 +93,7 @@ class _Product(NamedTuple):
     dtype: str
     ragged: tuple[Dim, ...]  # those of `inner` that have padding
     feature: Dim | None
+    corners: tuple[Frame | None, ...] | None
 
 
 @recipe
@@ -84,4 +121,5 @@ def _recipe(a: Tensor, b: Tensor, reduce: Any) -> _Product:
         sum_dtype(_OP, dtype),
         tuple([dim for dim in inner if dim._padded]),
         features[0] if features else None,
+        _corners(shared, (rows, inner, columns)),
     )

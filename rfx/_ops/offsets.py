@@ -10,7 +10,7 @@ from .._core.dim import Dim, as_size, full_dim, sized_dim
 from .._core.placement import nearest, place
 from .._core.structure import describe, fresh_name
 from .._core.tensor import Tensor, make, take_in
-from .._engines.lines import SKIP, take_vector
+from .._engines.lines import SKIP
 from .create import as_array
 from .elementwise import where
 from .gather import taken
@@ -26,10 +26,12 @@ def _integers(op: str, what: str, value: Any, name: str) -> Tensor:
         if len(shape) != 1 and (len(shape) != 2 or name != "packed"):
             raise ValueError(f"{op}: {what} have the shape {shape}. Pass a vector.")
         dim = full_dim(name, shape[0] * shape[1] if len(shape) == 2 else shape[0], backend, True)
-        value = make(backend.reshape(raw, [dim._extent]), (dim,), backend, backend.dtype(raw))
+        value = make(
+            raw if len(shape) == 1 else backend.reshape(raw, [dim._extent]), (dim,), backend, backend.dtype(raw)
+        )
     if value._dtype not in INT_RANGE:
         raise TypeError(f"{op}: {what} must be integers, got {value._dtype}. Cast them to int64.")
-    return make(to_index(value._backend, value._raw), value._dims, value._backend, value._backend._index)
+    return value
 
 
 def _messages(op: str, problem: str, remedy: str) -> tuple[str, Callable[[str], str]]:
@@ -42,17 +44,11 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tu
     if len(ends._dims) != 1 or ends._dims[0]._padded or backend.decide(ends._dims[0]._extent == 0):
         raise ValueError(f"{op}: the offsets have the Dims {describe(ends._dims)}. {remedy}")
     near, count = nearest(op, [ends], ()), ends._dims[0]._extent
-    batch, raw = full_dim("batch", count - 1, backend, True), near.raw(ends)
-    near.require(
-        near.backend.elementwise("eq", near.backend.reshape(near.backend.narrow(raw, 0, 1), []), 0),
-        (),
-        ValueError,
-        *_messages(op, "the first offset is not 0", remedy),
-    )
-    before, after = (
-        near.backend.narrow(raw, 0, count - 1),
-        take_vector(near.backend, raw, near.backend.arange(count - 1, near.like) + 1),
-    )
+    batch, raw = full_dim("batch", count - 1, backend, True), near.index(ends)
+    first, after = near.backend._split(raw, 0, [1, count - 1])
+    starts_at_0 = near.backend.elementwise("eq", near.backend.reshape(first, []), 0)
+    near.require(starts_at_0, (), ValueError, *_messages(op, "the first offset is not 0", remedy))
+    before = near.backend.narrow(raw, 0, count - 1)
     near.require(after >= before, (batch,), ValueError, *_messages(op, "the offsets decrease", remedy))
     what, limit = ("capacity", capacity) if max_seqlen is None else ("max_seqlen", max_seqlen)
     if limit is not None:
@@ -61,12 +57,13 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tu
             problem = _messages(op, f"a sequence is longer than {what}", "Pass a larger one.")
             near.require(after - before <= index_number(near.backend, limit), (batch,), ValueError, *problem)
     lengths = after - before if near.backend is backend else backend.convert(after - before, None)
-    return batch, sized_dim(op, make(lengths, (batch,), backend, ends._dtype), "time", limit)
+    return batch, sized_dim(op, make(lengths, (batch,), backend, backend._index), "time", limit)
 
 
 def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Dim, Dim]:
     """The packed Dim, that of the sequences, and that of their lengths."""
     ids = _integers(op, "the position ids", ids, "packed")
+    ids = make(to_index(ids._backend, ids._raw), ids._dims, ids._backend, ids._backend._index)
     if not ids._dims or any([ids._dims[-1] in dim._deps for dim in ids._dims]):
         raise ValueError(
             f"{op}: the position ids have the Dims {describe(ids._dims)}. The last must be the packed one."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, overload
 
-from .._backends import Backend, Raw, Size
+from .._backends import Size
 from .._backends.dtypes import COMPLEX, index_number, kind
 from .._core.dim import Dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
@@ -24,8 +24,9 @@ from .._core.structure import (
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines.lines import CLIP, Axes, arranged
 from .._engines.ordering import ASCENDING, DESCENDING
+from .._engines.rules import Rule
 from .derive import as_count, chosen_name, derived, over_out_dim, smaller
-from .gather import flattened, taken
+from .gather import flattened, index_place, taken
 from .packing import Packing
 from .shape import redescribed
 from .within import first_rows, packed_rows
@@ -152,7 +153,7 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
         return y, packing.dim, looked_up
     size = volume(inner)
-    flat = derived(op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size)
+    flat = derived(op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size)  # it may be a symbol
 
     def divided(found: Tensor) -> list[Tensor]:
         backend, rest, raws = found._backend, found._raw, []
@@ -166,10 +167,7 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
 
 def _best_of(op: str, axis: Dim, name: str | None, k: int) -> Dim:
-    def sizes(backend: Backend, lengths: Raw) -> Raw:
-        return backend.elementwise("minimum", lengths, index_number(backend, k))
-
-    return derived(op, axis, name, smaller(axis._extent, k), sizes)
+    return derived(op, axis, name, smaller(axis._extent, k), Rule(most=k))
 
 
 def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:
@@ -223,5 +221,7 @@ def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direc
         raw, check_dims(op, dims), backend, backend._index, None, None if selection.masked else packing.dims[-1]
     )
     found = found.copy_transpose(x._dims) if dim is None else found
-    values = taken(op, x, found + first_rows(selection, dim is None), selection.dim, CLIP)
+    at, first = index_place(engine), first_rows(selection, dim is None)
+    rows = at.tensor(at.backend.elementwise("add", at.raw(found), at.align(first, found._dims)), found._dims)
+    values = taken(op, x, rows, selection.dim, CLIP)
     return values.copy_transpose(found._dims), found

@@ -9,6 +9,7 @@ from .._core.placement import Place, check_volume, engine_at, nearest
 from .._core.structure import describe
 from .._core.tensor import Tensor
 from .._engines.lines import CLIP
+from .._engines.rules import Rule
 from .derive import as_count, chosen_name, derived, new_name, over_out_dim
 from .gather import index_place, taken
 from .operands import Operand
@@ -68,7 +69,7 @@ def extended(
 
 
 def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:
-    return derived(op, axis, name, axis._extent + more, lambda backend, lengths: lengths + more)
+    return derived(op, axis, name, axis._extent + more, Rule(plus=more))
 
 
 def _mirrored(at: Place, axis: Dim, dim: Dim, left: int, widest: int) -> Tensor:
@@ -85,4 +86,4 @@ def _mirrored(at: Place, axis: Dim, dim: Dim, left: int, widest: int) -> Tensor:
     )
     dims, compute = (*axis._deps, dim), at.backend.elementwise
     steps, last = compute("abs", at.positions(dim, dims) - left), at.sizes(axis, dims) - 1
-    return at.tensor(at.expand(last - compute("abs", last - steps), dims), dims)
+    return at.tensor(at.expand(compute("minimum", steps, compute("sub", last * 2, steps)), dims), dims)

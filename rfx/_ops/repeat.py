@@ -12,6 +12,7 @@ from .._core.recipes import recipe
 from .._core.structure import check_dims, check_has, extents, union, volume, without
 from .._core.tensor import Tensor, check_tensor
 from .._engines.lines import CLIP
+from .._engines.rules import Rule
 from .derive import as_count, chosen_name, derived, new_name, over_out_dim
 from .gather import as_integers, check_moves_along, index_place, taken
 
@@ -50,7 +51,7 @@ def repeat(
         index = _owners(at, counts, outer, axis, dim)
     else:
         times = as_count(_OP, "repeats", repeats)
-        dim = derived(_OP, axis, name, axis._extent * times, lambda backend, lengths: lengths * times)
+        dim = derived(_OP, axis, name, axis._extent * times, Rule(times))
         dim = dim if capacity is None else sized_dim(_OP, dim.get_size_tensor(), name, capacity)
         check_volume(_OP, engine, (*others, dim), x._dtype)
         index = at.tensor(

@@ -347,3 +347,23 @@ static PyObject *extremes(PyObject *module, PyObject *object) {
     }
     return call.result = Py_BuildValue("LK", (long long)low, (unsigned long long)high), finish(&call);
 }
+
+/* `args` are the engine, int64 lengths, and a Rule. The lengths of padding may be anything, so this wraps around. */
+static PyObject *derive(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Array a, result;
+    Rows rows;
+    int64_t times, plus, step, most = INT64_MAX;
+    if (!begin(&call, args, given, 7) || !integer(args[2], &times) || !integer(args[3], &plus) ||
+        !integer(args[4], &step) || (args[5] != Py_None && !integer(args[5], &most)) ||
+        !require(step > 0, "the step is not positive") || !read_integer_array(&call, &a, args[1], Py_None) ||
+        !require(a.itemsize == 8, "the lengths are not int64") || !as_rows(&rows, &a, a.shape.ndim, 1) ||
+        !make_result(&call, &result, &a, &a.shape, NULL))
+        return finish(&call);
+    for (int64_t i = 0; i < rows.lines; i++) {
+        int64_t length = load_integer(line_of(&rows, i), 8, 0), size = (int64_t)((uint64_t)length * times + plus);
+        size = args[6] == Py_True && length <= 0 ? 0 : MIN(MAX(size, 0) / step, most);
+        memcpy(result.data + 8 * i, &size, 8);
+    }
+    return finish(&call);
+}

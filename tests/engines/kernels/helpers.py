@@ -129,6 +129,7 @@ def arguments(name):
         "column": dict(plan=flat, which=OFFSETS),
         "positions": dict(plan=flat, extent=5),
         "extremes": dict(integers=index),
+        "derive": dict(engine=HOST, lengths=index, times=2, plus=1, step=3, most=4, spares_empty=True),
         "pack": dict(engine=HOST, plan=flat, **source, extent=6, fill=fill),
         "pad": dict(engine=HOST, plan=flat, source=packed, axes=(0, 1), fill=fill, backup=padded, backup_axes=None),
         "keep": dict(engine=HOST, plan=flat, source=padded, fill=fill, stuff=True),
@@ -151,7 +152,7 @@ def arguments(name):
     }[name]
 
 
-MAKING_ARRAYS = "pack pad keep copy join slide take add average extrema".split()
+MAKING_ARRAYS = "derive pack pad keep copy join slide take add average extrema".split()
 MAKING_ARRAYS += "reduce reduce_gradient softmax scan pointwise".split()
 KERNELS = "plan cut chain largest has_mask has_totals column positions extremes order".split() + MAKING_ARRAYS
 

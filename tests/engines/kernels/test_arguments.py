@@ -22,7 +22,15 @@ from tests.engines.kernels.helpers import (
     with_arrays,
 )
 
-FLAGS = {"engine", "unit", "longest_first", "stuff", "packed", "integers"}  # whatever is not True counts as False
+FLAGS = {
+    "engine",
+    "unit",
+    "longest_first",
+    "stuff",
+    "packed",
+    "integers",
+    "spares_empty",
+}  # whatever is not True counts as False
 
 
 def call(name, given):
@@ -53,7 +61,11 @@ def test_an_argument_of_another_type_is_refused(name):
 
 @pytest.mark.parametrize(
     "name",
-    [name for name in KERNELS if name not in ("extremes", "chain", "largest", "has_mask", "column", "positions")],
+    [
+        name
+        for name in KERNELS
+        if name not in ("extremes", "derive", "chain", "largest", "has_mask", "column", "positions")
+    ],
 )
 def test_an_array_that_does_not_fit_the_plan_is_refused(name):
     good = arguments(name)
@@ -75,6 +87,8 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("cut", "bounds", [(), (0, None), (0, None, None, None)]),
         ("column", "which", [6, *WILD]),
         ("positions", "extent", [4, -1, 2**62]),
+        ("derive", "step", [0, -1]),
+        ("derive", "lengths", [np.ones(2, "i4"), np.ones(2)]),
         ("pack", "extent", [4, -1, 2**62]),
         ("pack", "fill", [b"", b"12345"]),
         ("pack", "axes", [(), (0, 1), (0, 1, 1), (0, 1, 3), (0, 1, -2), (1, 0, 2), (0, 1, 2, *[-1] * 18)]),

@@ -5,9 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from rfx._backends import NUMPY
 from rfx._engines import _kernels as kernels
+from rfx._engines.rules import Rule
 from tests.engines.kernels.helpers import (
     COUNTS,
+    HOST,
     LAYOUTS,
     LIMITS,
     MASK,
@@ -156,3 +159,13 @@ def test_extremes_are_exact_and_include_zero(dtype, layout):
 def test_what_is_no_integer_in_the_processors_byte_order_is_refused(dtype):
     with pytest.raises(ValueError, match="expected integers"):
         kernels.plan([2, 4], 0, False, ((1, np.zeros(2, dtype), (0, -1)),), None, None, False)
+
+
+@pytest.mark.parametrize(
+    "rule", list(itertools.product([0, 1, 3], [-5, 0, 4], [1, 3], [None, 2], [False, True])), ids=str
+)
+def test_new_lengths_follow_their_rule(rule):
+    (times, plus, step, most, spares_empty), lengths = rule, np.arange(12).reshape(3, 4).T
+    expected = np.clip((lengths * times + plus) // step, 0, most) * ((lengths > 0) | (not spares_empty))
+    for sizes in (kernels.derive(HOST, lengths, *rule), Rule(*rule).of(NUMPY, lengths)):
+        assert sizes.tolist() == expected.tolist() and not np.shares_memory(sizes, lengths)

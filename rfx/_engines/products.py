@@ -1,0 +1,44 @@
+"""Products of matrices of which only a corner counts, one run of sequences at a time, so that padding costs nothing.
+
+``sizes`` is ``[runs, 3]``, on the host: how many rows, inner entries and columns count in each run of matrices.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._backends import Array, Backend, Raw
+
+# Each run takes a few calls of the framework. In that time one thread does about so many multiplications.
+_WORTH_A_RUN = 2**21
+
+
+def could_gain(backend: Backend, runs: int, multiplications: float) -> bool:
+    """Whether to leave out so many multiplications saves more time than the runs take."""
+    return runs > 0 and multiplications >= _WORTH_A_RUN * runs * backend.threads()
+
+
+def by_runs(backend: Backend, a: Raw, b: Raw, sizes: Array) -> Raw:
+    """``Engine.matmul``, for a backend that has ``_matmul_into``."""
+    (groups, rows, _), columns, dtype = backend.shape(a), backend.shape(b)[2], backend.dtype(a)
+    result, each = (
+        backend.adopt(backend.empty([groups, rows, columns], np.dtype(dtype), True), dtype),
+        groups // len(sizes),
+    )
+    for run, (m, k, n) in enumerate(sizes.tolist()):
+        if m and k and n:
+            own = slice(run * each, (run + 1) * each)
+            backend._matmul_into(a[own, :m, :k], b[own, :k, :n], result[own, :m, :n])
+    return result
+
+
+def by_masks(backend: Backend, like: Raw, a: Raw, b: Raw, sizes: Array) -> Raw:
+    """The same in one product."""
+    sizes = sizes.repeat(backend.shape(a)[0] // len(sizes), 0)[:, :, None, None]
+
+    def corner(raw: Raw, down: int, across: int) -> Raw:
+        _, rows, columns = backend.shape(raw)
+        inside = (np.arange(rows)[:, None] < sizes[:, down]) & (np.arange(columns) < sizes[:, across])
+        return backend.where(backend.convert(inside, like), raw, None)
+
+    return corner(backend.matmul(corner(a, 0, 1), corner(b, 1, 2)), 0, 2)
