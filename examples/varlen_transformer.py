@@ -36,6 +36,8 @@ def plain_attention(
 def attention_for(device: torch.device) -> Callable[..., torch.Tensor]:
     if device.type == "cpu":
         return plain_attention
+    if torch.__version__ < "2.10":  # this is no plain string: it compares as a version
+        raise ImportError(f"varlen_attn needs torch 2.10 or later, but this is {torch.__version__}. Upgrade torch.")
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn

@@ -48,6 +48,12 @@ def test_the_step_calls_torchs_varlen_attention_and_reads_no_value(monkeypatch):
     ] * 2
 
 
+def test_an_older_torch_is_told_what_the_gpu_version_needs(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1+cu128"))
+    with pytest.raises(ImportError, match="needs torch 2.10"):
+        example.attention_for(torch.device("cuda"))
+
+
 @pytest.mark.parametrize(
     ("device", "runs", "tolerance"), [("cpu", 2, 1e-3), pytest.param("cuda", 4, 5e-2, marks=pytest.mark.cuda)]
 )
