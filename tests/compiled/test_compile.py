@@ -58,6 +58,17 @@ def test_inductors_graph_for_a_batch_of_one_has_the_right_gradient_on_other_shap
     assert compiler.graphs == 1
 
 
+def test_top_k_has_one_graph_for_widths_above_and_below_k(compiler):
+    def best(x):
+        return rfx.top_k(x, axis=x.dim("time"), k=4)[:2]
+
+    compiled = compiler(best)
+    for width in (9, 4, 3):
+        x = compiler.batch([width, 1], width)
+        assert_same(compiled(x), best(x))
+    assert compiler.graphs == 1
+
+
 def test_a_function_may_branch_on_an_extent(compiler):
     compiled = compiler(lambda x: -x if x.dims[0].get_dim_value() == 1 else x)
     assert [compiled(compiler.batch(lengths)).to_list()[0][0][1] for lengths in ([2], [2, 2], [1])] == [-1, 1, -1]

@@ -246,6 +246,13 @@ def test_with_a_capacity_on_a_device_max_seqlen_is_the_width():
     assert rfx.Packing(_on_meta(capacity=7).dims, capacity=9).max_seqlen == 7
 
 
+def test_top_k_over_several_dims_waits_only_to_pack_one_without_a_capacity():
+    x, uncapped = _on_meta(), _on_meta(capacity=None)
+    assert rfx.top_k(x, axis=x.dims, k=2)[0].device == "meta"
+    with pytest.raises(ValueError, match="meta device lets no shape depend on values"):
+        rfx.top_k(uncapped, axis=uncapped.dims, k=2)
+
+
 NEVER = {
     "clip_by_value": lambda x, time: rfx.clip_by_value(x, 0.0, x),
     "reduce_mean": lambda x, time: rfx.reduce_mean(x, axis=time),
@@ -259,6 +266,12 @@ NEVER = {
     "reverse_sequence": lambda x, time: rfx.reverse_sequence(x, axis=time),
     "last": lambda x, time: rfx.last(x, axis=time),
     "shift_left": lambda x, time: rfx.shift_left(x, axis=time, pad_value=0),
+    "top_k": lambda x, time: rfx.top_k(x, axis=time, k=2)[0],
+    "sort": lambda x, time: rfx.sort(x, axis=time)[0],
+    "pad": lambda x, time: rfx.pad(x, axis=time, left=1, mode="reflect")[0],
+    "window": lambda x, time: rfx.window(x, axis=time, size=2, padding=1, pad_value=1)[0],
+    "repeat": lambda x, time: rfx.repeat(x, axis=time, repeats=2)[0],
+    "matmul": lambda x, time: rfx.matmul(x, x, reduce=time),
     "replace_dim": lambda x, time: rfx.replace_dim(x, in_dim=time, out_dim="copy")[0],
 }
 
