@@ -32,6 +32,7 @@ def moves(raw, lengths, mask, indices):
     results += [rfx.shift_right(results[0], axis=packing, pad_value=1), rfx.last(results[0], axis=packing, default=1)]
     packed, frames = rfx.pack_padded(x, dims=[batch, time], enforce_sorted=True)
     results += [packed, rfx.pad_packed(packed, in_dim=frames, dims=[batch, time], enforce_sorted=True)]
+    results.append(rfx.pack_padded(x, dims=[time], out_dim=rfx.pack_padded(x, dims=[time])[1])[0])
     backup = rfx.reverse_sequence(x, axis=time)
     for dims in ([batch, time], [time]):
         picked, picks = rfx.masked_select(x, mask=mask, dims=dims)

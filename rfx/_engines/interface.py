@@ -159,7 +159,10 @@ class Engine:
         return None
 
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
-        """Whether each group is known to have as many rows as an int or an array says. If not, the op must check."""
+        """Whether each group is known to have as many rows as an int or an array says. If not, the op must check.
+
+        An engine may leave the check to the next ``pack`` or ``pad`` by this plan, and say True.
+        """
         twin = lines.twin if lines.backend is not NUMPY and isinstance(totals, int) else None
         return twin is not None and twin.has_totals(totals)
 
@@ -190,6 +193,7 @@ class Engine:
 
     def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
         """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``. ``tight``: one group fills it."""
+        lines.check_totals()
         lines, into = self.near(lines), [*lines.shape[: lines.kept], extent]
         last = len(lines.shape) - 1
         if axes is not None and axes[last] < 0 and not lines.unit:  # a line's rows are all the same one
@@ -201,6 +205,7 @@ class Engine:
         self, lines: Lines, raw: Raw, axes: Axes, fill: Number | None, tight: bool, backup: Raw, backup_axes: Axes
     ) -> Raw:
         """The inverse of ``pack``. Valid positions that take no row have those of ``backup``, if there is one."""
+        lines.check_totals()
         backend, raw, lines = self.backend, arranged(self.backend, raw, axes), self.near(lines)
         shape = backend.shape(raw)
         groups, extent, row = lines.shape[: lines.kept], shape[lines.kept], shape[lines.kept + 1 :]

@@ -106,6 +106,7 @@ class Lines:
         "_known",
     )
     handle: Any = None  # the plan as the C kernels read it, if they made it
+    unchecked: Any = None  # totals that `Engine.has_totals` has left to a move to check: an array, or None and an int
 
     # Each of these is None, or has an axis for each of `outer` and one for the width, some of them of size 1.
     _lengths: Raw  # along the width
@@ -347,6 +348,14 @@ class Lines:
     def own_totals(self) -> Raw:
         """``totals`` for a user, who cannot change the plan by overwriting them."""
         return self.totals()
+
+    def check_totals(self) -> None:
+        """Assert those that are ``unchecked``, for a move that does not."""
+        if self.unchecked is not None:
+            (sizes, number), self.unchecked = self.unchecked, None
+            wanted = number if sizes is None else index_beside(self.backend, sizes, self.like)
+            problem = "rfx: the packed Dim has another number of positions than are selected."
+            self.backend.check(self.backend.elementwise("eq", self.totals(), wanted), problem)
 
     def largest(self) -> Size:
         """The largest total. This may wait for a device."""

@@ -153,7 +153,7 @@ def _select(
     elif capacity is not None and selection.planner.backend.decide(capacity == out_dim._extent) is False:
         raise ValueError(f"{op}: out_dim {describe([out_dim])} lacks the capacity {capacity}. Pass only one.")
     else:
-        selection.use_dim(op, out_dim, totals, "out_dim")
+        selection.use_dim(op, out_dim, totals, "out_dim", moves)
     return same_kind(source, selection.pack(op, entries, moves, value, None, engine)), selection.dim
 
 
@@ -173,5 +173,5 @@ def _spread(
     choice, moves, whole, totals = _spread_recipe(op, entries, dims, mask, longest_first, in_dim)
     engine = one_engine(whole)
     selection = Selection(op, choice, longest_first, engine)
-    selection.use_dim(op, in_dim, totals, "the source")
+    selection.use_dim(op, in_dim, totals, "the source", moves)
     return selection, moves, engine

@@ -193,8 +193,8 @@ class Selection:
     def create_dim(self, op: str, name: str, capacity: Size | None) -> None:
         self.dim = dim_of_totals(op, self.planner, self.lines, self.groups, name, capacity)
 
-    def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str) -> None:
-        """The number of selected positions must be the size of ``dim``, in every group."""
+    def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str, moves: Sequence[Move]) -> None:
+        """The number of selected positions must be the size of ``dim``, in every group. A move may check that."""
         self.dim = dim
         planner, lines = self.planner, self.lines
         if totals is None:
@@ -206,6 +206,8 @@ class Selection:
             known = type(dim._extent) is int and planner.has_totals(lines, dim._extent, None)
         if not known:
             self._check_totals(op, holder)
+        elif not moves:
+            lines.check_totals()
 
     def _check_totals(self, op: str, holder: str) -> None:
         dim, lines = self.dim, self.lines.on_host() or self.lines

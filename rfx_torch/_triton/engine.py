@@ -185,19 +185,13 @@ class Triton(Engine):
 
     @_or_portable
     def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
-        """A kernel asserts it, unless a group may be padding: the table does not tell such a one from an empty one."""
+        """The next pack or pad asserts it, unless a group may be padding: the table shows such a one as empty."""
         if lines.twin is not None and isinstance(totals, int):
             return super().has_totals(lines, totals, axes)
-        if type(lines) is not TritonLines or not lines.all_groups_count:
+        if type(lines) is not TritonLines or not lines.all_groups_count or lines.like.device != self.like.device:
             return False
-        plan, sizes, every, size, number = self._plan(lines), None, 1, 1, totals
-        if not isinstance(totals, int):
-            (sizes, every, size), number = (
-                integers(self.backend, self.bring(totals), axes, lines.shape[: lines.kept]),
-                0,
-            )
-        numbers = (*plan[3:], every, size, number)
-        planning.check_totals(self.device, blocks(plan.lines // plan.per_group), (plan.table, sizes), numbers)
+        groups = lines.shape[: lines.kept]
+        lines.unchecked = (None, totals) if isinstance(totals, int) else (self._for_each_line(totals, axes, groups), 0)
         return True
 
     @_or_portable
@@ -220,7 +214,7 @@ class Triton(Engine):
         try:
             plan = self._plan(lines)
             result = plan.table.new_empty([*lines.shape[: lines.kept], extent])
-            self._pack(plan, result, None, extent, 0, False, 1, 1)
+            self._pack(plan, result, None, extent, 0, False, 1, 1, None)
         except Unsupported:
             return None
         return result
@@ -233,15 +227,25 @@ class Triton(Engine):
         row = raw.shape[len(lines.shape) :]
         result = raw.new_empty([*lines.shape[: lines.kept], extent, *row])
         columns, wide = vectors(row, result, raw)
-        self._pack(plan, result, raw, extent, fill_bits(fill, raw), tight, columns, wide)
-        return result
+        self._pack(plan, result, raw, extent, fill_bits(fill, raw), tight, columns, wide, lines.unchecked)
+        return _checked(lines, result)
 
     def _pack(
-        self, plan: Plan, result: Raw, raw: Raw, extent: int, fill: int, tight: bool, columns: int, wide: int
+        self,
+        plan: Plan,
+        result: Raw,
+        raw: Raw,
+        extent: int,
+        fill: int,
+        tight: bool,
+        columns: int,
+        wide: int,
+        totals: Any,
     ) -> None:
         rows = max(plan.lines * plan.width, plan.lines // plan.per_group * checked(extent))
-        numbers = (*plan[3:], extent, columns, fill)
-        moving.pack(self.device, blocks(rows * columns), (result, raw, *plan[:3]), numbers, not tight, wide)
+        kernel, (sizes, wanted) = moving.checked_pack if totals else moving.pack, totals or (None, -1)
+        numbers = (*plan[3:], extent, columns, fill, wanted)
+        kernel(self.device, blocks(rows * columns), (result, raw, *plan[:3], sizes), numbers, not tight, wide)
 
     @_or_portable
     def pad(
@@ -253,12 +257,10 @@ class Triton(Engine):
         if backup is not None:
             backup = dense(self.backend, backup, backup_axes, result.shape, True)
         columns, wide = vectors(row, result, raw, backup)
-        programs, numbers = (
-            blocks(plan.lines * plan.width * columns),
-            (*plan[3:], extent, columns, fill_bits(fill, raw)),
-        )
-        moving.pad(self.device, programs, (result, raw, backup, *plan[:3]), numbers, wide)
-        return result
+        kernel, (sizes, wanted) = moving.checked_pad if lines.unchecked else moving.pad, lines.unchecked or (None, -1)
+        arrays, numbers = (result, raw, backup, *plan[:3], sizes), (*plan[3:], extent, columns, fill_bits(fill, raw))
+        kernel(self.device, blocks(plan.lines * plan.width * columns), arrays, (*numbers, wanted), wide)
+        return _checked(lines, result)
 
     @_or_portable
     def keep(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
@@ -462,6 +464,13 @@ class Triton(Engine):
         programs = blocks(plan.lines * plan.width * columns)
         pointwise.clip(self.device, programs, (result, raw, gradient, *plan[:2]), numbers, wide)
         return result
+
+
+def _checked(lines: Lines, result: Raw) -> Raw:
+    """After the launch that has made the result."""
+    if lines.unchecked is not None:
+        lines.unchecked = None
+    return result
 
 
 def _around(lines: Lines, raw: Raw, between: int) -> tuple[Sequence[int], Sequence[int]]:

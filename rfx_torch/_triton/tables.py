@@ -47,7 +47,7 @@ def largest(backend: Backend, vector: Raw) -> Size:
 class TritonLines(Lines):
     """A plan that a kernel made. It shows its parts as torch arrays, so that the portable engine can use it."""
 
-    __slots__ = ("plan", "all_groups_count")
+    __slots__ = ("plan", "all_groups_count", "unchecked")
     _inside = None
 
     def __init__(self, backend: Backend, plan: Plan, shape: list[Size], kept: int, unit: bool) -> None:
@@ -61,6 +61,7 @@ class TritonLines(Lines):
         )
         self.in_order, self._starts, self._known = plan.starts is None, plan.starts, {}
         self.all_groups_count = False  # True if it is known that no group is padding
+        self.unchecked = None
 
     @property
     def _lengths(self) -> Raw:

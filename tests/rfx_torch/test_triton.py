@@ -1,5 +1,6 @@
 """The Triton engine against the portable one, on sizes that cross its blocks, and what it launches."""
 
+import contextlib
 from pathlib import Path
 from unittest import mock
 
@@ -185,15 +186,52 @@ def test_the_kernels_assert_indices_and_totals():
 
 
 @interpreted
-def test_the_size_of_each_sequence_is_asserted_by_one_kernel():
+def test_the_size_of_each_sequence_is_asserted_by_the_kernel_that_moves_it():
     with DEVICE.active():
         x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
         picked, picks = rfx.masked_select(x, mask=x > 0, dims=x.dims[1:])
         DEVICE.launched.clear()
         assert rfx.masked_scatter(picked, mask=x > 0, dims=x.dims[1:], in_dim=picks).to_list() == [[1, 1, 1], [1]]
-        assert DEVICE.launched[:3] == ["measure", "check_totals", "pad"]
+        assert DEVICE.launched[:2] == ["measure", "pad"]
         with pytest.raises(RuntimeError, match="another number of positions"):
             rfx.masked_scatter(picked, mask=rfx.range_over_dim(x.dims[1]) < x, dims=x.dims[1:], in_dim=picks)
+
+
+WITH_A_PACKED_DIM = {
+    "pad_packed": lambda x, y: rfx.pad_packed(y, in_dim=y.dims[0], dims=x.dims),
+    "pack_padded": lambda x, y: rfx.pack_padded(rfx.cast(x, y.dtype), dims=x.dims, out_dim=y.dims[0]),
+    "masked_select": lambda x, y: rfx.masked_select(rfx.cast(x, y.dtype), mask=x > 0, dims=x.dims, out_dim=y.dims[0]),
+    "masked_scatter": lambda x, y: rfx.masked_scatter(y, mask=x > 0, dims=x.dims, in_dim=y.dims[0]),
+    "over a Tensor": lambda x, y: rfx.masked_scatter(y, x, mask=x > 0, dims=x.dims, in_dim=y.dims[0]),
+    "over a dict": lambda x, y: rfx.masked_scatter({"y": y}, {"y": x}, mask=x > 0, dims=x.dims, in_dim=y.dims[0]),
+    "nothing": lambda x, y: rfx.pad_packed({}, in_dim=y.dims[0], dims=x.dims),
+}
+
+
+@interpreted
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=["by a kernel", "which no kernel moves"])
+@pytest.mark.parametrize("op", WITH_A_PACKED_DIM)
+def test_the_number_of_packed_rows_is_checked_whatever_moves_them(op, dtype):
+    with DEVICE.active():
+        x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
+        for size, capacity in [(4, None), (4, 6), (0, None), (3, None), (5, None), (3, 6), (5, 6)]:
+            rows = rfx.Dim(rfx.convert_to_tensor(torch.tensor(size)), capacity=capacity) if capacity else rfx.Dim(size)
+            y = rfx.convert_to_tensor(torch.ones(capacity or size, dtype=dtype), dims=[rows])
+            refused = pytest.raises(RuntimeError, match="another number of positions")
+            with contextlib.nullcontext() if size == 4 else refused:
+                WITH_A_PACKED_DIM[op](x, y)
+
+
+@interpreted
+def test_given_its_plan_pad_packed_is_one_launch():
+    from tests.counting import Work
+
+    with Work().counting() as work:
+        x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
+        y, rows = rfx.pack_padded(x, dims=x.dims)
+        work.launched.clear()
+        rfx.pack_padded(rfx.pad_packed(y, in_dim=rows, dims=x.dims), dims=x.dims, out_dim=rows)
+    assert work.launched == ["pad", "pack"]
 
 
 @pytest.mark.parametrize("mode", WITH_TRITON)

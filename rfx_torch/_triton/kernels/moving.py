@@ -6,7 +6,7 @@ import triton.language as tl
 from rfx._engines import lines as _lines
 
 from ..launch import kernel
-from .places import length_of, offset_of, places, quotient, rank_of, read, write
+from .places import BLOCK, length_of, offset_of, places, quotient, rank_of, read, write
 
 _FLIP_SOURCE, _FLIP_TARGET = tl.constexpr(_lines.FLIP_SOURCE), tl.constexpr(_lines.FLIP_TARGET)
 
@@ -23,22 +23,41 @@ def _packed_row(table, starts, rank, line, lines, per_group, width, extent):
 
 
 @triton.jit
+def _total(table, group, lines, per_group, width):
+    """How many positions count in a group, and whether there is such a group."""
+    first = group * per_group
+    live = first < lines
+    return offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width), live
+
+
+@triton.jit
+def _check_totals(table, sizes, wanted, lines, per_group, width):
+    """Each group must have as many positions as ``sizes`` says, or else as are ``wanted``, unless that is -1."""
+    group = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total, live = _total(table, group, lines, per_group, width)
+    if sizes is None:
+        fits = (total == wanted) | (wanted < 0)
+    else:
+        fits = total == tl.load(sizes + group, live, 0).to(tl.int64)
+    tl.device_assert(fits | ~live, "rfx: the packed Dim has another number of positions than are selected.")
+
+
+@triton.jit
 def _fill_tails(result, table, lines, per_group, width, extent, columns, fill, V: tl.constexpr):
     """The rows of each group that are in no line."""
     row, group, step, items = places(columns, extent, V)
-    first = group * per_group
-    live = first < lines
-    total = offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width)
+    total, live = _total(table, group, lines, per_group, width)
     write(result, row, items, live & (step >= total), fill, columns, V)
 
 
 @kernel(words=2)
 def pack(
-    result, source, table, ranks, starts,
+    result, source, table, ranks, starts, sizes,
     lines: tl.int64, per_group: tl.int64, width: tl.int64, extent: tl.int64, columns: tl.int64, fill: tl.int64,
-    TAILS: tl.constexpr, V: tl.constexpr,
+    wanted: tl.int64, TAILS: tl.constexpr, V: tl.constexpr,
 ):  # fmt: skip
     """Without a source, each row is its rank. With ``TAILS``, the programs cover the result too, to fill the rest."""
+    _check_totals(table, sizes, wanted, lines, per_group, width)
     row, line, step, items = places(columns, width, V)
     rank = rank_of(table, ranks, row, line, step, line < lines, width)
     packed, moves = _packed_row(table, starts, rank, line, lines, per_group, width, extent)
@@ -53,10 +72,11 @@ def pack(
 
 @kernel(words=3)
 def pad(
-    result, source, backup, table, ranks, starts,
+    result, source, backup, table, ranks, starts, sizes,
     lines: tl.int64, per_group: tl.int64, width: tl.int64, extent: tl.int64, columns: tl.int64, fill: tl.int64,
-    V: tl.constexpr,
+    wanted: tl.int64, V: tl.constexpr,
 ):  # fmt: skip
+    _check_totals(table, sizes, wanted, lines, per_group, width)
     row, line, step, items = places(columns, width, V)
     live = line < lines
     rank = rank_of(table, ranks, row, line, step, live, width)
@@ -65,6 +85,10 @@ def pad(
     if backup is not None:
         values = read(backup, row, items, (rank < 0) & (step < length_of(table, line, live, width)), values, columns, V)
     write(result, row, items, live, read(source, packed, items, moves, values, columns, V), columns, V)
+
+
+# The same two with their assertions kept, for a plan whose totals are yet to be checked.
+checked_pack, checked_pad = [kernel(plain.words, True)(plain.function.fn) for plain in (pack, pad)]
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from rfx._engines import lines as _lines
 
 from ..launch import kernel
-from .places import BLOCK, length_of, offset_of, places, quotient, rank_of, read, write
+from .places import BLOCK, length_of, places, quotient, rank_of, read, write
 
 _CLIP, _FROM_END, _SKIP = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.FROM_END), tl.constexpr(_lines.SKIP)
 
@@ -112,23 +112,6 @@ def chain(table, a, b, c, lines: tl.int64, a_width: tl.int64, b_width: tl.int64,
     live = line < lines
     length = length_of(a, line, live, a_width) + length_of(b, line, live, b_width) + length_of(c, line, live, c_width)
     _record_lengths(table, line, length.to(tl.int64), lines)
-
-
-@kernel(asserts=True)
-def check_totals(
-    table, sizes,
-    lines: tl.int64, per_group: tl.int64, width: tl.int64, every: tl.int64, size: tl.int64, wanted: tl.int64,
-):  # fmt: skip
-    """Each group must have as many positions as ``sizes`` says, or without those, as are ``wanted``."""
-    group = _numbers(BLOCK)
-    first = group * per_group
-    live = first < lines
-    if sizes is not None:
-        wanted = _entry(sizes, group, live, every, size)
-    total = offset_of(table, first + per_group, live, lines, width) - offset_of(table, first, live, lines, width)
-    tl.device_assert(
-        (total == wanted) | ~live, "rfx: the packed Dim has another number of positions than are selected."
-    )
 
 
 @triton.jit
