@@ -419,12 +419,21 @@ class TensorFlowBackend(Backend):
         return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward
 
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
-        if raw.shape.rank > _MAX_RANK or "float8" in raw.dtype.name:
+        if raw.shape.rank > _MAX_RANK:
+            raw, before, after = self._around(raw, axis)
+            return [
+                self.reshape(part, [*before, size, *after]) for part, size in zip(self._split(raw, 1, sizes), sizes)
+            ]
+        if "float8" in raw.dtype.name:
             return super()._split(raw, axis, sizes)
         return tf.split(raw, list(sizes), axis)
 
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
-        return tf.concat(list(raws), axis) if raws[0].shape.rank <= _MAX_RANK else super()._concat_along(raws, axis)
+        if raws[0].shape.rank <= _MAX_RANK:
+            return tf.concat(list(raws), axis)
+        parts = [self._around(raw, axis) for raw in raws]
+        joined = tf.concat([part[0] for part in parts], 1)
+        return self.reshape(joined, [*parts[0][1], self.shape(joined)[1], *parts[0][2]])
 
     def _nonlinear(
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved

@@ -147,3 +147,12 @@ def test_a_chain_of_sequence_ops_treats_each_sequence_as_if_it_were_alone(eager)
 @pytest.mark.tf
 def test_a_chain_of_sequence_ops_is_the_same_on_every_backend():
     rfx.testing.assert_backends_agree(_pipeline, rfx.from_list([[1.0, -2, 3], [], [4]]), backends=BACKENDS)
+
+
+@pytest.mark.tf
+def test_strings_of_many_axes_shift_on_tensorflow():
+    import tensorflow as tf
+
+    x = rfx.from_padded(tf.reshape(tf.constant([["a", "b"], ["c", "d"]]), [2, 2, *[1] * 8]), [2, 1])
+    shifted = [shift(x, axis=x.dims[1], pad_value=0).raw_tensor for shift in (rfx.shift_right, rfx.shift_left)]
+    assert [raw.numpy().ravel().tolist() for raw in shifted] == [[b"", b"a", b"", b""], [b"b", b"", b"", b""]]
