@@ -33,6 +33,7 @@ _IN_NUMPY = {dtype for name, dtype in _DTYPES.items() if name not in _NOT_IN_NUM
 _FROM_NUMPY = {np.dtype(name) for name in _DTYPES if name not in _NOT_IN_NUMPY}
 # torch can store these but hardly move them, so they travel as integers of the same width.
 _STORAGE_ONLY = (torch.uint16, torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+_NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in "add sub mul truediv mod pow neg abs lt le gt ge eq ne and_ or_ xor invert".split()
@@ -112,11 +113,26 @@ def _kept_numbers(count: int, device: torch.device, queue: Any) -> Raw:
         return torch.arange(count, device=device)
 
 
+def _cat(raws: Sequence[Raw], axis: int = 0, out: Raw = None) -> Raw:
+    """On the CPU, autocast refuses to join narrow floats other than its own."""
+    if out is not None:
+        return torch.cat(list(raws), axis, out=out)
+    if raws[0].dtype in _NARROW_FLOATS and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            return torch.cat(list(raws), axis)
+    return torch.cat(list(raws), axis)
+
+
+def _savable(raw: Raw) -> Raw:
+    """A plan's array from inference mode cannot be saved for a backward pass."""
+    return raw.clone() if not is_dynamo_compiling() and raw.is_inference() and is_grad_enabled() else raw
+
+
 def _with_identity(raw: Raw, axis: int, identity: Number) -> Raw:
     """The array with one more entry along the axis, unless that is known not to be empty."""
     if guard_or_false(raw.shape[axis] > 0):
         return raw
-    return torch.cat([raw, raw.new_full([*raw.shape[:axis], 1, *raw.shape[axis + 1 :]], identity)], axis)
+    return _cat([raw, raw.new_full([*raw.shape[:axis], 1, *raw.shape[axis + 1 :]], identity)], axis)
 
 
 def _order_by_unstable_sorts(raw: Raw, descending: bool) -> Raw:
@@ -206,7 +222,7 @@ class TorchBackend(Backend):
         return raw.narrow(axis, 0, size)
 
     def concat(self, raws: Sequence[Raw]) -> Raw:
-        return torch.cat(list(raws))
+        return _cat(raws)
 
     def elementwise(self, op: str, *operands: Raw) -> Raw:
         if len(operands) == 1:
@@ -226,9 +242,7 @@ class TorchBackend(Backend):
         return raw.clamp(low, high)
 
     def where(self, condition: Raw, a: Raw, b: Raw) -> Raw:
-        like = a if isinstance(a, torch.Tensor) else b
-        if not is_dynamo_compiling() and condition.is_inference() and is_grad_enabled():
-            condition = condition.clone()  # a plan's mask from inference mode cannot be saved for a backward pass
+        like, condition = a if isinstance(a, torch.Tensor) else b, _savable(condition)
         if like.dtype in _STORAGE_ONLY:
             a, b = [_scalar(x, like).view(_INTEGERS[like.element_size()]) for x in (a, b)]
             return torch.where(condition, a, b).view(like.dtype)
@@ -290,7 +304,7 @@ class TorchBackend(Backend):
         on_host = self._eager_on_host(rows)
         if not on_host and self._takes_adjoints() and not self.records_gradient(rows):  # here -1 is the last row
             if len(rows) <= 2 * len(index):  # a copy of the rows costs no more than a pass over the result
-                return torch.cat([rows, _scalar(fill, rows).expand(1, rows.shape[1])])[index]
+                return _cat([rows, _scalar(fill, rows).expand(1, rows.shape[1])])[index]
             return self.where(index[:, None] >= 0, rows[index], fill)
         taken = _with_identity(rows, 0, 0).index_select(0, index.clamp(min=0))
         if not on_host:
@@ -304,7 +318,7 @@ class TorchBackend(Backend):
     def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
         if not self._eager_on_host(rows):
             return self.take_rows(rows, index, True, fill)
-        rows = torch.cat([rows.new_full((1, rows.shape[1]), 0 if fill is None else fill), rows])
+        rows = _cat([rows.new_full((1, rows.shape[1]), 0 if fill is None else fill), rows])
         return torch.index_select(rows, 0, index + 1, out=self._memory_for(len(index), rows))
 
     def _memory_for(self, count: int, rows: Raw) -> Raw | None:
@@ -318,10 +332,10 @@ class TorchBackend(Backend):
             return None
         blank = rows.new_full((width, rows.shape[1]), 0 if fill is None else fill)
         parts = [part for line in rows.split(counts.tolist()) for part in (line, blank[line.shape[0] :])]
-        return torch.cat(parts, out=self._memory_for(len(counts) * width, rows))
+        return _cat(parts, out=self._memory_for(len(counts) * width, rows))
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
-        result = rows.new_full((size, rows.shape[1]), identity)
+        result, index = rows.new_full((size, rows.shape[1]), identity), _savable(index)
         if op == "sum" and rows.dtype == torch.float32 and not self.on_device(rows):  # it adds one row after the other
             return result.double().index_add(0, index, rows.double()).float()
         if op == "sum":
@@ -467,10 +481,10 @@ class TorchBackend(Backend):
         return raw.split_with_sizes(list(sizes), axis)
 
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
-        return torch.cat(list(raws), axis)
+        return _cat(raws, axis)
 
     def _multiplies_into(self, dtype: str) -> bool:
-        return dtype in ("float32", "float64") and not torch.is_autocast_enabled("cpu")
+        return dtype in ("float32", "float64") and self._takes_adjoints() and not torch.is_autocast_enabled("cpu")
 
     def _matmul_into(self, a: Raw, b: Raw, result: Raw) -> None:
         torch.bmm(a, b, out=result)

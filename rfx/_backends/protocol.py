@@ -325,7 +325,7 @@ class Backend(ABC):
         return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
 
     def _multiplies_into(self, dtype: str) -> bool:
-        """Whether ``_matmul_into`` takes that dtype now, and gives what ``matmul`` would."""
+        """Whether values can be read now, and ``_matmul_into`` gives for this dtype what ``matmul`` would."""
         return False
 
     def _matmul_into(self, a: Raw, b: Raw, result: Raw) -> None:

@@ -76,7 +76,7 @@ def mapped_dim(
         raw = to_index(backend, engine.bring(size._raw))
         raw = engine.derive(raw, function) if isinstance(function, Rule) else function(backend, raw)
         return trusted_dim(name, make(raw, deps, backend, index), extent, dim._capped)
-    host = np.array((function.of if isinstance(function, Rule) else function)(NUMPY, to_index(NUMPY, host)))
+    host = np.array(function(NUMPY, to_index(NUMPY, host)))
     size = make(backend.convert(host, engine.like), deps, backend, index)
     return trusted_dim(
         name, size, extent, dim._capped, uploaded(size, host, extent, Place(mirror.backend, mirror.like))

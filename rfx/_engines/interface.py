@@ -146,7 +146,7 @@ class Engine:
 
     def derive(self, lengths: Raw, rule: Rule) -> Raw:
         """New lengths for those in an array of the backend's dtype for indices."""
-        return rule.of(self.backend, lengths)
+        return rule(self.backend, lengths)
 
     def _cut_twin(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> Twin | None:
         twin = None if lines.backend is NUMPY else lines.twin
@@ -270,22 +270,21 @@ class Engine:
         planner, elementwise, number = target.backend, target.backend.elementwise, isinstance(first, int)
         if number:
             first = index_number(planner, first)
+            if not flips and _fixed_widths(source, target) and (axes is None or -1 not in axes):
+                return self._shifted(source, target, arranged(self.backend, raw, axes), between, first, fill)
         else:
             first = planner.reshape(planner.convert(first, target.like), [*target.outer, 1])
         steps: Raw = None if target.unit else target.steps()  # None stands for 0
         if flips & FLIP_TARGET and steps is not None:
             steps = elementwise("sub", target.limits() - 1, steps)
         inside = target.within()
-        alike = number and not flips and _fixed_widths(source, target) and (axes is None or -1 not in axes)
-        exact = "cut" in target._known or (alike and source.whole)
-        if not exact and (not number or first > 0 or source is not target):
-            room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
-            inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
-        if alike:
-            return self._shifted(source, target, arranged(self.backend, raw, axes), between, first, inside, fill)
-        if not exact and (not number or first < 0):
-            steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
-            inside = target._both(inside, elementwise("ge", steps, first * -1))
+        if "cut" not in target._known:
+            if not number or first < 0:
+                steps = planner.full([1], 0, planner._index, target.like) if steps is None else steps
+                inside = target._both(inside, elementwise("ge", steps, first * -1))
+            if not number or first > 0 or source is not target:
+                room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
+                inside = target._both(inside, elementwise("gt", room, 0 if steps is None else steps))
         index = target.multiples(source.width)
         if flips & FLIP_SOURCE:
             index = elementwise("sub", elementwise("add", index, source.limits()), first + 1)
@@ -378,7 +377,7 @@ class Engine:
 
     def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
         """``[G, M, K]`` times ``[G, K, N]`` of floats, of which only what ``products`` says of the sizes counts."""
-        return products.by_masks(self.backend, self.like, a, b, sizes)
+        return products.matmul(self.backend, self.like, a, b, sizes)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
@@ -484,9 +483,7 @@ class Engine:
             lambda gradient: Indexed(backend, self.like, index, count, [size], [columns]).reduce("sum", gradient),
         )
 
-    def _shifted(
-        self, source: Lines, target: Lines, raw: Raw, between: int, first: int, inside: Raw, fill: Number | None
-    ) -> Raw:
+    def _shifted(self, source: Lines, target: Lines, raw: Raw, between: int, first: int, fill: Number | None) -> Raw:
         """A copy in which all lines move alike takes no index."""
         backend, shape, count = self.backend, self.backend.shape(raw), len(target.outer)
         axis, head, start = count + between, min(max(-first, 0), target.width), min(max(first, 0), source.width)
@@ -496,7 +493,10 @@ class Engine:
             for size in (head, target.width - head - kept)
         ]
         raw = raw if kept == source.width else backend._split(raw, axis, [start, kept, source.width - start - kept])[1]
-        raw = backend._concat_along([*before, raw, *after], axis)
+        raw, inside = backend._concat_along([*before, raw, *after], axis), target.within()
+        if not source.whole and (first > 0 or source is not target):
+            room = source.limits() - first if first else source.limits()
+            inside = target._both(inside, target.backend.elementwise("gt", room, target.steps()))
         if inside is None:
             return raw
         *outer, width = target.backend.shape(inside)

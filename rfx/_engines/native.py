@@ -13,7 +13,6 @@ import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, Size
 from .._backends.dtypes import identity
-from . import products
 from .interface import Engine, Part
 from .lines import Axes, Bound, Lines, Picks, Refused
 from .rules import Rule
@@ -301,11 +300,6 @@ class Native(Engine):
         k = k if k is not None else -1 if packed else lines.width
         self.kernels.order(self, direction, lines.handle, packed, dtype, raw, k, result)
         return self.bring(result)
-
-    def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
-        if not self.backend._multiplies_into(self.backend.dtype(a)):
-            return super().matmul(a, b, sizes)
-        return products.by_runs(self.backend, a, b, sizes)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         dtype = self._floats(lines, b if type(a) is float else a)

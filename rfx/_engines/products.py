@@ -13,13 +13,23 @@ from .._backends import Array, Backend, Raw
 _WORTH_A_RUN = 2**21
 
 
-def could_gain(backend: Backend, runs: int, multiplications: float) -> bool:
-    """Whether to leave out so many multiplications saves more time than the runs take."""
-    return runs > 0 and multiplications >= _WORTH_A_RUN * runs * backend.threads()
+def could_gain(runs: int, multiplications: float) -> bool:
+    """Whether to leave out so many multiplications saves more time than the runs take.
+
+    A checkpoint asks twice and must get one answer, so nothing counts here that may change, as the threads may.
+    """
+    return runs > 0 and multiplications >= _WORTH_A_RUN * runs
+
+
+def matmul(backend: Backend, like: Raw, a: Raw, b: Raw, sizes: Array) -> Raw:
+    """``Engine.matmul``."""
+    plain = backend._multiplies_into(backend.dtype(a)) and not backend.tracing()
+    if plain and all([backend.lend(raw) is not None and not backend.records_gradient(raw) for raw in (a, b)]):
+        return by_runs(backend, a, b, sizes)
+    return _by_masks(backend, like, a, b, sizes)
 
 
 def by_runs(backend: Backend, a: Raw, b: Raw, sizes: Array) -> Raw:
-    """``Engine.matmul``, for a backend that has ``_matmul_into``."""
     (groups, rows, _), columns, dtype = backend.shape(a), backend.shape(b)[2], backend.dtype(a)
     result, each = (
         backend.adopt(backend.empty([groups, rows, columns], np.dtype(dtype), True), dtype),
@@ -32,8 +42,7 @@ def by_runs(backend: Backend, a: Raw, b: Raw, sizes: Array) -> Raw:
     return result
 
 
-def by_masks(backend: Backend, like: Raw, a: Raw, b: Raw, sizes: Array) -> Raw:
-    """The same in one product."""
+def _by_masks(backend: Backend, like: Raw, a: Raw, b: Raw, sizes: Array) -> Raw:
     sizes = sizes.repeat(backend.shape(a)[0] // len(sizes), 0)[:, :, None, None]
 
     def corner(raw: Raw, down: int, across: int) -> Raw:

@@ -17,7 +17,7 @@ class Rule(NamedTuple):
     most: int | None = None
     spares_empty: bool = False
 
-    def of(self, backend: Backend, lengths: Raw) -> Raw:
+    def __call__(self, backend: Backend, lengths: Raw) -> Raw:
         """A new array, from lengths in the backend's dtype for indices. It takes only the steps that matter."""
         times, plus, step, most, spares_empty = self
         sizes = lengths if times == 1 else lengths * times

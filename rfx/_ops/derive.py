@@ -22,7 +22,7 @@ Padding = int | tuple[int, int]
 
 
 def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
-    """The Dim of a Rule, or of ``sizes(backend, lengths)``. That never decreases, and maps the old extent too."""
+    """The Dim of ``sizes(backend, lengths)``, mostly a Rule. That never decreases, and maps the old extent too."""
     if type(extent) is int:
         as_size(op, "the new extent", extent)
     if dim._static:

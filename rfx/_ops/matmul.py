@@ -41,7 +41,7 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     backend, gradient = engine.backend, records_gradient((a, b))
     groups, size = volume(shared), volume(inner)
     sizes = None
-    if corners is not None and engine.name == "native" and backend._multiplies_into(dtype):
+    if corners is not None and engine.like is None and backend._multiplies_into(dtype):
         sizes = _sizes_of_runs(engine, corners, groups, [volume(rows), size, volume(columns)])
     if sizes is None and (gradient or ragged):  # each operand meets the other's gradient, and 0 * NaN is NaN
         a, b = masked(_OP, a, None, None if gradient else ragged), masked(_OP, b, None, None if gradient else ragged)
@@ -62,14 +62,15 @@ def _sizes_of_runs(engine: Engine, corners: Sequence[Frame | None], groups: int,
     """The sizes for ``Engine.matmul``, or None if one product with all the padding takes less time."""
     frames = [frame for frame in corners if frame is not None]
     runs = volume(frames[0].dims[:-1])
-    if not products.could_gain(engine.backend, runs, groups * math.prod(whole)):
+    if not products.could_gain(runs, groups * math.prod(whole)):
         return None
     sizes = np.full((runs, 3), whole)
     for column, frame in enumerate(corners):
         if frame is not None:
-            sizes[:, column] = plan(_OP, engine, frame).lengths().ravel() * (whole[column] // frame.dims[-1]._extent)
+            lines = plan(_OP, engine, frame)
+            sizes[:, column] = lines.backend.to_numpy(lines.lengths()).ravel() * (whole[column] // lines.width)
     padding = groups * (math.prod(whole) - sizes.prod(1, dtype=np.float64).mean())
-    return sizes if products.could_gain(engine.backend, runs, padding) else None
+    return sizes if products.could_gain(runs, padding) else None
 
 
 def _corners(shared: tuple[Dim, ...], sides: Sequence[tuple[Dim, ...]]) -> tuple[Frame | None, ...] | None:

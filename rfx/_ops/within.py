@@ -53,7 +53,7 @@ def moved_within(
     op: str, packing: Packing, y: Tensor, first: int, flags: int, fill: Number | None, carrier: Carrier | None = None
 ) -> Tensor:
     """Row j of each sequence is its row ``first + j``, or ``fill`` if it has none. ``flags`` are those of ``slide``."""
-    selection, one = packing._sequences(op), flags >= ONE_TARGET
+    selection, one = packing._sequences(op), bool(flags & ONE_TARGET)
     site, axes, carried, order, dims = _move_recipe(
         op, y, selection.groups, selection.dims, selection.dim, selection.planner.backend, one
     )

@@ -134,6 +134,18 @@ def test_vmap_and_meta_ask_for_a_capacity(program):
         program.bind()(*[raw.to("meta") for raw in raws])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e5m2], ids=str)
+def test_other_narrow_floats_than_autocasts_own_move_as_they_are(dtype):
+    x = rfx.from_padded(torch.tensor([[1, 2], [3, 0]]).to(dtype), [2, 1])
+    with modes.Torch("torch-portable", kernels=False).active(), torch.autocast("cpu", torch.bfloat16):
+        time, packing = x.dims[1], rfx.Packing(x.dims, capacity=4)
+        results = [rfx.shift_right(x, axis=time, pad_value=0), rfx.concat((x, time), (x, time))[0]]
+        results += [rfx.stack([x, x])[0], packing.pad(packing.pack(x))]
+    assert {y.raw_tensor.dtype for y in results} == {dtype}
+    rows = [[1, 2], [3]]
+    assert [y.to_list() for y in results] == [[[0, 1], [0]], [[1, 2, 1, 2], [3, 3]], [rows, rows], rows]
+
+
 def test_autocast_narrows_a_layer_between_pack_and_pad():
     layer, x = torch.nn.Linear(2, 2), rfx.from_padded(torch.ones(2, 3, 2), [3, 1])
     with torch.autocast("cpu", torch.bfloat16):

@@ -290,6 +290,17 @@ def test_a_dim_from_inference_mode_serves_training(counted):
     assert raw.grad.tolist() == [[2, 4, 6], [0, 0, 0], [8, 10, 0]]
 
 
+def test_a_packing_that_has_reduced_in_inference_mode_serves_the_frameworks_own_gradients():
+    with OnTheStandIn("portable", "device").active():
+        packing, rows = rfx.Packing(OVERWRITTEN["on the device"]().dims), torch.zeros(5, requires_grad=True)
+        y = rfx.convert_to_tensor(rows, dims=[packing.dim])
+        with torch.inference_mode():
+            packing.reduce(y, "logsumexp")
+        total = packing.reduce(y, "logsumexp").raw_tensor[::2].sum()
+        (gradient,) = torch.autograd.grad(total, rows, create_graph=True)
+    assert gradient.tolist() == pytest.approx([1 / 3] * 3 + [1 / 2] * 2)
+
+
 class OnTheStandIn(modes.TorchInterpreted):
     """Either engine, with the lengths on the "device", on the "host", or "moved" from there."""
 

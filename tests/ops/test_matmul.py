@@ -1,8 +1,11 @@
+import contextlib
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import rfx
 from rfx._engines import products
@@ -92,7 +95,8 @@ def heads(queries=(5, 0, 3, 2), keys=(2, 4, 0, 3)):
 
 
 def test_products_that_leave_out_the_padding_give_what_masked_ones_do(in_runs):
-    results, gradients = modes.Torch("masked", kernels=False).run_with_gradients(attention, heads())
+    with mock.patch.object(products, "_WORTH_A_RUN", np.inf):
+        results, gradients = modes.TORCH.run_with_gradients(attention, heads())
     assert not in_runs.called
     found = [*modes.NUMPY.run(attention, heads()), *sum(modes.TORCH.run_with_gradients(attention, heads()), [])]
     for got, wanted in zip(found, results + results + gradients, strict=True):
@@ -119,6 +123,18 @@ def test_such_a_product_drops_the_gradient_of_its_padding_and_yields_to_autocast
     assert raw.grad.tolist() == [[2, 0], [10, 10]] and in_runs.called
     with torch.autocast("cpu", torch.bfloat16):
         assert rfx.matmul(x, other, reduce=[]).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_a_checkpoint_finds_the_same_operands_whichever_pass_is_watched(in_runs, watched):
+    def run(*raws):
+        with FlopCounterMode(display=False) if watched == "forward" else contextlib.nullcontext():
+            results = checkpoint(attention, *raws, use_reentrant=False)
+        with FlopCounterMode(display=False) if watched == "backward" else contextlib.nullcontext():
+            return torch.autograd.grad(sum(y.sum() for y in results), raws[:3])
+
+    raws = [torch.tensor(array, requires_grad=array.ndim > 1) for array in heads()]
+    torch.testing.assert_close(run(*raws), torch.autograd.grad(sum(y.sum() for y in attention(*raws)), raws[:3]))
 
 
 def test_only_products_with_much_padding_are_cut_into_runs():

@@ -167,5 +167,5 @@ def test_what_is_no_integer_in_the_processors_byte_order_is_refused(dtype):
 def test_new_lengths_follow_their_rule(rule):
     (times, plus, step, most, spares_empty), lengths = rule, np.arange(12).reshape(3, 4).T
     expected = np.clip((lengths * times + plus) // step, 0, most) * ((lengths > 0) | (not spares_empty))
-    for sizes in (kernels.derive(HOST, lengths, *rule), Rule(*rule).of(NUMPY, lengths)):
+    for sizes in (kernels.derive(HOST, lengths, *rule), Rule(*rule)(NUMPY, lengths)):
         assert sizes.tolist() == expected.tolist() and not np.shares_memory(sizes, lengths)
