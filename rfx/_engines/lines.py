@@ -22,8 +22,9 @@ if TYPE_CHECKING:
 Axes = tuple[int, ...] | None
 # Positions along an axis are valid below the sizes in an array, which has those Axes.
 Bound = tuple[int, Raw, Axes]
-# What an index outside its line means: an error, the nearest row, an error once it is counted from the end, or no row.
-STRICT, CLIP, FROM_END, SKIP = range(4)
+# What an index outside its line means: an error, the nearest row, an error once it is counted from the end, no row,
+# or the nearest row once it is mirrored at the first row and then at the last.
+STRICT, CLIP, FROM_END, SKIP, MIRROR = range(5)
 FLIP_SOURCE, FLIP_TARGET = 1, 2  # which side of a copy or a slide counts its rows from the end of each line
 ONE_SOURCE, ONE_TARGET = 4, 8  # which side of a slide has one row for each line, in place of its packed rows
 _MOST_READY = 2**24  # positions, for which a Dim on a device holds a mask
@@ -541,12 +542,16 @@ class Picks:
             )
         else:
             index = target.aligned(index_beside(backend, self.index, target.like), self.axes)
-        if self.mode == CLIP:
+        clips = self.mode in (CLIP, MIRROR)
+        if self.mode == MIRROR:
+            index = backend.elementwise("abs", index)
+            index = backend.elementwise("minimum", index, backend.elementwise("sub", limits * 2 - 2, index))
+        if clips:
             index = backend.elementwise("minimum", backend.elementwise("maximum", index, 0), limits - 1)
         elif self.mode == FROM_END:
             index = backend.elementwise("add", index, limits)
         inside, valid = index >= 0, target.valid()
-        if self.mode != CLIP:
+        if not clips:
             inside = backend.elementwise("and_", inside, backend.elementwise("lt", index, limits))
         if self.mode in (STRICT, FROM_END):
             fine = inside if valid is None else backend.where(valid, inside, True)

@@ -31,10 +31,8 @@ def matmul(backend: Backend, like: Raw, a: Raw, b: Raw, sizes: Array) -> Raw:
 
 def by_runs(backend: Backend, a: Raw, b: Raw, sizes: Array) -> Raw:
     (groups, rows, _), columns, dtype = backend.shape(a), backend.shape(b)[2], backend.dtype(a)
-    result, each = (
-        backend.adopt(backend.empty([groups, rows, columns], np.dtype(dtype), True), dtype),
-        groups // len(sizes),
-    )
+    result = backend.adopt(backend.empty([groups, rows, columns], np.dtype(dtype), True), dtype)
+    each = groups // len(sizes)
     for run, (m, k, n) in enumerate(sizes.tolist()):
         if m and k and n:
             own = slice(run * each, (run + 1) * each)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from .._core.dim import Dim
-from .._core.placement import Place, check_volume, engine_at, nearest
+from .._core.placement import check_volume, engine_at, nearest
 from .._core.structure import describe
 from .._core.tensor import Tensor
-from .._engines.lines import CLIP
+from .._engines.lines import CLIP, MIRROR
 from .._engines.rules import Rule
 from .derive import as_count, chosen_name, derived, new_name, over_out_dim
 from .gather import index_place, taken
@@ -53,10 +53,12 @@ def pad(
     engine, dim = engine_at(how.site), _longer(_OP, axis, left + right, name)
     at, default = index_place(engine), as_default(_OP, value, x)
     check_volume(_OP, engine, (*how.before, dim, *how.after), x._dtype)
+    steps = at.tensor(at.backend.arange(dim._extent, at.like) - left, [dim])
     if mode == "reflect" and left + right > 0:
-        y = taken(_OP, x, _mirrored(at, axis, dim, left, max(left, right)), axis, CLIP)
+        _check_reflection(axis, max(left, right))
+        y = taken(_OP, x, steps, axis, MIRROR)
     else:
-        y = taken(_OP, x, at.tensor(at.backend.arange(dim._extent, at.like) - left, [dim]), axis, CLIP)
+        y = taken(_OP, x, steps, axis, CLIP)
         y = y if default is None else or_default(_OP, axis.get_size_tensor() > 0, y, default)
     return over_out_dim(_OP, y, dim, out_dim)
 
@@ -72,8 +74,7 @@ def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:
     return derived(op, axis, name, axis._extent + more, Rule(plus=more))
 
 
-def _mirrored(at: Place, axis: Dim, dim: Dim, left: int, widest: int) -> Tensor:
-    """For each position along ``dim``, the one along ``axis`` that it mirrors."""
+def _check_reflection(axis: Dim, widest: int) -> None:
     near, problem = nearest(_OP, [], [axis]), f"{_OP}: a reflection is as wide as its sequence, or wider"
     remedy, sizes = 'Pad by less, or use mode="replicate".', near.sizes(axis, axis._deps)
     near.require(
@@ -84,6 +85,3 @@ def _mirrored(at: Place, axis: Dim, dim: Dim, left: int, widest: int) -> Tensor:
         lambda position, size: f"{problem}: {widest} entries of {size} along {describe([axis])}{position}. {remedy}",
         sizes,
     )
-    dims, compute = (*axis._deps, dim), at.backend.elementwise
-    steps, last = compute("abs", at.positions(dim, dims) - left), at.sizes(axis, dims) - 1
-    return at.tensor(at.expand(compute("minimum", steps, compute("sub", last * 2, steps)), dims), dims)

@@ -109,6 +109,7 @@ def launches():
             programs.check(mode, programs.PROGRAMS[name])
         x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
         rfx.gather(x, indices=-1, axis=x.dims[1])
+        rfx.pad(x, axis=x.dims[0], left=1, mode="reflect")
         ones = rfx.convert_to_tensor(torch.ones(2, 3, requires_grad=True), dims=x.dims)
         sent = rfx.scatter(ones, indices=rfx.range_over_dim(x.dims[1]), indices_dim=x.dims[1], out_dim=x.dims[1])
         packing = rfx.Packing(x.dims)

@@ -1,7 +1,7 @@
 /* The kernel that takes rows by an index, and the reading of indices that it shares with `add`. */
 
-/* What an index outside its line means: an error, the nearest row, an error once counted from the end, or no row. */
-enum { STRICT, CLIP, FROM_END, SKIP };
+/* What an index outside its line means, as ../lines.py says. */
+enum { STRICT, CLIP, FROM_END, SKIP, MIRROR };
 
 /* Each valid position of the target names a row of its group's line in the source. */
 typedef struct {
@@ -19,7 +19,7 @@ static int read_picks(Call *call, Picks *k, PyObject *const *args) {
     const Plan *s = k->source, *t = k->target;
     int fits = !s->mask && s->outer == t->kept && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
     return require(fits, "the plans do not fit together") &&
-           require(STRICT <= k->mode && k->mode <= SKIP, "no such mode") &&
+           require(STRICT <= k->mode && k->mode <= MIRROR, "no such mode") &&
            read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
            as_rows(&k->index, &k->indices, t->outer, t->unit);
 }
@@ -32,6 +32,12 @@ INLINE int resolve_as(int64_t itemsize, int is_unsigned, int64_t step, int64_t m
         for (int64_t j = 0; j < n; j++) {
             int64_t i = load_integer(from + j * step, itemsize, is_unsigned);
             picks[j] = MIN(MAX(i, 0), limit - 1);
+        }
+    else if (mode == MIRROR)
+        for (int64_t j = 0; j < n; j++) {
+            int64_t i = load_integer(from + j * step, itemsize, is_unsigned);
+            i = i < 0 ? -MAX(i, -INT64_MAX) : i;
+            picks[j] = i < limit ? i : !limit ? -1 : MAX(2 * (limit - 1) - i, 0);
         }
     else
         for (int64_t j = 0; j < n; j++) {

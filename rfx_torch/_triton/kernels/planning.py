@@ -8,7 +8,8 @@ from rfx._engines import lines as _lines
 from ..launch import kernel
 from .places import BLOCK, length_of, places, quotient, rank_of, read, write
 
-_CLIP, _FROM_END, _SKIP = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.FROM_END), tl.constexpr(_lines.SKIP)
+_STRICT, _FROM_END = tl.constexpr(_lines.STRICT), tl.constexpr(_lines.FROM_END)
+_CLIP, _MIRROR = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.MIRROR)
 
 
 @triton.jit
@@ -128,12 +129,15 @@ def _named(
         step = tl.zeros_like(row) + number
     else:
         step = _entry(index, row, valid, every, size)
-    if MODE == _CLIP:
+    if MODE == _MIRROR:
+        step = tl.maximum(step, -step)
+        step = tl.minimum(step, 2 * length - 2 - step)
+    if MODE == _CLIP or MODE == _MIRROR:
         step = tl.minimum(tl.maximum(step, 0), length - 1)
     if MODE == _FROM_END:
         step = step + length
     inside = (step >= 0) & (step < length)
-    if MODE != _CLIP and MODE != _SKIP:
+    if MODE == _STRICT or MODE == _FROM_END:
         tl.device_assert(inside | ~valid, "rfx: an index of gather or scatter is outside its sequence.")
     return tl.where(valid & inside, group * source_width + step, -1), live
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, FLIP_SOURCE, FLIP_TARGET, FROM_END, STRICT
+from rfx._engines.lines import CLIP, FLIP_SOURCE, FLIP_TARGET, FROM_END, MIRROR, STRICT
 from tests.engines.kernels.helpers import HOST, byte_mask, noise, ragged, same
 
 
@@ -40,7 +40,8 @@ def named_rows(source, target, index, mode):
     for line in np.ndindex(target.outer):
         limit, places = int(source.lengths[line[: target.kept]]), np.flatnonzero(target.valid[line])
         rows = [i + limit if mode == FROM_END else i for i in index[line][places].tolist()]
-        if mode == CLIP:
+        rows = [limit - 1 - abs(limit - 1 - abs(i)) for i in rows] if mode == MIRROR else rows
+        if mode in (CLIP, MIRROR):
             rows = [min(max(i, 0), limit - 1) for i in rows]
         elif not all(0 <= i < limit for i in rows):
             return None

@@ -102,7 +102,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("extrema", "by", [0, 4, *WILD]),
         ("extrema", "integers", [True]),
         ("extrema", "start", [b"", b"12345678"]),
-        ("take", "mode", [4, *WILD]),
+        ("take", "mode", [5, *WILD]),
         ("take", "target_plan", [Plan([3, 1], 3, 0).handle, Plan([1] * 3, 3, 1).handle]),
         ("add", "dtype", [1, 2, 4, *WILD]),
         ("reduce", "mode", [5, -2, 2**62, -(2**63)]),

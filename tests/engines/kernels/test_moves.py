@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, FROM_END, STRICT
+from rfx._engines.lines import CLIP, FROM_END, MIRROR, STRICT
 from tests.engines.kernels.checks import check_copy, check_every_move, check_join, check_pack_pad_and_keep, check_take
 from tests.engines.kernels.helpers import HOST, LAYOUTS, WILD, Plan, byte_mask, laid_out, noise, ragged, same
 
@@ -73,7 +73,7 @@ def test_indices_and_shifts_may_have_any_layout_and_integer_dtype(rng, dtype, la
     check_copy(source, plan, plan, laid_out(np.array([1, info.min, info.max], dtype), layout), 0)
 
 
-@pytest.mark.parametrize("mode", [STRICT, CLIP, FROM_END])
+@pytest.mark.parametrize("mode", [STRICT, CLIP, FROM_END, MIRROR])
 @pytest.mark.parametrize("row", [(), (3,), (0,)])
 def test_take_survives_wild_indices(rng, mode, row):
     source = noise(rng, (3, 4, *row), "u4")
