@@ -112,6 +112,14 @@ def test_the_wheel_serves_every_later_python_and_needs_only_numpy(built):
     assert {"torch", "tf", "jax"} <= set(re.findall(r"^Provides-Extra: (\w+)", metadata, re.M))
 
 
+@pytest.mark.slow
+def test_the_wheel_holds_every_module(built, repository):
+    """A checkout also imports from a folder without an ``__init__.py``, which a build leaves out."""
+    modules = {path.relative_to(repository).as_posix() for path in repository.glob("rfx*/**/*.py")}
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        assert {name for name in wheel.namelist() if name.endswith(".py")} == modules
+
+
 def test_importing_and_using_rfx_loads_no_framework():
     code = EXAMPLE + "import sys, rfx.data, rfx.testing\nprint(*sys.modules)"
     loaded = set(run(sys.executable, "-c", code, cwd=ROOT).split())
