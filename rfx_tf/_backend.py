@@ -179,10 +179,7 @@ class TensorFlowBackend(Backend):
         return self.reshape(tf.slice(raw, _ints([0, 0, 0]), _ints([-1, size, -1])), [*before, size, *after])
 
     def concat(self, raws: Sequence[Raw]) -> Raw:
-        if raws[0].shape.rank <= _MAX_RANK:
-            return tf.concat(list(raws), 0)
-        joined = tf.concat([self._around(raw, 0)[0] for raw in raws], 1)
-        return self.reshape(joined, [self.shape(joined)[1], *self.shape(raws[0])[1:]])
+        return self._concat_along(raws, 0)
 
     def _broadcasting(self, function: Callable[..., Raw], operands: Sequence[Raw]) -> Raw:
         rank = max(raw.shape.rank for raw in operands)

@@ -50,13 +50,14 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tu
     near.require(starts_at_0, (), ValueError, *_messages(op, "the first offset is not 0", remedy))
     before = near.backend.narrow(raw, 0, count - 1)
     near.require(after >= before, (batch,), ValueError, *_messages(op, "the offsets decrease", remedy))
+    lengths = after - before
     what, limit = ("capacity", capacity) if max_seqlen is None else ("max_seqlen", max_seqlen)
     if limit is not None:
         limit = as_size(op, what, limit)[0]
         if type(limit) is int:
             problem = _messages(op, f"a sequence is longer than {what}", "Pass a larger one.")
-            near.require(after - before <= index_number(near.backend, limit), (batch,), ValueError, *problem)
-    lengths = after - before if near.backend is backend else backend.convert(after - before, None)
+            near.require(lengths <= index_number(near.backend, limit), (batch,), ValueError, *problem)
+    lengths = lengths if near.backend is backend else backend.convert(lengths, None)
     return batch, sized_dim(op, make(lengths, (batch,), backend, backend._index), "time", limit)
 
 

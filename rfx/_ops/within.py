@@ -54,7 +54,7 @@ def moved_within(
 ) -> Tensor:
     """Row j of each sequence is its row ``first + j``, or ``fill`` if it has none. ``flags`` are those of ``slide``."""
     selection, one = packing._sequences(op), bool(flags & ONE_TARGET)
-    site, axes, carried, order, dims = _move_recipe(
+    site, axes, carried, order, dims, feature = _move_recipe(
         op, y, selection.groups, selection.dims, selection.dim, selection.planner.backend, one
     )
     engine = selection.engine_for(site)
@@ -62,7 +62,7 @@ def moved_within(
     backend, extent = engine.backend, selection.dim._extent
     raw = gradients.slide(engine, selection.lines, engine.bring(y._raw), axes, extent, first, flags, fill)
     raw = raw if order is None else arranged(backend, raw, order)
-    z = make(raw, dims, backend, y._dtype, y._name, y._sparse, feature_among(y, dims) if one else y._feature)
+    z = make(raw, dims, backend, y._dtype, y._name, y._sparse, feature)
     if not carried:
         return z
 
@@ -75,13 +75,14 @@ def moved_within(
 @recipe
 def _move_recipe(
     op: str, y: Tensor, groups: tuple[Dim, ...], padded: tuple[Dim, ...], dim: Dim, home: Any, one: bool
-) -> tuple[Site, Axes, tuple[Dim, ...], Axes, tuple[Dim, ...]]:
+) -> tuple[Site, Axes, tuple[Dim, ...], Axes, tuple[Dim, ...], Dim | None]:
     """With ``one`` row for each sequence, the Dims of those come first."""
     site, axes, carried = _recipe(op, y, groups, dim, home)
     rest = without(y._dims, (*groups, dim))
     if one:
-        return site, axes, carried, None, check_dims(op, groups + padded[:-1] + rest)
-    return site, axes, carried, axes_of((*groups, dim, *rest), y._dims), y._dims
+        dims = check_dims(op, groups + padded[:-1] + rest)
+        return site, axes, carried, None, dims, feature_among(y, dims)
+    return site, axes, carried, axes_of((*groups, dim, *rest), y._dims), y._dims, y._feature
 
 
 def found_within(op: str, packing: Packing, y: Tensor, first: int, flags: int) -> Tensor:

@@ -212,17 +212,24 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
 
 /* ---- Adding by an index ---- */
 
+/* Reads the rows that the picks send, and gives the result's shape. `args` are the rows, their axes and the dtype. */
+static int read_sent(Call *call, const Picks *k, Floats *f, Array *rows, Shape *shape, PyObject *const *args) {
+    const Plan *from = k->target;
+    *shape = k->source->shape;
+    return read_padded(call, rows, &f->rows, from, args[0], args[1]) &&
+           as_floats(call, f, rows, from->outer, from->unit, args[2]) &&
+           append(shape, &rows->shape, from->shape.ndim, rows->shape.ndim);
+}
+
 static PyObject *add_or_average(int averages, PyObject *const *args, Py_ssize_t given) {
     Call call;
     Add j;
     Array source, result;
     if (!begin(&call, args, given, 9) || !read_picks(&call, &j.picks, args + 1)) return finish(&call);
     const Plan *into = j.picks.source, *from = j.picks.target;
-    Shape shape = into->shape;
+    Shape shape;
     j.zeroed = 1, j.averages = averages, j.starved = 0;
-    if (read_padded(&call, &source, &j.source.rows, from, args[6], args[7]) &&
-        as_floats(&call, &j.source, &source, from->outer, from->unit, args[8]) &&
-        append(&shape, &source.shape, from->shape.ndim, source.shape.ndim) &&
+    if (read_sent(&call, &j.picks, &j.source, &source, &shape, args + 6) &&
         make_result(&call, &result, &source, &shape, &j.zeroed) &&
         as_floats(&call, &j.out, &result, into->outer, into->unit, args[8])) {
         int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.out.rows.bytes;

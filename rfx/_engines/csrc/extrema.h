@@ -55,14 +55,12 @@ static PyObject *extrema(PyObject *module, PyObject *const *args, Py_ssize_t giv
     Array source, result;
     if (!begin(&call, args, given, 12) || !read_picks(&call, &j.picks, args + 1)) return finish(&call);
     const Plan *into = j.picks.source, *from = j.picks.target;
-    Shape shape = into->shape;
+    Shape shape;
     int integers = args[9] == Py_True;
     if (integer(args[10], &j.mode) && require(j.mode == MAXIMUM || j.mode == MINIMUM, "no such mode") &&
-        read_padded(&call, &source, &j.source.rows, from, args[6], args[7]) &&
-        as_floats(&call, &j.source, &source, from->outer, from->unit, args[8]) &&
+        read_sent(&call, &j.picks, &j.source, &source, &shape, args + 6) &&
         require(source.itemsize == 8 || (source.itemsize == 4 && !integers), "the array has another dtype") &&
         read_fill(&j.start, args[11], source.itemsize) &&
-        append(&shape, &source.shape, from->shape.ndim, source.shape.ndim) &&
         make_result(&call, &result, &source, &shape, &j.start.zeroed)) {
         int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.source.rows.bytes;
         j.result = result.data, j.columns = j.source.rows.bytes / source.itemsize;
