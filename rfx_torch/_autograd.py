@@ -10,6 +10,7 @@ import torch
 from rfx._backends import Raw
 from rfx._backends.protocol import Saved
 
+from . import _containers  # noqa: F401  (gradients are found through them)
 from ._hooks import is_view, is_zero, plain_apply
 
 

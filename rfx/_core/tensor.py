@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._backends.dtypes import dtype_name, fill_value
 from .._backends.names import DType, DTypeName
 from . import structure, upward
 from .dim import Dim
+from .fields import assigned_by, is_shared, with_fields
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -21,6 +23,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
     return method
 
 
+@with_fields("name", "dims", "sparse_dim", "feature_dim", "raw_tensor")
 class Tensor:
     """A NumPy, torch, TensorFlow or JAX array with one Dim per axis. :func:`convert_to_tensor` is a short way to one.
 
@@ -34,7 +37,7 @@ class Tensor:
      [8.]]
     """
 
-    __slots__ = ("_raw", "_dims", "_backend", "_dtype", "_name", "_sparse", "_feature", "__weakref__")
+    __slots__ = "_raw _dims _backend _dtype _name _sparse _feature _verdict _assigned __weakref__".split()
     __array_ufunc__ = None  # makes NumPy's scalars defer to the reflected operators
 
     _raw: Raw
@@ -44,6 +47,8 @@ class Tensor:
     _name: str | None
     _sparse: Dim | None
     _feature: Dim | None
+    _verdict: Any  # of checks that could not raise on the spot; see checked.py
+    _assigned: dict[str, Any]  # only a copy whose fields are being assigned has this: those that it has got so far
 
     def __init__(
         self,
@@ -71,6 +76,7 @@ class Tensor:
         self._name = name
         self._sparse = sparse_dim
         self._feature = feature_dim
+        self._verdict = None
         if dtype is not None and dtype != self._dtype and dtype_name("Tensor", dtype) != self._dtype:
             raise TypeError(f"Tensor: the array has dtype {self._dtype}, not {dtype}. convert_to_tensor casts it.")
         if sparse_dim is not None:
@@ -97,7 +103,7 @@ class Tensor:
     @property
     def raw_tensor(self) -> Raw:
         """The array, padding included, with its axes in the order of ``dims``."""
-        return self._raw
+        return self._raw if self._verdict is None else self._verdict.applied(self._raw)
 
     @property
     def sparse_dim(self) -> Dim | None:
@@ -180,6 +186,8 @@ class Tensor:
         raise TypeError("A Tensor has padding and no fixed axis order. Use x.to_raw(*dims) or x.to_list().")
 
     def __repr__(self) -> str:
+        if backend_of(self._raw) is None:  # see `refilled`
+            return f"Tensor{structure.describe(self._dims)} of {self._raw!r}"
         return upward.tensor_repr(self)
 
     def _repr_html_(self) -> str:
@@ -187,6 +195,13 @@ class Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return upward.store_tensor(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not is_shared(self._raw, memo):
+            return self._like(copy.deepcopy(self._raw, memo), self._dims)
+        x = self._like(self._raw, self._dims)
+        x._assigned = {}
+        return x
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -234,7 +249,32 @@ def make(
     x._name = name
     x._sparse = sparse
     x._feature = feature
+    x._verdict = None
     return x
+
+
+def refilled(raw: Any, name: str | None, dims: tuple[Dim, ...], sparse: Dim | None, feature: Dim | None) -> Tensor:
+    """A Tensor around what a map over a nest has made of its array. An array must fit the Dims. Anything else, such as
+    None or a shape, is only held, for the next map to read."""
+    if backend_of(raw) is None:
+        return make(raw, dims, NUMPY, "object", name, sparse, feature)
+    return Tensor(name, dims, raw_tensor=raw, sparse_dim=sparse, feature_dim=feature)
+
+
+def _assign(x: Tensor, field: str, value: Any) -> None:
+    given = getattr(x, "_assigned", None)
+    if given is None:
+        raise AttributeError(f"Tensor: {field} cannot be assigned. Use dataclasses.replace(x, {field}=...).")
+    given[field] = value
+    if field == "raw_tensor":  # the last one
+        name, dims = given.get("name", x._name), given.get("dims", x._dims)
+        y = refilled(value, name, dims, given.get("sparse_dim", x._sparse), given.get("feature_dim", x._feature))
+        x._raw, x._dims, x._backend, x._dtype = y._raw, y._dims, y._backend, y._dtype
+        x._name, x._sparse, x._feature = y._name, y._sparse, y._feature
+        del x._assigned
+
+
+assigned_by(_assign, Tensor)
 
 
 def check_tensor(op: str, what: str, x: object) -> Tensor:

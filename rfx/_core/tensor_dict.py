@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
 from . import upward
+from .fields import is_shared, with_fields
 from .tensor import Tensor, check_tensor
 from .transfer import mover, replacer
 
@@ -26,6 +28,14 @@ class Withheld(Mapping[str, Any]):
     __getitem__ = __iter__ = __len__ = _refuse
 
 
+class _Sealed:
+    """``meta`` as a field that nobody looks into, so that mixed precision does not round the times or ids in it."""
+
+    def __init__(self, meta: Mapping[str, Any]) -> None:
+        self.meta = meta
+
+
+@with_fields("_entries", "_sealed", "_recorded")
 class TensorDict(Mapping[str, Tensor]):
     """An immutable mapping of Tensors that share Dims. ``meta`` holds whatever else belongs to the batch.
 
@@ -44,10 +54,15 @@ class TensorDict(Mapping[str, Tensor]):
         /,
         *,
         meta: Mapping[str, Any] | None = None,
+        _entries: Mapping[str, Tensor] | None = None,  # `dataclasses.replace` passes these three
+        _sealed: _Sealed | None = None,
+        _recorded: Mapping[str, Any] | None = None,
         **more: Tensor,
     ) -> None:
-        self._entries = dict(entries, **more)
-        if meta is None:
+        self._entries = dict(entries if _entries is None else _entries, **more)
+        if meta is None and _sealed is not None:
+            meta = {**_sealed.meta, **_recorded} if _recorded else _sealed.meta
+        elif meta is None:
             meta = entries._meta if isinstance(entries, TensorDict) else {}
         self._meta: Mapping[str, Any] = meta if isinstance(meta, Withheld) else dict(meta)
         for key, x in self._entries.items():
@@ -56,6 +71,27 @@ class TensorDict(Mapping[str, Tensor]):
     @property
     def meta(self) -> Mapping[str, Any]:
         return self._meta if isinstance(self._meta, Withheld) else MappingProxyType(self._meta)
+
+    @property
+    def _sealed(self) -> _Sealed:
+        return _Sealed(self._meta)
+
+    @_sealed.setter
+    def _sealed(self, sealed: _Sealed) -> None:
+        self._meta = sealed.meta
+
+    @property
+    def _recorded(self) -> dict[str, Any]:
+        """The values of ``meta`` that have a gradient, such as a side loss. FSDP and DDP must see those."""
+        if isinstance(self._meta, Withheld):
+            return {}
+        raws = {key: value._raw if isinstance(value, Tensor) else value for key, value in self._meta.items()}
+        return {key: self._meta[key] for key, raw in raws.items() if getattr(raw, "requires_grad", None) is True}
+
+    @_recorded.setter
+    def _recorded(self, values: dict[str, Any]) -> None:
+        if values:
+            self._meta = {**self._meta, **values}
 
     def __getitem__(self, key: str) -> Tensor:
         return self._entries[key]
@@ -71,6 +107,11 @@ class TensorDict(Mapping[str, Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return upward.store_tensor_dict(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TensorDict:
+        if is_shared(self._entries, memo):
+            return TensorDict(self)
+        return TensorDict(copy.deepcopy(self._entries, memo), meta=copy.deepcopy(self._meta, memo))
 
     def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> TensorDict:
         """Move the entries and their Dims' sizes to ``"numpy"``, ``"torch"``, ``"tf"`` or ``"jax"``, and to a device.
