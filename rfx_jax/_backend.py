@@ -48,6 +48,7 @@ _name = functools.cache(lambda dtype: dtype.name)
 
 class JaxBackend(Backend):
     name = "jax"
+    _compiles_shapes = True
 
     def owns(self, raw: object) -> bool:
         return isinstance(raw, jax.Array)
@@ -234,6 +235,15 @@ class JaxBackend(Backend):
 
     def threads(self) -> int:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def _copy(self, raw: Raw) -> Raw:
+        return raw  # no array can be overwritten
+
+    def _compiling(self) -> bool:
+        return self.tracing() and isinstance(lax.iota("int32", 1), Tracer)  # grad and vmap work constants out at once
+
+    def _values(self, raw: Raw) -> Array | None:
+        return None if isinstance(raw, Tracer) else np.asarray(raw)
 
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
         return lax.split(raw, sizes, axis)  # only for speed: the default gathers

@@ -405,7 +405,7 @@ class TensorFlowBackend(Backend):
         return True
 
     def _copy(self, raw: Raw) -> Raw:
-        return raw  # no tensor can be overwritten
+        return tf.convert_to_tensor(raw) if self.is_variable(raw) else raw  # no tensor can be overwritten
 
     def _takes_adjoints(self, sums: bool = False) -> bool:
         return tf.executing_eagerly() or (sums and not _hooks.under_xla() and not _hooks.vectorizing())

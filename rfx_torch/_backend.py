@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,20 +15,19 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
 
 from rfx._backends import Array, Backend, Number, Raw, Size
-from rfx._backends.dtypes import INT_RANGE, KINDS
+from rfx._backends.dtypes import KINDS
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 from rfx._engines import native
 from rfx._versions import older
 
-from . import _hooks, _triton
+from . import _hooks, _triton, _watching
 from ._autograd import Cumsum, apply_linear, apply_nonlinear
 from ._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, transformed
 
 _DTYPES = {name: getattr(torch, name) for name in KINDS}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_LENGTHS = {_DTYPES[name] for name in INT_RANGE}
 _NOT_IN_NUMPY = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 _IN_NUMPY = {dtype for name, dtype in _DTYPES.items() if name not in _NOT_IN_NUMPY}
 _FROM_NUMPY = {np.dtype(name) for name in _DTYPES if name not in _NOT_IN_NUMPY}
@@ -354,9 +354,6 @@ class TorchBackend(Backend):
         return self._send(raw, device)
 
     def _send(self, raw: Raw, device: Any) -> Raw:
-        if not is_dynamo_compiling() and raw.dtype in _LENGTHS and torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):  # so that they have a version
-                return self._send(raw, device)
         return raw.to(device, non_blocking=_copies_aside(raw, device))
 
     def pin_memory(self, raw: Raw) -> Raw:
@@ -443,8 +440,23 @@ class TorchBackend(Backend):
             return None
         return device, torch.accelerator.current_stream(device).stream_id  # a Stream compares only with its kind
 
-    def _version(self, raw: Raw) -> int | None:
-        return None if raw.is_inference() else _hooks.version(raw)
+    def _capturing(self, like: Raw) -> bool:
+        return like is not None and self.on_device(like) and self.fixed_shapes(like) == "a CUDA graph"
+
+    def _compiling(self) -> bool:
+        return is_dynamo_compiling() or _hooks.recording_graph()
+
+    def _values(self, raw: Raw) -> Array | None:
+        if self._compiling() or self.fixed_shapes(raw) is not None:
+            return None
+        with _hooks.outside_transforms():
+            return self.to_numpy(_hooks.unwrapped(raw))
+
+    def _refusing_statistics(self, why: str) -> AbstractContextManager[Any]:
+        return _watching.StatisticsRefused(why)
+
+    def _refusing_sharding(self, why: str) -> AbstractContextManager[Any]:
+        return _watching.sharding_refused(why)
 
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         return _triton.engine_for(self, like, arrays)

@@ -12,6 +12,7 @@ has_storage = torch._C._has_storage
 jit_tracing = torch._C._is_tracing
 transformed = torch._C._are_functorch_transforms_active
 dispatch_modes = torch._C._len_torch_dispatch_stack
+outside_transforms = torch._C._DisableFuncTorch
 check = torch._check
 assert_async = torch._assert_async
 masked_index = torch.ops.aten._unsafe_masked_index
@@ -39,11 +40,6 @@ def plain_apply(function: type[torch.autograd.Function]) -> Any:
 
 def is_view(raw: torch.Tensor) -> bool:
     return raw._is_view()
-
-
-def version(raw: torch.Tensor) -> int:
-    """How often an in-place op has written to the array's memory."""
-    return raw._version
 
 
 def is_zero(raw: torch.Tensor) -> bool:

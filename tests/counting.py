@@ -86,7 +86,8 @@ def moving_lengths():
 
 def capturing():
     """As in a CUDA graph, where a Dim holds nothing ready."""
-    return mock.patch.object(TorchBackend, "_queue", lambda self, like: None)
+    on_the_device = lambda self, like: like is not None and self.on_device(like)  # noqa: E731
+    return mock.patch.multiple(TorchBackend, _queue=lambda self, like: None, _capturing=on_the_device)
 
 
 def _batch(lengths):

@@ -6,6 +6,7 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
@@ -28,6 +29,7 @@ class Backend(ABC):
     _index = "int64"  # the dtype of indices, positions and counts: `held_dtype("int64")`, at the cost of an attribute
     _narrows = False  # `held_dtype` is overridden
     _openmp = False  # the framework's own ops run on OpenMP's threads
+    _compiles_shapes = False  # in eager mode too, an op is compiled for each new shape
     _exchanges = False  # the C kernels read and make its arrays as they are, without `lend` and `adopt`
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -337,9 +339,25 @@ class Backend(ABC):
         kept, and used under an equal one. None if nothing may be kept or used, as while tracing."""
         return None
 
-    def _version(self, raw: Raw) -> int | None:
-        """A number that changes when an array on a device is overwritten, or None if there is none."""
-        return None
+    def _capturing(self, like: Raw) -> bool:
+        """Whether the work on the device of ``like`` is being recorded to be replayed, as in a CUDA graph."""
+        return False
+
+    def _compiling(self) -> bool:
+        """Whether ops are being recorded to run later. Not so under a transformation that runs them at once."""
+        return self.tracing()
+
+    def _values(self, raw: Raw) -> Array | None:
+        """The values of an array, even if that has to wait for a device. None if they are not known yet."""
+        return None if self._compiling() else self.to_numpy(raw)
+
+    def _refusing_statistics(self, why: str) -> AbstractContextManager[Any]:
+        """A context in which a layer that takes batch statistics is an error. ``why`` ends its message."""
+        return nullcontext()
+
+    def _refusing_sharding(self, why: str) -> AbstractContextManager[Any]:
+        """The same for a layer that all ranks must call equally often."""
+        return nullcontext()
 
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         """An engine with kernels for the device of ``like`` that can read these arrays, or None."""

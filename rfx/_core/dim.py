@@ -17,6 +17,7 @@ from . import upward
 
 if TYPE_CHECKING:
     from .._engines.mirrors import Mirror
+    from .row_order import RowOrder
     from .tensor import Tensor
 
 MAX_EXTENT = 2**36
@@ -37,8 +38,8 @@ class Dim:
     fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
     for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
 
-    A named static Dim equals any other of the same name and size. Every other Dim equals only itself. The sizes
-    are not copied: do not change their array while the Dim is in use.
+    A named static Dim equals any other of the same name and size. Every other Dim equals only itself. A Dim keeps
+    its own copy of the sizes and hands out copies, so it never changes.
 
     >>> batch = Dim(2, name="batch")
     >>> time = Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
@@ -46,7 +47,10 @@ class Dim:
     (Dim(time=[3,1]), None, 3)
     """
 
-    __slots__ = "_name _size _deps _extent _static _capped _padded _backend _scope _mirror __weakref__".split()
+    __slots__ = (
+        *"_name _size _deps _extent _static _capped _padded _backend".split(),
+        *"_scope _replayed _mirror _order _selected __weakref__".split(),
+    )
 
     _name: str | None
     _size: Tensor | None  # None where the extent is the size
@@ -57,7 +61,11 @@ class Dim:
     _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
     _backend: Backend
     _scope: str | None  # where it was made
-    _mirror: Mirror | None  # the sizes as ops on a device want them; no part of a recipe's pattern
+    _replayed: bool  # a CUDA graph made its sizes, and makes them anew in each replay
+    # These are no part of a recipe's pattern.
+    _mirror: Mirror | None  # the sizes as ops on a device want them
+    _order: RowOrder  # of its rows, if it is a packed Dim
+    _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
 
     def __init__(
         self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None, like: Any = None
@@ -96,7 +104,7 @@ class Dim:
         return self._extent if self._capped else None
 
     def get_size_tensor(self, like: Any = None) -> Tensor:
-        """The size or sizes as a Tensor, for a static Dim too.
+        """A copy of the size or sizes as a Tensor, for a static Dim too.
 
         With ``like``, a Tensor or a raw array, they are on its backend and device, whatever holds them.
 
@@ -108,7 +116,8 @@ class Dim:
         if like is not None:
             return placement.beside("get_size_tensor", like).size_tensor(self)
         if self._size is not None:
-            return self._size
+            structure.check_replayed((self,), self._size._backend, self._size._raw)
+            return sizes.copied(self._size)
         backend = host_backend() if self._backend is NUMPY else self._backend
         return tensor.make(backend.full((), self._extent, backend._index, None), (), backend, backend._index)
 
@@ -160,7 +169,8 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = None
+    dim._mirror = dim._order = dim._selected = None
+    dim._replayed = False
     dim._scope = scope.current
 
 
@@ -178,7 +188,7 @@ def full_dim(name: str | None, extent: Size, backend: Backend, capped: bool = Fa
 
 
 def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool, mirror: Mirror | None = None) -> Dim:
-    """A dynamic Dim whose sizes need no check, and whose extent is known."""
+    """A dynamic Dim whose extent is known, and whose sizes need no check and are in an array that no user has."""
     dim = object.__new__(Dim)
     _set_sizes(dim, name, size, extent, capped, mirror)
     return dim
@@ -188,6 +198,8 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror = mirror
+    dim._order = dim._selected = None
+    dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent
     dim._static = False
@@ -203,6 +215,12 @@ def sized_dim(
     """``Dim(size, ...)``, with errors that name ``op``."""
     size, extent, mirror = sizes.checked_sizes(op, size, name, capacity, data)
     return trusted_dim(name, size, extent, capacity is not None, mirror)
+
+
+def remember_selection(dim: Dim, selected: tuple[Any, ...]) -> Dim:
+    """For a Dim that is being made, and that nothing else has yet."""
+    dim._selected = selected
+    return dim
 
 
 def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:

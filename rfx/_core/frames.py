@@ -8,11 +8,11 @@ from typing import NamedTuple
 from .._backends import Number, Raw
 from .._engines import gradients, mirrors
 from .._engines.interface import Engine
-from .._engines.lines import Axes, Bound, Lines, Refused
+from .._engines.lines import Axes, Bound, Lines
 from .dim import Dim
 from .placement import MAX_BYTES, Site, check_volume, engine_at, site_of
 from .recipes import recipe
-from .structure import axes_of, describe, has_padding, outer_first
+from .structure import axes_of, check_replayed, has_padding, outer_first
 from .tensor import Tensor, make
 
 
@@ -54,13 +54,12 @@ def plan(
             mirrored = True
     if engine.exceeds(size, MAX_BYTES):  # a plan may have a byte for each position
         check_volume(op, engine, dims, "bool")
-    try:
-        if mirrored and bounds:
-            held = [dims[bound[0]]._mirror for bound in bounds]
-            return mirrors.plan(engine, held, shape, kept, unit, bounds, mask, mask_axes, longest_first)
-        return engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
-    except Refused:
-        raise ValueError(f"{op}: the lengths of {describe(dims)} changed in place. Make a new Dim for them.") from None
+    if engine.like is not None:
+        check_replayed(dims, engine.backend, engine.like)
+    if mirrored and bounds:
+        held = [dims[bound[0]]._mirror for bound in bounds]
+        return mirrors.plan(engine, held, shape, kept, unit, bounds, mask, mask_axes, longest_first)
+    return engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
 
 
 @recipe

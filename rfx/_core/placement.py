@@ -14,7 +14,7 @@ from .._engines.interface import Engine
 from .._engines.lines import Lines, arranged
 from .dim import Dim
 from .recipes import recipe
-from .structure import MAX_RANK, axes_of, check_not_captured, describe, extents
+from .structure import MAX_RANK, axes_of, check_not_captured, check_replayed, describe, extents
 from .tensor import Tensor, make, type_name
 
 MAX_BYTES = 2**38
@@ -122,6 +122,7 @@ class Place:
     def sizes(self, dim: Dim, dims: Sequence[Dim]) -> Raw:
         """The Dim's sizes, aligned to ``dims``. In their own padding they may be anything."""
         if dim._padded and dim._size is not None:
+            check_replayed((dim,), self.backend, self.like)
             held = None if dim._mirror is None else dim._mirror.beside(self.backend, self.like)
             return self.arrange(
                 self.index(dim._size) if held is None else index_beside(self.backend, held, self.like), dim._deps, dims
@@ -204,10 +205,12 @@ class Beside(Place):
                 return self.tensor(self.backend.full((), size, self.backend._index, self.like), ())
             return self.bring(dim.get_size_tensor())
         backend, size = self.backend, dim._size
+        check_replayed((dim,), backend, self.like)
         there = size._backend is backend and backend.on_device(size._raw) == (self.like is not None)
         held = None if there or dim._mirror is None else dim._mirror.beside(backend, self.like)
         if held is None:
-            return self.bring(size)
+            size = self.bring(size)
+            held = size._raw
         raw = backend._copy(held) if backend.dtype(held) == size._dtype else backend.cast(held, size._dtype)
         return size._like(raw, size._dims, backend)
 

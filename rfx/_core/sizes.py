@@ -18,32 +18,32 @@ from .._engines.rules import Rule
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
 from .frames import masked
 from .placement import Place, place
-from .structure import has_padding, volume
+from .structure import check_replayed, has_padding, volume
 from .tensor import Tensor, make
+
+
+def copied(size: Tensor) -> Tensor:
+    return make(size._backend._copy(size._raw), size._dims, size._backend, size._dtype, size._name, size._sparse)
 
 
 def checked_sizes(
     op: str, size: Tensor, name: str | None, capacity: Size | None, data: Place | None = None
 ) -> tuple[Tensor, Size, Mirror | None]:
-    """Check the sizes of a new Dim, whose ``data`` may be elsewhere. Only a missing capacity waits for a device."""
-    if capacity is not None:
+    """A checked copy of the sizes of a new Dim, its extent, and its Mirror if its ``data`` or they are on a device.
+
+    Only a missing capacity waits for a device.
+    """
+    if capacity is not None and (type(capacity) is not int or not 0 <= capacity <= MAX_EXTENT):
         capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
         if size._backend is NUMPY and symbolic is not NUMPY:
             size = size._like(symbolic.convert(size._raw, None), size._dims, symbolic)
-    return size, *extent_for(
-        op, size, masked(op, size, None) if has_padding(size._dims) else size, name, capacity, data
-    )
-
-
-def extent_for(
-    op: str, size: Tensor, valid: Tensor, name: str | None, capacity: Size | None, data: Place | None
-) -> tuple[Size, Mirror | None]:
-    """The extent of a Dim, and its Mirror. ``valid`` has the sizes with zeros in their own padding, and is checked."""
     if size._dtype not in INT_RANGE:
         raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
-    extremes = choose(valid._backend, [valid._raw]).extremes(valid._raw)
+    if has_padding(size._dims):
+        size = masked(op, size, None)
+    extremes = choose(size._backend, [size._raw]).extremes(size._raw)
     if extremes is None:
-        return _unread_extent(op, size, valid, name, capacity)
+        return _unread_sizes(op, size, name, capacity)
     low, high = extremes
     if low < 0:
         raise ValueError(f"{op}: {name!r} has the negative size {low}. Sizes are 0 or more.")
@@ -51,15 +51,16 @@ def extent_for(
         capacity = high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
     else:
         check_room(op, name, high, capacity)
-    return capacity, None if data is None else uploaded(size, size._view(), capacity, data)
+    size = copied(size)
+    return size, capacity, None if data is None else uploaded(size, size._view(), capacity, data)
 
 
 def uploaded(size: Tensor, host: Array | None, extent: Size, data: Place) -> Mirror | None:
     """The Mirror of sizes whose values are ``host``, if the data is on a device."""
     if host is None or data.like is None:
         return None
-    given = size._raw if size._backend.on_device(size._raw) else host
-    return mirrors.from_host(data.backend, data.like, given, host, None if has_padding(size._dims) else extent)
+    near = size._raw if size._backend.on_device(size._raw) else None
+    return mirrors.from_host(data.backend, data.like, near, host, None if has_padding(size._dims) else extent)
 
 
 def mapped_dim(
@@ -70,6 +71,7 @@ def mapped_dim(
     Sizes that are in both places are mapped on the host and uploaded, which costs less than a launch for each step.
     """
     backend, mirror, deps, index = engine.backend, dim._mirror, dim._deps, engine.backend._index
+    check_replayed((dim,), backend, engine.like)
     host = None if mirror is None or any([dep._size is not None for dep in deps]) else mirror.on_host()
     if mirror is None or host is None:
         size: Any = dim._size
@@ -107,7 +109,7 @@ def dim_of_totals(
         checked = engine.admit(lines.totals(), capacity, _out_of_range(op, name))
         return dim_of_lengths(engine, checked, groups, name, True)
     else:
-        return sized_dim(op, make(engine.bring(lines.own_totals()), groups, backend, backend._index), name, capacity)
+        return sized_dim(op, make(engine.bring(lines.totals()), groups, backend, backend._index), name, capacity)
     raw, mirror = mirrors.of_totals(engine, lines)
     return trusted_dim(name, make(raw, groups, backend, backend._index), extent, capacity is not None, mirror)
 
@@ -120,23 +122,22 @@ def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
         )
 
 
-def _unread_extent(
-    op: str, size: Tensor, valid: Tensor, name: str | None, capacity: Size | None
-) -> tuple[Size, Mirror | None]:
-    at = place(op, [valid])
+def _unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> tuple[Tensor, Size, Mirror | None]:
+    at = place(op, [size])
     extent: Size = capacity
     backend, problem = at.backend, _out_of_range(op, name)
     if capacity is None:
         try:
-            extent = largest_of(backend, backend.reshape(at.index(valid), [volume(valid._dims)]))
+            extent = largest_of(backend, backend.reshape(at.index(size), [volume(size._dims)]))
         except Unfixed as error:
             raise needs_capacity(op, name, error.mode) from None
     if at.like is not None and size._backend is backend and not backend.tracing() and extent <= MAX_EXTENT:
-        return extent, mirrors.from_device(backend, size._raw, at.raw(valid), extent, problem)
-    values = at.index(valid)
+        raw, mirror = mirrors.from_device(backend, size._raw, extent, problem)
+        return size._like(backend.cast(raw, size._dtype), size._dims), extent, mirror
+    values = at.index(size)
     limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)
     backend.check(backend.elementwise("eq", backend.clamp(values, 0, limit), values), problem)
-    return extent, None
+    return copied(size), extent, None
 
 
 def _out_of_range(op: str, name: str | None) -> str:

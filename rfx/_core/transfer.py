@@ -13,6 +13,7 @@ from .dim import Dim, full_dim, sized_dim, trusted_dim
 from .frames import masked
 from .placement import Place
 from .rebuild import rebuilder
+from .row_order import remember_order
 from .sizes import uploaded
 from .tensor import Tensor, make
 
@@ -53,8 +54,11 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
     """The same for any way to ``move`` an array. Without a backend, each stays on its own."""
 
     def new_dim(dim: Dim, size: Tensor | None) -> Dim:
+        return dim if dim._static else remember_order(moved_dim(dim, size), dim._order)
+
+    def moved_dim(dim: Dim, size: Tensor | None) -> Dim:
         if dim._size is None or size is None:
-            return dim if dim._static else full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
+            return full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
         arrives = dim._size._view() is None and size._view() is not None
         if dim._capped and arrives:  # its check may have been dropped
             return sized_dim(op, size, dim._name, dim._extent)

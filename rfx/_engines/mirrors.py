@@ -1,9 +1,8 @@
 """Lengths in both places: the host knows extents without waiting, and a device plans without an upload.
 
-A Mirror is made with its Dim and never changes. It is only ever a short cut, so where it may be out of date or out of
-reach it is passed over, and the Dim's own sizes are planned as if it were not there. That is so once those have been
-overwritten, while tracing, and in a CUDA graph, whose replays get new lengths. On another stream than its own, only
-its part on the host counts.
+A Mirror is made with its Dim and never changes. It is only ever a short cut, so where it is out of reach it is passed
+over, and the Dim's own sizes are planned as if it were not there. That is so while tracing, and in a CUDA graph, whose
+replays get new lengths. On another stream than its own, only its part on the host counts.
 """
 
 from __future__ import annotations
@@ -16,36 +15,27 @@ import numpy as np
 from .._backends import NUMPY, Array, Backend, Raw, Size, under_dynamo
 from .choice import choose
 from .interface import Engine
-from .lines import Axes, Bound, Lines, Refused
+from .lines import Axes, Bound, Lines
 
 
 class Mirror:
-    """Copies of the sizes ``given``, which are a NumPy view or an array on the device of ``engine``.
+    """The sizes of a Dim that is for the device of ``engine``.
 
     ``host`` has them on the host, if they were ever there. ``near`` has them on the device: as an array, or as the
     ready plan of one line for each size.
     """
 
-    __slots__ = ("backend", "like", "host", "_near", "_maker", "_queue", "_given", "_state")
+    __slots__ = ("backend", "like", "host", "_near", "_maker", "_queue")
 
-    def __init__(self, engine: Engine, queue: Any, given: Raw, host: Array | None, near: Raw | Lines) -> None:
+    def __init__(self, engine: Engine, queue: Any, host: Array | None, near: Raw | Lines) -> None:
         self.backend, self.host, self._near, self._maker, self._queue = engine.backend, host, near, engine.name, queue
         self.like = near.like if isinstance(near, Lines) else near
-        self._given = given
-        self._state = self._read()
-
-    def _read(self) -> bytes | int | None:
-        given = self._given
-        return given.tobytes() if type(given) is np.ndarray else self.backend._version(given)
-
-    def unchanged(self) -> bool:
-        return self._read() == self._state
 
     def on_host(self) -> Array | None:
         """The sizes, if they can be read now without waiting."""
         if under_dynamo() or self.host is None or self.backend._queue(self.like) is None:
             return None
-        return self.host if self.unchanged() else None
+        return self.host
 
     def beside(self, backend: Backend, like: Raw) -> Raw | None:
         """The sizes on the device of ``like``, or on the host, if they are at hand there. They must not be changed."""
@@ -53,38 +43,32 @@ class Mirror:
             host = self.on_host()
             return None if host is None else backend.convert(host, None)
         queue = backend._queue(like)
-        return self._sizes() if queue is not None and queue == self._queue and self.unchanged() else None
+        return self._sizes() if queue is not None and queue == self._queue else None
 
     def _sizes(self) -> Raw:
         return self._near.lengths() if isinstance(self._near, Lines) else self._near
 
 
-def from_host(backend: Backend, like: Raw, given: Raw, host: Array, width: Size | None) -> Mirror | None:
-    """For sizes that the host can read: one upload. With a ``width``, all count, and their plan is made ready."""
-    queue = backend._queue(like)
-    if queue is None or (type(given) is not np.ndarray and backend._version(given) is None):
-        return None
-    engine, host = choose(backend, [like]), host.copy()
-    if width is None:
-        return Mirror(engine, queue, given, host, engine.bring(host.copy()) if type(given) is np.ndarray else given)
-    bound = host.ndim, host, (*range(host.ndim), -1)
-    try:
-        lines = choose(NUMPY, [host]).plan([*host.shape, width], 0, False, (bound,))
-    except Refused:  # they were changed in place, which the next op will say
-        return None
-    return Mirror(engine, queue, given, host, engine.own(lines).ready())
+def from_host(backend: Backend, like: Raw, near: Raw | None, host: Array, width: Size | None) -> Mirror | None:
+    """For sizes that the host can read: one upload, unless they are ``near`` too and no plan is wanted.
 
-
-def from_device(backend: Backend, given: Raw, checked: Raw, width: Size, problem: str) -> Mirror | None:
-    """Assert that sizes on a device are from 0 to ``width``. That yields their plan, which is kept if it can be.
-
-    ``checked`` has those of ``given``, with zeros in their own padding.
+    With a ``width``, all count, and their plan is made ready.
     """
-    engine = choose(backend, [checked])
-    lines, queue = engine.admit(checked, width, problem), backend._queue(given)
-    if queue is None or backend._version(given) is None:
+    queue = backend._queue(like)
+    if queue is None:
         return None
-    return Mirror(engine, queue, given, None, lines.ready())
+    engine = choose(backend, [like])
+    if width is None:
+        return Mirror(engine, queue, host, engine.bring(host) if near is None else near)
+    bound = host.ndim, host, (*range(host.ndim), -1)
+    lines = choose(NUMPY, [host]).plan([*host.shape, width], 0, False, (bound,))
+    return Mirror(engine, queue, host, engine.own(lines).ready())
+
+
+def from_device(backend: Backend, sizes: Raw, width: Size, problem: str) -> tuple[Raw, Mirror | None]:
+    """Assert that sizes on a device are from 0 to ``width``. That yields a copy of them, and their plan."""
+    engine = choose(backend, [sizes])
+    return of_lengths(engine, engine.admit(sizes, width, problem))
 
 
 def of_lengths(engine: Engine, lines: Lines) -> tuple[Raw, Mirror | None]:
@@ -94,21 +78,21 @@ def of_lengths(engine: Engine, lines: Lines) -> tuple[Raw, Mirror | None]:
         return engine.bring(lines.lengths()), None
     host, ready = lines.on_host(), (engine.own(lines) if lines.backend is NUMPY else lines).ready()
     sizes = ready.lengths()
-    return sizes, Mirror(engine, queue, sizes, None if host is None else host.lengths(), ready)
+    return sizes, Mirror(engine, queue, None if host is None else host.lengths(), ready)
 
 
 def of_totals(engine: Engine, lines: Lines) -> tuple[Raw, Mirror | None]:
     """The same for the totals of a plan, which is the engine's own."""
-    totals, twin = engine.bring(lines.own_totals()), lines.twin
+    totals, twin = engine.bring(lines.totals()), lines.twin
     if twin is None:
         return totals, None
     if lines.backend is not NUMPY:
-        return totals, Mirror(engine, engine.backend._queue(totals), totals, twin.host().totals(), totals)
-    given, device = engine.backend.view(totals), twin.device()
+        return totals, Mirror(engine, engine.backend._queue(totals), twin.host().totals(), totals)
+    host, device = engine.backend.view(totals), twin.device()
     near = twin.near(device)
-    if given is None or near is None:
+    if host is None or near is None:
         return totals, None
-    return totals, Mirror(device, device.backend._queue(device.like), given, given.copy(), near.totals())
+    return totals, Mirror(device, device.backend._queue(device.like), host, near.totals())
 
 
 class Twin:
@@ -188,12 +172,11 @@ def plan(
         lines = engine.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
         # A mask on the host has to be uploaded anyway, and an order is sooner uploaded than sorted on the device.
         if engine.like is None and lines.backend is NUMPY and mask is None and not longest_first:
-            if all([mirror is not None and mirror.unchanged() for mirror in mirrors]):
+            if all([mirror is not None for mirror in mirrors]):
                 lines.pair(Twin((shape, kept, unit), bounds, mirrors))
         return lines
     near, known = [], mask is None
     for mirror in mirrors:
-        mirror = mirror if mirror is not None and mirror.unchanged() else None
         near.append(mirror if mirror is not None and mirror._queue == queue else None)
         known = known and mirror is not None and mirror.host is not None
     if not known and any([mirror is None and _on_host(engine, raw) for mirror, (_, raw, _) in zip(near, bounds)]):

@@ -19,7 +19,8 @@ from typing import Any
 from .._backends import NUMPY, Backend, Raw, backend_of
 from .._core.dim import Dim, full_dim, scope, sized_dim, static_dim, trusted_dim
 from .._core.placement import mixed
-from .._core.structure import check_not_captured
+from .._core.row_order import remember_order, without_dims
+from .._core.structure import check_not_captured, check_replayed
 from .._core.tensor import Tensor, make
 from .._core.tensor_dict import TensorDict, Withheld
 from .._core.transfer import converted
@@ -27,7 +28,8 @@ from .._ops.packing import Packing, packing_from, parts_of
 
 # A key is (nodes, dims, layouts): plain tuples, which compilers take as constants.
 #   node:   (kind, what, children)
-#   dim:    (name, capped, static size, array of sizes, array with the extent, its axis), or a captured static Dim
+#   dim:    (name, capped, static size, array of sizes, array with the extent, its axis, order of its rows),
+#           or a captured static Dim
 #   layout: (numbers of an array's Dims, dtype, name, number of its sparse_dim, number of its feature_dim)
 Key = tuple[Any, ...]
 Node = tuple[str, Any, tuple[Any, ...]]
@@ -127,6 +129,8 @@ class Flat:
                 return number
         if not self._keeps:
             check_not_captured(self._op, [dim])
+            if dim._size is not None:
+                check_replayed([dim], dim._size._backend, dim._size._raw)
             self._new.append((dim, None if dim._size is None else self._array(dim._size)))
         self.dims.append(dim)
         return len(self.dims) - 1
@@ -135,14 +139,15 @@ class Flat:
         if dim._static:
             if self._inside and dim._name is None and dim._scope != scope.current:
                 return dim
-            return dim._name, dim._capped, dim._extent, None, None, None
+            return dim._name, dim._capped, dim._extent, None, None, None, None
+        order = without_dims(dim._order)
         for array, layout in enumerate(self._layouts):
             if number in layout[0]:
-                return dim._name, dim._capped, None, sizes, array, layout[0].index(number)
+                return dim._name, dim._capped, None, sizes, array, layout[0].index(number), order
         # No array has this Dim, so an empty one carries its extent.
         empty = self._backend.full([dim._extent, 0], None, "bool", None)
         array = self._array(make(empty, (dim, static_dim("", 0)), self._backend, "bool"))
-        return dim._name, dim._capped, None, sizes, array, 0
+        return dim._name, dim._capped, None, sizes, array, 0, order
 
 
 def may_hold_dims(leaf: Any) -> bool:
@@ -178,7 +183,7 @@ class Rebuilt:
         self._backend, self._arrays, self._others, self._metas = backend, arrays, others, metas
         self.dims = list(known)
         for dim in dims:
-            self.dims.append(self._dim(check, *dim) if type(dim) is tuple else dim)
+            self.dims.append(remember_order(self._dim(check, *dim[:-1]), dim[-1]) if type(dim) is tuple else dim)
         self.values = [self._value(*node) for node in nodes]
 
     def _dim(self, check: str | None, name: Any, capped: bool, static: Any, sizes: Any, array: Any, axis: Any) -> Dim:

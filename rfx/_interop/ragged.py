@@ -15,6 +15,7 @@ from .._backends import Array, Backend, Raw, Size
 from .._core.dim import Dim, full_dim, sized_dim, trusted_dim
 from .._core.frames import frame_of, plan
 from .._core.placement import HOST, Place, engine_at, nearest, place, site_of
+from .._core.sizes import copied
 from .._core.structure import check_closed, check_dims, describe, extents, outer_first, volume, without
 from .._core.tensor import Tensor, check_tensor, make, take_in
 from .._ops.create import feature_dims
@@ -62,7 +63,7 @@ def to_levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Raw, 
     for depth, dim in enumerate(levels[1:], 1):
         outer = levels[:depth]
         sizes = at.tensor(at.expand(at.sizes(dim, outer), outer), outer)
-        flat = _rows(at, sizes, outer)
+        flat = at.backend._copy(_rows(at, sizes, outer))  # it may be a view of the Dim's own
         lengths.append((at.backend.shape(flat)[0], flat if dim._padded else dim._extent))
     return _rows(at, x, levels), lengths
 
@@ -103,7 +104,7 @@ def _describe(op: str, rows: Raw, count: Size, lengths: Sequence[Any], dims: Dim
         if not len(getattr(sizes, "shape", ())):
             add(Dim(sizes, name=name))
         elif depth < len(given):  # its extent is known, so no length is read from a device
-            add(trusted_dim(name, _padded(_flat(op, sizes), result), given[depth]._extent, False))
+            add(trusted_dim(name, copied(_padded(_flat(op, sizes), result)), given[depth]._extent, False))
         else:
             add(sized_dim(op, _padded(_flat(op, sizes), result), name, None))
     for dim in features:

@@ -106,8 +106,15 @@ class _Merger:
         self.merged.append(merged)
         return merged
 
+    def _returns(self, old: Dim, dim: Dim) -> bool:
+        """Whether each sequence goes back to where this very mask took it from. That needs no look at a value."""
+        if old._selected is None or dim._size is None:
+            return False
+        sizes, mask = old._selected
+        return sizes is dim._size._raw and mask is self._selection.mask
+
     def _merged(self, old: Dim, sizes: Tensor, dim: Dim, theirs: Tensor) -> Dim:
-        """The backup's own Dim if the sizes agree, and else a new one with each sequence's size."""
+        """The backup's own Dim if the sizes are known to agree, and else a new one with each sequence's size."""
         op, frame, selected = self._op, sizes._dims, self._selection.selected()
         at = place(op, [sizes, selected, theirs])
         backend, chosen = at.backend, at.align(selected, frame)
@@ -115,10 +122,11 @@ class _Merger:
         if dim._name == old._name and all([a is b for a, b in zip(self.taken, self.merged)]):
             same = at.masked(backend.where(chosen, backend.elementwise("eq", given, kept), True), frame, True)
             values = backend.view(same)
-            if values is None:  # whether a Dim is shared cannot depend on values that are unknown
-                remedy = "To scatter sequences of new lengths, give their Dim another name with replace_dim."
+            if values is not None and values.all():
+                return dim
+            if values is None and self._returns(old, dim):
+                remedy = "Leave the mask as it is between masked_select and masked_scatter."
                 backend.check(same, f"{op}: the source and the backup differ in the sizes of '{dim._name}'. {remedy}")
-            if values is None or values.all():
                 return dim
         a, b = old.capacity, dim.capacity
         capacity = None if a is None or b is None else larger(a, b)

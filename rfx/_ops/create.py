@@ -13,7 +13,7 @@ from .._backends.names import DType
 from .._backends.on_numpy import exact_array, numpy_dtype
 from .._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
 from .._core.placement import Place, place
-from .._core.sizes import extent_for
+from .._core.sizes import checked_sizes
 from .._core.structure import MAX_RANK, check_dims, describe
 from .._core.tensor import Tensor, make, take_in
 from .elementwise import cast
@@ -97,7 +97,7 @@ def convert_to_tensor(
 
 
 def from_padded(raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
-    """Wrap an array ``[batch, time, ...]`` that is padded on the right, and its lengths, without a copy.
+    """Wrap an array ``[batch, time, ...]`` that is padded on the right, and its lengths. Only those are copied.
 
     The Dims are named ``batch``, ``time`` and ``feature`` (or ``feature1``, ``feature2``, ...). The first two have
     the length of their axis as capacity. Pass the ``batch`` of one Tensor to share it with the next.
@@ -126,7 +126,7 @@ def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: 
         if batch is None and eager and holder in (backend, NUMPY):  # all Dims are new, and fit the array
             batch = full_dim("batch", shape[0], backend, True)
             sizes = make(lengths, (batch,), holder, holder.dtype(lengths))
-            extent, mirror = extent_for(op, sizes, sizes, time_name, shape[1], data)
+            sizes, extent, mirror = checked_sizes(op, sizes, time_name, shape[1], data)
             time = trusted_dim(time_name, sizes, extent, True, mirror)
             features = feature_dims(shape[2:])
             dims = (batch, time, *features)

@@ -71,7 +71,11 @@ def as_padding(op: str, padding: Any) -> tuple[int, int]:
 
 
 def new_name(axis: Dim, dims: Sequence[Dim]) -> str | None:
-    return None if axis._name is None else fresh_name(axis._name.rstrip("0123456789"), dims)
+    """For a Dim that is made from ``axis``. Static Dims are equal by name, so two axes must not lead to one name."""
+    if axis._name is None:
+        return None
+    stem = axis._name.rstrip("0123456789")
+    return fresh_name(f"{axis._name}_2" if axis._static and stem != axis._name else stem, dims)
 
 
 def chosen_name(op: str, name: Any, out_dim: Any, default: str | None, others: Sequence[Dim]) -> str | None:
@@ -174,7 +178,7 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
     extent = as_size(op, "the result of fn", larger(extent, 0))[0]
 
     def sizes(backend: Backend, lengths: Raw) -> Raw:
-        given = make(lengths, dim._deps, backend, backend._index)
+        given = make(backend._copy(lengths), dim._deps, backend, backend._index)
         try:
             result = as_operand(op, fn(given))
         except TypeError as error:

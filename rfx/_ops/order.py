@@ -58,7 +58,7 @@ def top_k(
     indices: list[Tensor]
     if isinstance(axis, Packing):
         others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
-        dim = _best_of_packed(op, axis, chosen_name(op, name, out_dim, fresh_name("top", others), others), k)
+        dim = _best_of_packed(op, axis, chosen_name(op, name, out_dim, _top_name(axis.dims[-1:], others), others), k)
         values, *indices = _ordered_within(op, x, axis, dim, DESCENDING)
     else:
         axes, others, default = _top_recipe(x, axis)
@@ -125,13 +125,21 @@ def _check_ordered(op: str, x: Tensor) -> None:
 
 
 @recipe
-def _top_recipe(x: Tensor, axis: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...], str]:
+def _top_recipe(x: Tensor, axis: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...], str | None]:
     axes = check_dims("top_k", axis)
     check_has("top_k", "x", check_tensor("top_k", "x", x)._dims, axes)
     if not axes:
         raise ValueError("top_k: axis is empty. Pass at least one Dim.")
     check_closed("top_k", without(x._dims, axes))
-    return axes, without(x._dims, axes), fresh_name("top", x._dims)
+    return axes, without(x._dims, axes), _top_name(axes, x._dims)
+
+
+def _top_name(axes: Sequence[Dim], others: Sequence[Dim]) -> str | None:
+    """Static Dims are equal by name, so the best of two different axes must not get the same one."""
+    if not axes[0]._static:
+        return fresh_name("top", others)
+    names = [dim._name for dim in axes if dim._name is not None]
+    return fresh_name(f"top_{'*'.join(names)}", others) if len(names) == len(axes) else None
 
 
 def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim, Any]:

@@ -6,21 +6,22 @@ the groups, the last packed Dim is the width, and the other packed Dims are the 
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
+from .._backends import NUMPY, Backend, Number, Raw, Size
 from .._backends.dtypes import fill_value
-from .._core.dim import Dim, as_size, full_dim
+from .._core.dim import Dim, as_size, full_dim, remember_selection, sized_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
+from .._core.row_order import RowOrder, check_order, order_of, remember_order
 from .._core.sizes import dim_of_totals
 from .._core.structure import (
     axes_of,
     check_dims,
     check_has,
+    check_replayed,
     depends_on,
     describe,
     outer_first,
@@ -42,6 +43,7 @@ class Choice(NamedTuple):
     frame: Frame
     mask: Raw
     mask_axes: Axes
+    order: RowOrder
 
 
 def choice_of(op: str, dims: Any, mask: Tensor | None, longest_first: bool, given: Sequence[Dim]) -> Choice:
@@ -70,9 +72,10 @@ def choice_of(op: str, dims: Any, mask: Tensor | None, longest_first: bool, give
     site = site_of(op, [] if mask is None else [mask], groups + dims)
     if site.backend is NUMPY:
         site = Site(NUMPY, site.arrays, (*site.others, *[dim._backend for dim in given if dim._backend is not NUMPY]))
+    frame, order = frame_of(groups, dims), order_of(dims, longest_first)
     if mask is None:
-        return Choice(site, frame_of(groups, dims), None, None)
-    return Choice(site, frame_of(groups, dims), mask._raw, axes_of(mask._dims, groups + dims))
+        return Choice(site, frame, None, None, order)
+    return Choice(site, frame, mask._raw, axes_of(mask._dims, groups + dims), order)
 
 
 def has_sequences(padded: Sequence[Dim]) -> bool:
@@ -122,7 +125,19 @@ def packing_moves(
     for x in entries.values():
         check_dims(op, union(x._dims, padded))
         check_dims(op, packed + without(x._dims, padded))
+        _refuse_a_second_time_dim(op, x, padded[kept:])
     return tuple([_move(op, x, padded, padded[:kept], packed, home) for x in entries.values()])
+
+
+def _refuse_a_second_time_dim(op: str, x: Tensor, dims: tuple[Dim, ...]) -> None:
+    lacking = [dim for dim in without(dims, x._dims) if dim._deps]
+    own = [dim for dim in without(x._dims, dims) if depends_on(dim, dims)]
+    if lacking and own:
+        raise ValueError(
+            f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so each row would get a whole "
+            f"sequence along {describe(own)}. If these are one axis, share its Dim by collate's time_dims= or "
+            "replace_dim. To repeat the sequences, gather them at the coords of a Packing."
+        )
 
 
 def whole_site(choice: Choice, moves: Sequence[Move]) -> Site | None:
@@ -180,22 +195,26 @@ def totals_of(frame: Frame, dim: Dim) -> tuple[Raw, Axes] | None:
 class Selection:
     """The selected positions of some Dims. With a packed Dim, from ``create_dim`` or ``use_dim``, it can move."""
 
-    __slots__ = ("planner", "lines", "groups", "dims", "masked", "dim")
+    __slots__ = ("planner", "lines", "groups", "dims", "mask", "masked", "order", "dim")
     dim: Dim
 
     def __init__(self, op: str, choice: Choice, longest_first: bool, engine: Engine | None = None) -> None:
-        site, frame, mask, mask_axes = choice
+        site, frame, mask, mask_axes, order = choice
         self.planner = planner = engine or engine_at(site)  # beside the lengths and the mask, wherever the data is
         dims, kept = frame.dims, frame.kept
-        self.groups, self.dims, self.masked = dims[:kept], dims[kept:], mask is not None
+        self.groups, self.dims, self.mask, self.masked = dims[:kept], dims[kept:], mask, mask is not None
+        self.order = order or dims[-1]._order  # a selection of packed rows leaves them in their order
         self.lines = plan(op, planner, frame, mask, mask_axes, longest_first)
 
     def create_dim(self, op: str, name: str, capacity: Size | None) -> None:
         self.dim = dim_of_totals(op, self.planner, self.lines, self.groups, name, capacity)
+        remember_order(self.dim, self.order)
 
     def use_dim(self, op: str, dim: Dim, totals: tuple[Raw, Axes] | None, holder: str, moves: Sequence[Move]) -> None:
         """The number of selected positions must be the size of ``dim``, in every group. A move may check that."""
         self.dim = dim
+        if dim._order != self.order:
+            check_order(op, dim, self.order)
         planner, lines = self.planner, self.lines
         if totals is None:
             known = False
@@ -238,8 +257,12 @@ class Selection:
         """Beside the data, unless that is on the host and the plan is not."""
         planner, lines = self.planner, self.lines
         if lines.backend is NUMPY:
-            return engine_at(site)
-        return choose(planner.backend, site.arrays if planner.like is None else (*site.arrays, planner.like))
+            engine = engine_at(site)
+        else:
+            engine = choose(planner.backend, site.arrays if planner.like is None else (*site.arrays, planner.like))
+        if engine.like is not None:
+            check_replayed((*self.groups, *self.dims, self.dim), engine.backend, engine.like)
+        return engine
 
     def moves(self, op: str, packing: bool, entries: dict[Any, Any]) -> tuple[Move, ...]:
         return _moves(op, packing, entries, self.groups, self.dims, self.dim, self.planner.backend)[0]
@@ -263,7 +286,6 @@ class Selection:
             raw = gradients.pack(engine, self.lines, engine.bring(x._raw), axes, dim._extent, fill, tight)
             y = make(raw, dims, engine.backend, x._dtype, x._name, x._sparse, feature)
             if carried:
-                self._warn_of_a_second_time_dim(op, x, carried)
                 carrier = carrier or self.carrier(op, True)
                 y = carrier.mend(y, carried, fill)
             results.append(y)
@@ -292,20 +314,14 @@ class Selection:
             results.append(y)
         return results
 
-    def _warn_of_a_second_time_dim(self, op: str, x: Tensor, carried: Sequence[Dim]) -> None:
-        lacking = [dim for dim in without(self.dims, x._dims) if dim._deps]
-        own = [dim for dim in carried if depends_on(dim, self.dims)]
-        if lacking and own and not under_dynamo():
-            warnings.warn(
-                f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so each row gets a whole sequence "
-                f"along {describe(own)}. If these are one axis, share its Dim by collate's time_dims= or replace_dim.",
-                stacklevel=4 if op == "Packing.pack" else 5,
-            )
-
     def carrier(self, op: str, packing: bool, adopt: Any = None) -> Carrier:
         def move(sizes: Tensor, carrier: Carrier) -> Tensor:
             entries = {None: sizes}
             moves = self.moves(op, packing, entries)
             return (self.pack if packing else self.pad)(op, entries, moves, 0, carrier)[0]
 
-        return Carrier(op, self.dims if packing else [self.dim], move, adopt)
+        def selected(old: Dim, sizes: Tensor) -> Dim:
+            new, source = sized_dim(op, sizes, old._name, old.capacity), old._size
+            return new if source is None else remember_selection(new, (source._raw, self.mask))
+
+        return Carrier(op, self.dims, move, selected) if packing else Carrier(op, [self.dim], move, adopt)

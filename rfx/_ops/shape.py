@@ -9,6 +9,7 @@ from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.frames import fenced
 from .._core.placement import Place, Site, beside, check_volume, engine_at, nearest, place, site_of
 from .._core.recipes import recipe
+from .._core.row_order import check_order, remember_order
 from .._core.sizes import mapped_dim
 from .._core.structure import (
     check_closed,
@@ -111,7 +112,7 @@ def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
         return carrier.mend(y, carried, None) if carried else y
 
     def keep_extent(dim: Dim, sizes: Tensor) -> Dim:
-        return trusted_dim(dim._name, sizes, dim._extent, dim._capped)
+        return remember_order(trusted_dim(dim._name, sizes, dim._extent, dim._capped), dim._order)
 
     kept = without(x._dims, old)
     check_dims(op, kept + new)
@@ -133,10 +134,11 @@ def replace_dim(x: Tensor, *, in_dim: Dim, out_dim: Dim | str) -> tuple[Tensor, 
     op = "replace_dim"
     check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [in_dim]))
     if isinstance(out_dim, str):
-        out_dim = _scaled(op, in_dim, (), out_dim)
+        out_dim = remember_order(_scaled(op, in_dim, (), out_dim), in_dim._order)
     elif check_dims(op, [out_dim]) == (in_dim,):
         return x, out_dim
     else:
+        check_order(op, in_dim, out_dim._order)
         check_same_sizes(op, in_dim, out_dim, "Only a Dim of the same sizes can stand for another.")
     return redescribed(op, x, (in_dim,), (out_dim,), in_dim), out_dim
 

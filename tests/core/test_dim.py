@@ -33,7 +33,8 @@ def test_the_extent_is_the_capacity_or_the_largest_valid_size(array):
     lengths = sizes(array([2, 1]), BATCH)
     hyps = Dim(lengths, name="hyps")
     assert (hyps.dimension, hyps.capacity, hyps.get_dim_value()) == (None, None, 2)
-    assert hyps.dyn_size_ext is lengths and hyps.get_size_tensor() is lengths
+    assert hyps.dyn_size_ext.to_list() == hyps.get_size_tensor().to_list() == [2, 1]
+    assert hyps.dyn_size_ext.dims == (BATCH,) and hyps.dyn_size_ext.dtype == lengths.dtype
     assert Dim(lengths, capacity=5).get_dim_value() == Dim(lengths, capacity=5).capacity == 5
     for wild in (-5, 2**62):
         assert Dim(sizes(array([[2, 1], [3, wild]]), BATCH, hyps)).get_dim_value() == 3

@@ -166,14 +166,24 @@ def sums_and_rows(x):
 
 @pytest.mark.parametrize("maker", OVERWRITTEN)
 @pytest.mark.parametrize("context", [contextlib.nullcontext, torch.inference_mode])
-def test_lengths_that_are_overwritten_count_and_their_copies_do_not(counted, maker, context):
+def test_lengths_that_a_dim_hands_out_may_be_overwritten(counted, maker, context):
     with context():
         x = counted(OVERWRITTEN[maker])[0]
         x.dims[1].dyn_size_ext.raw_tensor[...] = 1
-        assert counted(sums_and_rows, x)[0] == ([1, 9, 4], [1, 9, 4])
+        assert counted(sums_and_rows, x)[0] == ([6, 0, 9], [1, 2, 3, 4, 5]) and x.to_list() == ROWS
 
 
-def test_lengths_that_are_uploaded_in_inference_mode_have_a_version():
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_lengths_on_the_device_may_be_overwritten_once_a_dim_has_them(counted, dtype):
+    lengths = torch.tensor([3, 0, 2], dtype=dtype)
+    x = counted(rfx.from_padded, torch.tensor(PADDED), lengths)[0]
+    lengths.fill_(1)
+    sizes = x.dims[1].dyn_size_ext.raw_tensor
+    assert counted(sums_and_rows, x)[0] == ([6, 0, 9], [1, 2, 3, 4, 5]) and x.to_list() == ROWS
+    assert sizes.dtype == dtype
+
+
+def test_lengths_that_are_uploaded_in_inference_mode_are_in_both_places():
     with torch.inference_mode():
         assert rfx.from_list(ROWS).to("meta").dims[1]._mirror is not None
 
@@ -204,21 +214,43 @@ def test_sizes_beside_the_data_may_be_overwritten(counted):
     assert counted(sums_and_rows, x)[0] == ([6, 0, 9], [1, 2, 3, 4, 5])
 
 
-@pytest.mark.parametrize("maker", ["on the device", "moved"])
-def test_a_cuda_graph_reads_the_lengths_themselves(counted, maker):
+USES = {
+    "reduce": lambda x, packing: rfx.reduce_sum(x, axis=x.dims[1]),
+    "pack": lambda x, packing: rfx.pack_padded(x, dims=x.dims, capacity=9),
+    "Packing": lambda x, packing: packing.pack(x),
+    "mask": lambda x, packing: rfx.sequence_mask(x.dims, like=x),
+    "sizes": lambda x, packing: x.dims[1].get_size_tensor(like=x),
+    "slice": lambda x, packing: rfx.slice(x, axis=x.dims[1], start=1),
+}
+
+
+@pytest.mark.parametrize("maker", OVERWRITTEN)
+@pytest.mark.parametrize("use", USES)
+def test_a_cuda_graph_refuses_a_dim_from_outside(counted, maker, use):
     from tests.counting import capturing
 
     x = counted(OVERWRITTEN[maker])[0]
-    x.dims[1].dyn_size_ext.raw_tensor.numpy()[...] = 1  # as before a replay: the capture has not seen it
+    packing = counted(lambda: rfx.Packing(x.dims, capacity=9))[0]
+    with capturing(), pytest.raises(ValueError, match="'time' were set outside this CUDA graph.*inside the captured"):
+        counted(USES[use], x, packing)
+
+
+def test_a_cuda_graph_takes_the_dims_that_it_makes(counted):
+    from tests.counting import capturing
+
     with capturing():
-        assert counted(sums_and_rows, x)[0] == ([1, 9, 4], [1, 9, 4])
+        x = counted(OVERWRITTEN["on the device"])[0]
+        packing = counted(lambda: rfx.Packing(x.dims, capacity=9))[0]
+        results = {name: counted(use, x, packing)[0] for name, use in USES.items()}
+    assert results["reduce"].to_list() == [6, 0, 9] and results["Packing"].to_list() == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize("maker", OVERWRITTEN)
 def test_another_stream_takes_only_the_copy_on_the_host(counted, maker):
     x = counted(OVERWRITTEN[maker])[0]
     packing = counted(rfx.Packing, x.dims)[0] if maker == "on the host" else None
-    x.dims[1]._mirror._near.lengths().zero_()  # as if its upload had not happened yet
+    if maker != "on the device":
+        x.dims[1]._mirror._near.lengths().zero_()  # as if its upload had not happened yet
     with mock.patch.object(TorchBackend, "_queue", lambda self, like: "another stream"):
         (sums, (rows, _)), work = counted(lambda: (rfx.reduce_sum(x, axis=x.dims[1]), rfx.pack_padded(x, dims=x.dims)))
         assert (sums.to_list(), rows.to_list()) == ([6, 0, 9], [1, 2, 3, 4, 5])
@@ -241,8 +273,6 @@ def test_the_portable_engine_waits_for_a_dims_rows_once_on_each_stream():
     assert (again, selected, means) == (0, [3, 4, 5], [[2, 0, 4.5], 3])
     with mock.patch.object(TorchBackend, "_queue", lambda self, like: "another stream"):
         assert waits(rfx.Packing, x.dims)[1] == 1
-    x.dims[1].dyn_size_ext.raw_tensor[...] = 1
-    assert waits(sums_and_rows, x)[0] == ([1, 9, 4], [1, 9, 4])
 
 
 def test_positions_that_a_user_overwrites_are_not_those_that_stay_on_the_device(counted):

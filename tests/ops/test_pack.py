@@ -450,7 +450,7 @@ def test_a_mask_over_whole_sequences_selects_their_valid_positions(eager):
 @pytest.mark.parametrize(
     "pack", [lambda x, dims: rfx.pack_padded(x, dims=dims)[0], lambda x, d: rfx.Packing(d).pack(x)]
 )
-def test_an_entry_with_a_time_dim_of_its_own_is_warned_of(pack):
+def test_an_entry_with_a_time_dim_of_its_own_is_refused(pack):
     samples = [{"ids": [1, 2], "labels": [3, 4]}, {"ids": [5], "labels": [6]}]
     batch = rfx.data.collate(samples)
     with pytest.warns(UserWarning, match="lacks .ids_time.*along .labels_time.*time_dims=") as caught:

@@ -114,8 +114,10 @@ def test_pinning_a_nest_calls_the_method_of_each_leaf():
     assert _hooks.pin_nest({"a": [leaf]}) == {"a": ["pinned"]}
 
 
-def test_the_version_counts_writes_through_any_view():
-    raw = torch.zeros(2)
-    before = _hooks.version(raw)
-    raw[1:].detach().add_(1)
-    assert _hooks.version(raw) == before + 1
+def test_values_can_be_read_inside_a_transformation():
+    def read(raw):
+        with _hooks.outside_transforms():
+            assert _hooks.unwrapped(raw).detach().numpy().tolist() == [2]
+        return raw.sum()
+
+    torch.func.grad(lambda raw: read(raw))(torch.tensor([2.0]))
