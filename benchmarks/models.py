@@ -53,7 +53,7 @@ def main() -> None:
         rivals = [Rival(side, side, call, tolerance=1e-3) for side, call in zip(("rfx", "hand"), make())]
         times = race(rivals, np.asarray, ROUNDS)
         ours, theirs = times["rfx"]["seconds"], times["hand"]["seconds"]
-        print(f"{name}: {ours * 1e3:.1f} ms, {ours / theirs:.2f} of the plain version's time")
+        print(f"{name}: {ours * 1e3:.1f} ms, {theirs / ours:.2f}x as fast as the plain version")
 
 
 if __name__ == "__main__":

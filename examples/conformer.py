@@ -64,29 +64,32 @@ ctc_and_gradient.register_autograd(
 )
 
 
-def step(m: Layers, x: rfx.Tensor, labels: rfx.Tensor, span: rfx.Tensor, bands: rfx.Tensor) -> Tensor:
+def step(m: Layers, x: rfx.Tensor, labels: rfx.Tensor, span: rfx.Tensor, bands: rfx.Tensor, pad=None) -> Tensor:
     """The loss of ``x [batch, time, feature]``. SpecAugment hides the frames around the share ``span [batch]`` of each
-    utterance, and the features at which ``bands [batch, feature]`` is 0."""
+    utterance, and the features at which ``bands [batch, feature]`` is 0.
+
+    Each layer sees each utterance without its padding. A graph cannot cut them, so to compile this, pass ``pad=0``.
+    """
     (batch, time, feature), words, hidden = x.dims, labels.dims[1], m.hidden
     mean, variance = rfx.moments(x, axis=time)
     far = abs(rfx.range_over_dim(time, like=x) - span * time.get_size_tensor(like=x)) > SPAN
     x = rfx.where(far, (x - mean) * (rfx.rsqrt(variance + EPSILON) * bands), 0)
     frames = rfx.conv_dim(time, size=3, step=2, padding=1)
-    x = rfx.apply(m.subsample, x, in_dims=[feature, time], out_dims=[hidden, frames])
+    x = rfx.apply(m.subsample, x, in_dims=[feature, time], out_dims=[hidden, frames], pad_value=pad)
     x, time, frame = rfx.window(x.copy_transpose([batch, frames, hidden]), axis=frames, size=2, step=2, ceil_mode=True)
     x = rfx.apply(m.stacked, x, in_dims=[frame, hidden], out_dims=[hidden])
-    y = rfx.apply(m.depthwise, x, in_dims=[hidden, time], out_dims=[hidden, time])
+    y = rfx.apply(m.depthwise, x, in_dims=[hidden, time], out_dims=[hidden, time], pad_value=pad)
     mean, variance = rfx.moments(y, axis=[batch, time])
     x = x + rfx.apply(m.pointwise, (y - mean) * rfx.rsqrt(variance + EPSILON), in_dims=[hidden], out_dims=[hidden])
     mask, keys = rfx.sequence_mask(time, like=x), [time, hidden]
-    x = rfx.apply(m.encoder, (x, x, mask), in_dims=(keys, keys, [time]), out_dims=keys)
+    x = rfx.apply(m.encoder, (x, x, mask), in_dims=(keys, keys, [time]), out_dims=keys, pad_value=pad)
     log_probs = rfx.apply(m.ctc, x, in_dims=[hidden], out_dims=[m.vocab]).to_raw(time, batch, m.vocab)
     lengths = [dim.get_size_tensor().raw_tensor for dim in (time, words)]
     ctc, _ = ctc_and_gradient(log_probs, labels.raw_tensor, *lengths)
     inputs, steps = rfx.pad(labels, axis=words, left=1, value=BOS)
     targets, _ = rfx.pad(labels, axis=words, right=1, value=EOS, out_dim=steps)
     y = rfx.apply(m.embed, inputs, out_dims=[hidden])
-    y = rfx.apply(m.decoder, (y, x, mask), in_dims=([steps, hidden], keys, [time]), out_dims=[steps, hidden])
+    y = rfx.apply(m.decoder, (y, x, mask), in_dims=(y.dims[1:], keys, [time]), out_dims=y.dims[1:], pad_value=pad)
     y = rfx.gather(rfx.apply(m.output, y, in_dims=[hidden], out_dims=[m.vocab]), indices=targets, axis=m.vocab)
     return ctc - rfx.reduce_mean(y, axis=[batch, steps]).raw_tensor
 

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 
@@ -47,7 +49,7 @@ def test_it_compiles_to_one_graph_for_all_batches():
     layers, counter = Layers(12, 16, 9), CompileCounterWithBackend("aot_eager")
     compiled = rfx_torch.compile(step, fullgraph=True, backend=counter)
     for lengths in ([61, 0, 43, 1], [70, 94, 50]):
-        _assert_same(layers, _batch(lengths), compiled)
+        _assert_same(layers, _batch(lengths), functools.partial(compiled, pad=0))
     assert counter.frame_count == 1
 
 

@@ -11,17 +11,46 @@ from tests.strategies import in_every_mode
 def test_apply_folds_the_other_dims_into_one_axis(mode, draw):
     x = draw.ref(draw.order(draw.axes()))
     inner = draw.removable(x.axes) if draw.flag() else ()
+    padded = draw.flag()
 
     def run(d, x):
-        return rfx.apply(lambda rows: rows * rows, x, in_dims=d(inner), out_dims=d(inner)).copy_masked(0)
+        dims = d(inner)
+        nested = any(dep in dims for dim in x.dims for dep in dim._deps)
+        pad_value = 0 if padded or nested or (dims and (mode.traced or mode.backend == "jax")) else None
+        return rfx.apply(lambda rows: rows * rows, x, in_dims=dims, out_dims=dims, pad_value=pad_value).copy_masked(0)
 
     check(mode, run, lambda x: oracle.ref(minus(x.axes, inner) + inner, x.dtype, lambda at: x(at) * x(at)), x)
 
 
-def test_fn_is_called_once_and_sees_zeros_in_the_padding_of_in_dims(array):
+def test_with_a_pad_value_fn_is_called_once_and_sees_it(array):
     x, seen = rfx.from_padded(array([[1.0, 2, 3], [4, np.nan, np.nan]]), [3, 1]), []
-    y = rfx.apply(lambda rows: seen.append(np.asarray(rows).tolist()) or rows[:, 2], x, in_dims=[x.dim("time")])
+    y = rfx.apply(lambda rows: seen.append(np.asarray(rows).tolist()) or rows[:, 2], x, in_dims=x.dims[1], pad_value=0)
     assert seen == [[[1, 2, 3], [4, 0, 0]]] and y.to_list() == [3, 0]
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_fn_gets_the_valid_rows_alone_in_one_call(eager, time_major):
+    x, seen = rfx.from_padded(eager.array([[[1.0, 2], [3, 4]], [[5, 6], [np.nan] * 2]]), [2, 1]), []
+    batch, time, feature = x.dims
+    x = x.copy_transpose([time, batch, feature]) if time_major else x
+    for in_dims in ([feature], []):
+        y = rfx.apply(
+            lambda rows: seen.append(eager.numpy(rows).tolist()) or -rows, x, in_dims=in_dims, out_dims=in_dims
+        )
+        assert y.copy_transpose([batch, time, feature]).to_list() == [[[-1, -2], [-3, -4]], [[-5, -6]]]
+    rows = [[1, 2], [5, 6], [3, 4]] if time_major else [[1, 2], [3, 4], [5, 6]]
+    assert seen == [rows, sum(rows, [])]
+
+
+def test_the_unused_tail_of_a_capacity_is_not_shown(array):
+    x, seen = rfx.from_padded(array([[1.0, 2], [3, 9]]), [2, 1]), []
+    packed, rows = rfx.pack_padded(x, dims=x.dims, capacity=7)
+    for in_dims in ([], [rows]):
+        y = rfx.apply(
+            lambda raw: seen.append(np.asarray(raw).tolist()) or raw, packed, in_dims=in_dims, out_dims=in_dims
+        )
+        assert y.to_list() == [1, 2, 3] and y.dims == (rows,)
+    assert seen == [[1, 2, 3], [[1, 2, 3]]]
 
 
 @pytest.mark.parametrize("lengths", [[2, 0], [0, 1], [0, 0]])
@@ -45,8 +74,8 @@ def test_wild_integers_in_the_padding_never_reach_fn(array):
 def test_apply_checks_what_comes_back(array):
     x = rfx.from_padded(array(np.ones((2, 3, 4))), [3, 1])
     batch, time, feature = x.dims
-    for fn in (lambda rows: rows[:, :3], lambda rows: rows[:5], lambda rows: rows[:, 0]):
-        with pytest.raises(ValueError, match=r"apply: fn returned the shape .* needs \(6, 4\)"):
+    for fn in (lambda rows: rows[:, :3], lambda rows: rows[:3], lambda rows: rows[:, 0]):
+        with pytest.raises(ValueError, match=r"apply: fn returned the shape .* needs \(4, 4\)"):
             rfx.apply(fn, x, in_dims=[feature], out_dims=[feature])
     with pytest.raises(TypeError, match="apply: the result of fn"):
         rfx.apply(lambda rows: {0: rows}, x)
@@ -89,7 +118,7 @@ def test_fn_may_overwrite_a_numpy_argument():
 
 
 def _halved(time):
-    return rfx.Dim((time.dyn_size_ext + 1) // 2, name="halved")
+    return rfx.derive_dim(time, lambda n: (n + 1) // 2)
 
 
 def test_pad_value_keeps_padding_out_of_a_maximum(eager):
@@ -101,13 +130,27 @@ def test_pad_value_keeps_padding_out_of_a_maximum(eager):
     assert rfx.apply(pool, x, in_dims=[time], out_dims=[_halved(time)], pad_value=-np.inf).to_list() == [[-5, -7]]
 
 
-def test_a_result_that_is_wider_than_its_dim_is_cut(mode):
+@pytest.mark.parametrize("pad_value", [None, 0])
+def test_a_result_that_is_wider_than_its_dim_is_refused(array, pad_value):
+    x = rfx.from_padded(array(np.ones((2, 8))), [8, 8])
+    with pytest.raises(ValueError, match=r"apply: fn returned the shape \(2, 8\).* needs \(2, 4\).*conv_dim"):
+        rfx.apply(
+            lambda rows: rows,
+            x,
+            in_dims=x.dims[1],
+            out_dims=rfx.conv_dim(x.dims[1], size=1, step=2),
+            pad_value=pad_value,
+        )
+
+
+@pytest.mark.parametrize("mode", modes.params(modes.TRACED))
+def test_a_traced_result_is_not_cut_either(mode):
     def run(raw, lengths):
         x = rfx.from_padded(raw, lengths)
-        time = x.dim("time")
-        return [rfx.apply(lambda rows: rows[:, ::2], x, in_dims=[time], out_dims=[_halved(time)]).raw_tensor]
+        return [rfx.apply(lambda rows: rows, x, in_dims=x.dims[1], out_dims=_halved(x.dims[1]), pad_value=0).raw_tensor]
 
-    assert mode.run(run, [np.arange(1.0, 17).reshape(2, 8), np.array([3, 1])])[0].tolist() == [[1, 3], [9, 0]]
+    with pytest.raises(Exception, match="apply: fn returned|Input to reshape"):  # whichever the graph runs first
+        mode.run(run, [np.ones((2, 8)), np.array([3, 1])])
 
 
 def test_a_result_that_is_too_narrow_is_refused(array):
@@ -138,7 +181,7 @@ def test_a_mask_travels_with_its_data_and_several_results_come_back(differentiab
 
 def test_rows_of_padding_repeat_the_same_row_of_every_input(array):
     ids, seen = rfx.from_padded(array([[9, 9], [3, 9]]), [0, 1]), []
-    rfx.apply(lambda *rows: seen.extend(np.asarray(row).tolist() for row in rows) or rows, (ids, ids / 2))
+    rfx.apply(lambda *rows: seen.extend(np.asarray(row).tolist() for row in rows) or rows, (ids, ids / 2), pad_value=0)
     assert seen == [[3] * 4, [1.5] * 4]
 
 
@@ -159,6 +202,7 @@ def test_tuples_that_do_not_match_are_refused(array):
         (ValueError, "in_dims has 1 lists", lambda: rfx.apply(max, (x, x), in_dims=[[time]])),
         (ValueError, "another has it too", lambda: rfx.apply(max, (x, x), in_dims=([time], []))),
         (ValueError, "pad_value has 1 entries", lambda: rfx.apply(max, (x, x), pad_value=[1])),
+        (ValueError, "Pass only one", lambda: rfx.apply(max, x, pad_value=0, per_sequence=True)),
         (TypeError, "fn returned 2 results", lambda: rfx.apply(lambda r: (r, r), x, in_dims=[time], out_dims=[time])),
         (TypeError, "fn returned 1 results", lambda: rfx.apply(lambda r: r, x, out_dims=([], []))),
     ]:

@@ -1,5 +1,4 @@
 import tracemalloc
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -453,14 +452,15 @@ def test_a_mask_over_whole_sequences_selects_their_valid_positions(eager):
 def test_an_entry_with_a_time_dim_of_its_own_is_refused(pack):
     samples = [{"ids": [1, 2], "labels": [3, 4]}, {"ids": [5], "labels": [6]}]
     batch = rfx.data.collate(samples)
-    with pytest.warns(UserWarning, match="lacks .ids_time.*along .labels_time.*time_dims=") as caught:
+    with pytest.raises(ValueError, match="lacks .ids_time.*along .labels_time.*time_dims="):
         pack(batch, batch["ids"].dims)
-    assert [warning.filename for warning in caught] == [__file__]
+    packing = rfx.Packing(batch["ids"].dims)
+    repeated = rfx.gather(batch["labels"], indices=packing.coords(batch["ids"].dims[0]))  # the remedy
+    assert repeated.to_list() == [[3, 4], [3, 4], [6]]
     with pytest.raises(ValueError, match="no operand holds all.*time_dims="):
         batch["ids"] + batch["labels"]
     shared = rfx.data.collate(samples, time_dims={"ids": "time", "labels": "time"})
-    with warnings.catch_warnings(action="error"):
-        assert pack(shared, shared["ids"].dims)["labels"].to_list() == [3, 4, 6]
+    assert pack(shared, shared["ids"].dims)["labels"].to_list() == [3, 4, 6]
 
 
 def test_a_frameworks_own_tensor_is_named_with_its_package():

@@ -87,32 +87,18 @@ def test_gather_refuses_a_wild_index(call, index):
 
 
 @pytest.mark.parametrize("length", [4, *WILD])
-def test_lengths_changed_in_place_never_lead_outside_the_array(call, length):
+def test_lengths_changed_in_place_never_reach_a_kernel(call, length):
     lengths = np.array([3, 2])
     x = rfx.from_padded(np.arange(1, 7).reshape(2, 3), lengths)
     batch, time = x.dims
     mask, indices = x > 0, rfx.convert_to_tensor(np.array([[0], [2**40]]), dims=[batch, rfx.Dim(1)])
     packed, frames = rfx.pack_padded(x, dims=x.dims)
     lengths[1] = length
-    for op, source, options in [
-        (rfx.pack_padded, x, {}),
-        (rfx.masked_select, x, {"mask": mask}),
-        (rfx.pad_packed, packed, {"in_dim": frames}),
-        (rfx.masked_scatter, packed, {"mask": mask, "in_dim": frames}),
-    ]:
-        with pytest.raises(ValueError, match="changed in place"):
-            call(op, source, dims=x.dims, **options)
-    with pytest.raises(ValueError, match="changed in place"):
-        call(rfx.gather, x, indices=indices, axis=time, clip_to_valid=True)
-
-
-def test_lengths_changed_within_range_no_longer_match_the_packed_rows(call):
-    lengths = np.array([3, 1])
-    x = rfx.from_padded(np.ones((2, 3)), lengths)
-    packed, frames = rfx.pack_padded(x, dims=x.dims)
-    lengths[1] = 3
-    with pytest.raises(ValueError, match="give 6 positions.* has 4"):
-        call(rfx.pad_packed, packed, in_dim=frames, dims=x.dims)
+    for op, options in [(rfx.pack_padded, {}), (rfx.masked_select, {"mask": mask})]:
+        assert call(op, x, dims=x.dims, **options)[0].to_list() == [1, 2, 3, 4, 5]
+    for op, options in [(rfx.pad_packed, {}), (rfx.masked_scatter, {"mask": mask})]:
+        assert call(op, packed, dims=x.dims, in_dim=frames, **options).to_list() == [[1, 2, 3], [4, 5]]
+    assert call(rfx.gather, x, indices=indices, axis=time, clip_to_valid=True).to_list() == [[1], [5]]
 
 
 @pytest.mark.parametrize("length", WILD)
