@@ -2,7 +2,7 @@
 
 from types import FunctionType as _FunctionType
 
-from . import _display, _html, _stored, data, testing
+from . import _display, _html, _released, _stored, data, testing
 from ._backends import Backend, register_backend
 from ._core import upward as _upward
 from ._core.dim import Dim
@@ -125,7 +125,8 @@ _upward.binary, _upward.unary = _elementwise.binary, _elementwise.unary
 _upward.to_list, _upward.header, _upward.to_html = _display.to_list, _display.header, _html.to_html
 _upward.tensor_repr, _upward.dim_with_sizes = _display.tensor_repr, _display.dim_with_sizes
 _upward.store_dim, _upward.store_tensor = _stored.store_dim, _stored.store_tensor
-_upward.store_tensor_dict = _stored.store_tensor_dict
+_upward.store_tensor_dict, _upward.store_packing = _stored.store_tensor_dict, _stored.store_packing
+_upward.parts_in_plan = _released.parts_in_plan
 
 
 def _entry_points() -> list[_FunctionType]:
@@ -142,3 +143,5 @@ def _entry_points() -> list[_FunctionType]:
 # would take seconds and gain nothing: it never branches on a value.
 for _function in _entry_points():
     vars(_function)["autograph_info__"] = None
+
+_released.answer_to_old_names({name: globals()[name] for name in __all__})

@@ -21,7 +21,7 @@ def order_of(dims: Sequence[Dim], longest_first: bool) -> RowOrder:
 
 
 def without_dims(order: RowOrder) -> RowOrder:
-    """The order as it is stored, or crosses into a compiled function."""
+    """The order as it crosses into a compiled function."""
     if order is None:
         return None
     return order[0], order[1], tuple([axis if isinstance(axis, str) else None for axis in order[2]])

@@ -54,7 +54,10 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
     """The same for any way to ``move`` an array. Without a backend, each stays on its own."""
 
     def new_dim(dim: Dim, size: Tensor | None) -> Dim:
-        return dim if dim._static else remember_order(moved_dim(dim, size), dim._order)
+        if dim._static:
+            return dim
+        order = dim._order and (*dim._order[:2], tuple(map(visit, dim._order[2])))
+        return remember_order(moved_dim(dim, size), order)
 
     def moved_dim(dim: Dim, size: Tensor | None) -> Dim:
         if dim._size is None or size is None:
@@ -64,7 +67,8 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
             return sized_dim(op, size, dim._name, dim._extent)
         return trusted_dim(dim._name, size, dim._extent, dim._capped, _mirror_of(dim, size))
 
-    return rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
+    visit = rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
+    return visit
 
 
 def _mirror_of(dim: Dim, size: Tensor) -> Mirror | None:

@@ -1,6 +1,6 @@
 """The one way from the core to the layers that are built on it.
 
-Operators, ``repr`` and pickling are methods of Dim, Tensor and TensorDict, but their work is done further up.
+Operators, ``repr`` and pickling are methods of the classes, but their work is done further up.
 ``rfx/__init__.py`` puts the functions that do it here.
 """
 
@@ -17,3 +17,5 @@ to_html: Callable[..., str]
 store_dim: Callable[..., tuple[Any, ...]]
 store_tensor: Callable[..., tuple[Any, ...]]
 store_tensor_dict: Callable[..., tuple[Any, ...]]
+store_packing: Callable[..., tuple[Any, ...]]
+parts_in_plan: Callable[..., tuple[Any, ...]]

@@ -9,6 +9,7 @@ from typing import Any
 from .._backends import NUMPY, Backend, Number, Raw, under_dynamo
 from .._backends.dtypes import float_dtype, reduced_dtype
 from .._backends.names import Mode
+from .._core import upward
 from .._core.dim import Dim
 from .._core.frames import masked
 from .._core.placement import Place, Site, beside, check_volume, site_of
@@ -84,7 +85,11 @@ class Packing:
         return packing_from(None, dim, dims)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return packing_from, parts_of(self)
+        return upward.store_packing(self)
+
+    def __setstate__(self, state: Any) -> None:
+        """Only the first release stored a state."""
+        _set_parts(self, *upward.parts_in_plan(state))
 
     def __repr__(self) -> str:
         groups = self._selection.groups
@@ -275,9 +280,13 @@ def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:
 
 
 def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> Packing:
-    """The inverse of ``parts_of``."""
+    """The inverse of ``parts_of``. Pickles of format 1 name this function, so it stays in this module."""
     packing = object.__new__(Packing)
+    _set_parts(packing, mask, dim, dims)
+    return packing
+
+
+def _set_parts(packing: Packing, mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> None:
     choice, _, packing._has_sequences = _recipe(dims, mask, (dim,))
     packing._selection = Selection("Packing", choice, False)
     packing._selection.dim = dim
-    return packing

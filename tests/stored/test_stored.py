@@ -10,7 +10,7 @@ import rfx
 from rfx import _stored
 
 # sample(), pickled by rfx 0.1.0. Never write it anew: a new format gets a file of its own.
-FORMAT_1 = Path(__file__).with_name("stored_v1.pkl")
+FORMAT_1 = Path(__file__).with_name("batch_v1.pkl")
 
 
 def sample():
@@ -75,7 +75,9 @@ def test_a_pickle_of_format_1_stays_loadable():
 
 
 def test_a_pickle_names_nothing_of_rfx_but_the_loader():
-    names = {argument for code, argument, _ in pickletools.genops(pickle.dumps(sample(), 2)) if code.name == "GLOBAL"}
+    batch = sample()
+    data = pickle.dumps([batch, rfx.Packing(batch["audio"].dims, mask=batch["audio"] > 1)], 2)
+    names = {argument for code, argument, _ in pickletools.genops(data) if code.name == "GLOBAL"}
     assert {name for name in names if name.startswith("rfx")} == {"rfx._stored load"}
 
 
@@ -98,6 +100,19 @@ def test_dims_that_look_alike_stay_distinct_and_shared_ones_shared():
     first, second, other, time = reloaded([x, x * 2, y, x.dim("time")])
     assert (first + second).to_list() == [[3], [6, 9]]
     assert first.dim("time") is time and other.dim("time") != time
+
+
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.parametrize("named", [True, False])
+def test_packed_rows_keep_their_order_when_moved_and_stored(backend, named):
+    lengths = rfx.convert_to_tensor([2, 2], dims=[rfx.Dim(2, name="batch")])
+    rows, columns = [rfx.Dim(lengths, name=name if named else None) for name in ("rows", "columns")]
+    x = rfx.convert_to_tensor(np.arange(8).reshape(2, 2, 2), dims=[*lengths.dims, rows, columns])
+    x, packed = reloaded(rfx.TensorDict(x=x, packed=rfx.pack_padded(x, dims=x.dims)[0]).to(backend)).values()
+    batch, rows, columns = x.dims
+    assert rfx.pad_packed(packed, in_dim=packed.dims[0], dims=x.dims).to_list() == x.to_list()
+    with pytest.raises(ValueError, match="were packed over"):
+        rfx.pad_packed(packed, in_dim=packed.dims[0], dims=[batch, columns, rows])
 
 
 def test_a_deep_copy_has_its_own_values_and_the_same_dims():
