@@ -26,7 +26,8 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.out = [nn.Linear(size, size) for _ in range(4)]
         self.mlp = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, 4 * size), nn.SiLU(), nn.Linear(4 * size, size))
 
-    def forward(self, queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, queries: Tensor, mask: Tensor, keys: Tensor | None = None) -> Tensor:
+        keys = queries if keys is None else keys
         parts = self.query(self.norm(queries)), self.key(keys), self.value(keys)
         heads = [part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts]
         read = functional.scaled_dot_product_attention(*heads, mask[:, None, None])
@@ -82,14 +83,14 @@ def step(m: Layers, x: rfx.Tensor, labels: rfx.Tensor, span: rfx.Tensor, bands: 
     mean, variance = rfx.moments(y, axis=[batch, time])
     x = x + rfx.apply(m.pointwise, (y - mean) * rfx.rsqrt(variance + EPSILON), in_dims=[hidden], out_dims=[hidden])
     mask, keys = rfx.sequence_mask(time, like=x), [time, hidden]
-    x = rfx.apply(m.encoder, (x, x, mask), in_dims=(keys, keys, [time]), out_dims=keys, pad_value=pad)
+    x = rfx.apply(m.encoder, (x, mask), in_dims=(keys, [time]), out_dims=keys, pad_value=pad)
     log_probs = rfx.apply(m.ctc, x, in_dims=[hidden], out_dims=[m.vocab]).to_raw(time, batch, m.vocab)
     lengths = [dim.get_size_tensor().raw_tensor for dim in (time, words)]
     ctc, _ = ctc_and_gradient(log_probs, labels.raw_tensor, *lengths)
     inputs, steps = rfx.pad(labels, axis=words, left=1, value=BOS)
     targets, _ = rfx.pad(labels, axis=words, right=1, value=EOS, out_dim=steps)
     y = rfx.apply(m.embed, inputs, out_dims=[hidden])
-    y = rfx.apply(m.decoder, (y, x, mask), in_dims=(y.dims[1:], keys, [time]), out_dims=y.dims[1:], pad_value=pad)
+    y = rfx.apply(m.decoder, (y, mask, x), in_dims=(y.dims[1:], [time], keys), out_dims=y.dims[1:], pad_value=pad)
     y = rfx.gather(rfx.apply(m.output, y, in_dims=[hidden], out_dims=[m.vocab]), indices=targets, axis=m.vocab)
     return ctc - rfx.reduce_mean(y, axis=[batch, steps]).raw_tensor
 
@@ -110,12 +111,12 @@ def plain_step(m: Layers, x, lengths, labels, words, span, bands) -> Tensor:
     y = m.depthwise(x.where(mask[..., None], 0).transpose(1, 2)).transpose(1, 2).where(mask[..., None], 0)
     y = (y - y.sum((0, 1)) / count).where(mask[..., None], 0)
     x = x + m.pointwise(y * (y.square().sum((0, 1)) / count + EPSILON).rsqrt())
-    x = m.encoder(x, x, mask)
+    x = m.encoder(x, mask)
     ctc, _ = ctc_and_gradient(m.ctc(x).transpose(0, 1), labels, lengths, words)
     steps = torch.arange(labels.shape[1] + 1, device=x.device)
     targets = functional.pad(labels, (0, 1)).where(steps < words[:, None], EOS)
     inputs = functional.pad(targets[:, :-1], (1, 0), value=BOS)
-    y = m.output(m.decoder(m.embed(inputs), x, mask))
+    y = m.output(m.decoder(m.embed(inputs), mask, x))
     y = y.gather(2, targets[..., None])[..., 0].where(steps <= words[:, None], 0)
     return ctc - y.sum() / (words + 1).sum().clamp(min=1)
 

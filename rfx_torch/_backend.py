@@ -492,6 +492,12 @@ class TorchBackend(Backend):
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
         return raw.split_with_sizes(list(sizes), axis)
 
+    def _split_apart(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        # Autograd refuses writes to the views of a plain split, and vmap has no rule for the other kind.
+        if self.tracing():
+            return [part.clone() for part in self._split(raw, axis, sizes)]
+        return raw.unsafe_split_with_sizes(list(sizes), axis)
+
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         return _cat(raws, axis)
 

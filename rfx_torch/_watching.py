@@ -13,6 +13,8 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+_NORMALISING = (functional.batch_norm, torch.batch_norm_stats, functional.instance_norm)
+
 
 def _statistics_in(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """What a call of torch's does, if it takes statistics over the rows."""
@@ -35,8 +37,7 @@ class StatisticsRefused(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        found = _statistics_in(function, args, kwargs)
-        if found is not None:
+        if function in _NORMALISING and (found := _statistics_in(function, args, kwargs)) is not None:
             raise ValueError(f"apply: fn {found}, {self._why}")
         return function(*args, **kwargs)
 

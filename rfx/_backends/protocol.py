@@ -321,6 +321,10 @@ class Backend(ABC):
             start += size
         return parts
 
+    def _split_apart(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        """``_split`` of an array that nothing else holds, into parts that may each be overwritten."""
+        return self._split(raw, axis, sizes)
+
     def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
         rank = len(self.shape(raws[0]))
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])

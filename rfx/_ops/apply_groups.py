@@ -8,20 +8,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Raw, keras_layers
 from .._backends.dtypes import FLOAT_MAX
-from .._core.dim import Dim, static_dim
+from .._core.dim import Dim
 from .._core.placement import HOST, engine_at, place
-from .._core.structure import axes_of, depends_on, describe, extents, union, volume, without
+from .._core.structure import axes_of, describe, extents, union, volume, without
 from .._core.tensor import Tensor, make, take_in
 from .._engines.interface import Engine
-from .._engines.lines import SKIP, arranged
+from .._engines.lines import arranged
 from .apply_layout import OP, Layout, Way, results_of, spread, wrong_shape
-from .gather import taken
 
 _LONGEST_DUMMY = 2**14
 _ONE_PADDED_CALL = "pass pad_value= for one padded call, if padding that holds this value cannot change a valid result"
@@ -30,13 +29,38 @@ _STATISTICS = f"{_SEVERAL_CALLS} Apply that layer on its own, with only the feat
 _SHARDING = f"{_SEVERAL_CALLS} Call apply inside that module, or {_ONE_PADDED_CALL}."
 
 
-class Groups(NamedTuple):
-    """The sequences that ``fn`` is to see, in the order of their groups."""
+class Groups:
+    """The sequences that ``fn`` is to see. ``members`` has their flat positions in the folded Dims, by their lengths
+    along ``ragged``."""
 
-    places: Array  # of each sequence, among the flat positions of the folded Dims
-    lengths: dict[Dim, Array]  # of each sequence, along each Dim with padding
-    counts: list[int]  # of the sequences in each group
-    sizes: dict[Dim, list[int]]  # the lengths in each group
+    def __init__(self, ragged: tuple[Dim, ...], members: dict[tuple[int, ...], list[int]]) -> None:
+        self._ragged, self._lengths = ragged, list(members)
+        self.counts = [len(places) for places in members.values()]
+        self._places = np.array([position for places in members.values() for position in places], np.int64)
+        self._positions: dict[tuple[Dim, ...], Array] = {}
+
+    def sizes(self, dim: Dim) -> list[int]:
+        """The size of a Dim in each group."""
+        if not dim._padded:
+            return [dim._extent] * len(self.counts)
+        number = self._ragged.index(dim)
+        return [lengths[number] for lengths in self._lengths]
+
+    def shapes(self, dims: Sequence[Dim]) -> list[tuple[int, ...]]:
+        return list(zip(self.counts, *[self.sizes(dim) for dim in dims]))
+
+    def positions(self, padded: tuple[Dim, ...]) -> Array:
+        """The valid positions of an array over the folded Dims and ``padded``, flat, and group by group."""
+        if not padded:
+            return self._places
+        if padded not in self._positions:  # inputs and results mostly share their Dims
+            *outer, dim = padded
+            lines = [math.prod(shape) for shape in self.shapes(outer)]
+            lengths = np.array(self.sizes(dim), np.int64).repeat(lines)
+            ends = lengths.cumsum()
+            starts = (self.positions(tuple(outer)) * dim._extent + lengths - ends).repeat(lengths)
+            self._positions[padded] = starts + np.arange(len(starts))
+        return self._positions[padded]
 
 
 def by_groups(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layout, per_sequence: bool) -> Any:
@@ -51,18 +75,17 @@ def by_groups(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layout, 
                 returned = [fn(*arguments) for arguments in zip(*pieces)]
         else:
             returned = [_on_a_dummy(fn, engine, inputs, layout)]
-    results = [_joined(parts, layout.folded, groups) for parts in zip(*[results_of(layout, one) for one in returned])]
+    outputs = zip(*[results_of(layout, one) for one in returned])
+    results = [_joined(parts, layout.folded, groups, backend) for parts in outputs]
     return tuple(results) if isinstance(returned[0], (tuple, list)) else results[0]
 
 
 def _check_possible(backend: Backend, layout: Layout, per_sequence: bool) -> None:
-    for way in (*layout.inputs, *layout.outputs):
-        nested = [dim for dim in (*layout.folded, *way.padded) if depends_on(dim, way.own)]
-        if nested:
-            raise ValueError(
-                f"{OP}: the lengths of {describe(nested)} vary along {describe(way.own)}, so fn would see padding "
-                f"however its rows are cut. Fold the Dims that they vary along, pack them, or {_ONE_PADDED_CALL}."
-            )
+    if layout.nested:
+        raise ValueError(
+            f"{OP}: the lengths of {describe(layout.nested)} vary along in_dims or out_dims, so fn would see padding "
+            f"however its rows are cut. Fold the Dims that they vary along, pack them, or {_ONE_PADDED_CALL}."
+        )
     if backend._compiling():
         raise _unknown(layout)
     if backend._compiles_shapes and not per_sequence:
@@ -110,51 +133,43 @@ def _sizes_on_the_host(layout: Layout, dims: Sequence[Dim]) -> list[Array]:
 
 def _groups_of(layout: Layout) -> Groups:
     folded, shape = layout.folded, extents(layout.folded)
-    ragged = union(*[way.padded for way in (*layout.inputs, *layout.outputs)])
+    ragged = layout.cut
     dims = (*ragged, *[dim for dim in folded if dim._padded])
     table = np.empty((len(dims), *shape), np.int64)
     for number, (dim, sizes) in enumerate(zip(dims, _sizes_on_the_host(layout, dims))):
         table[number] = arranged(NUMPY, sizes, axes_of(dim._deps, folded))
-    wanted = _has_entries(layout.inputs, ragged, table) & _has_entries(layout.outputs, ragged, table)
     for number, dim in enumerate(dims[len(ragged) :], len(ragged)):
-        wanted = wanted & (HOST.positions(dim, folded) < table[number])
-    places = np.flatnonzero(wanted)
-    table = table.reshape(len(dims), math.prod(shape))[: len(ragged), places]
-    order = np.lexsort(table)
-    places, table = places[order], table[:, order]
-    first = np.ones(len(places) + 1, bool)  # of its group; and the end of the last
-    first[1:-1] = (table[:, 1:] != table[:, :-1]).any(0)
-    starts = np.flatnonzero(first)
-    sizes = table[:, starts[:-1]].tolist()
-    return Groups(places, dict(zip(ragged, table)), (starts[1:] - starts[:-1]).tolist(), dict(zip(ragged, sizes)))
+        table[0] = np.where(HOST.positions(dim, folded) < table[number], table[0], -1)  # no sequence at all
+    members: dict[tuple[int, ...], list[int]] = {}
+    for position, lengths in enumerate(zip(*table.reshape(len(dims), math.prod(shape))[: len(ragged)].tolist())):
+        members.setdefault(lengths, []).append(position)
+    sides = [[[ragged.index(dim) for dim in way.padded] for way in ways] for ways in (layout.inputs, layout.outputs)]
+    return Groups(ragged, {lengths: members[lengths] for lengths in sorted(members) if _is_wanted(lengths, sides)})
 
 
-def _has_entries(ways: Sequence[Way], ragged: tuple[Dim, ...], table: Array) -> Array:
-    """For each position of the folded Dims, whether any of these arrays has a valid position there."""
-    found = np.zeros(table.shape[1:], bool)
-    for way in ways:
-        found |= table[[ragged.index(dim) for dim in way.padded]].all(0)
-    return found
-
-
-def _positions(groups: Groups, way: Way) -> Array:
-    """The valid positions of an array over the folded Dims and ``way.padded``, flat, and group by group."""
-    positions, owners = groups.places, None
-    for dim in way.padded:
-        counts = groups.lengths[dim] if owners is None else groups.lengths[dim][owners]
-        before = counts.cumsum() - counts
-        positions = np.repeat(positions * dim._extent - before, counts)
-        positions += np.arange(len(positions))
-        if dim is not way.padded[-1]:
-            owners = np.repeat(np.arange(len(counts)) if owners is None else owners, counts)
-    return positions
+def _is_wanted(lengths: tuple[int, ...], sides: list[list[list[int]]]) -> bool:
+    """Whether some input and some result have a valid position. ``sides`` says which lengths each of them has."""
+    empty = [number for number, length in enumerate(lengths) if length == 0]
+    if not empty:
+        return lengths[0] > 0
+    return lengths[0] >= 0 and all([any([set(own).isdisjoint(empty) for own in ways]) for ways in sides])
 
 
 def _rows_at(backend: Backend, rows: Raw, positions: Array) -> Raw:
-    """Rows of a matrix, and zeros for a position of -1."""
-    count, width = [static_dim(None, size) for size in backend.shape(rows)]
-    index = HOST.tensor(positions, [static_dim(None, len(positions))])
-    return taken(OP, make(rows, (count, width), backend, backend.dtype(rows)), index, count, SKIP)._raw
+    return backend.take_rows(rows, backend.convert(positions, rows if backend.on_device(rows) else None), False, None)
+
+
+def _with_zeros(backend: Backend, parts: Sequence[Raw]) -> Raw:
+    """A matrix with a row of zeros, and then the rows of all parts, which are ``[1, rows, width]``."""
+    first, width = parts[0], backend.shape(parts[0])[2]
+    zeros = backend.full([1, 1, width], None, backend.dtype(first), first if backend.on_device(first) else None)
+    joined = backend._concat_along([zeros, *parts], 1)
+    return backend.reshape(joined, backend.shape(joined)[1:])
+
+
+def _shaped(backend: Backend, raw: Raw, shape: tuple[int, ...]) -> Raw:
+    """Most groups have one sequence. Laid end to end behind an axis of 1, it has its shape already."""
+    return raw if backend.shape(raw) == shape else backend.reshape(raw, shape)
 
 
 def _as_matrix(engine: Engine, x: Tensor, outer: tuple[Dim, ...], way: Way) -> Raw:
@@ -166,14 +181,12 @@ def _as_matrix(engine: Engine, x: Tensor, outer: tuple[Dim, ...], way: Way) -> R
 def _pieces(engine: Engine, x: Tensor, folded: tuple[Dim, ...], way: Way, groups: Groups) -> list[Raw]:
     """An input as ``fn`` gets it in each call."""
     backend, rest = engine.backend, without(way.own, way.padded)
-    rows = _rows_at(backend, _as_matrix(engine, x, folded, way), _positions(groups, way))
-    shapes, row = list(zip(groups.counts, *[groups.sizes[dim] for dim in way.padded])), extents(rest)
+    positions, shapes, row = groups.positions(way.padded), groups.shapes(way.padded), extents(rest)
+    rows = backend.reshape(_rows_at(backend, _as_matrix(engine, x, folded, way), positions), [1, len(positions), *row])
+    pieces = backend._split_apart(rows, 1, [math.prod(shape) for shape in shapes])
+    pieces = [_shaped(backend, piece, (*shape, *row)) for piece, shape in zip(pieces, shapes)]
     order = _behind_the_rows(way.padded + rest, way.own)
-    pieces = backend._split(rows, 0, [math.prod(shape) for shape in shapes])
-    return [
-        backend._copy(arranged(backend, backend.reshape(piece, [*shape, *row]), order))
-        for piece, shape in zip(pieces, shapes)
-    ]
+    return pieces if order is None else [backend._copy(backend.transpose(piece, order)) for piece in pieces]
 
 
 def _behind_the_rows(have: tuple[Dim, ...], wanted: tuple[Dim, ...]) -> tuple[int, ...] | None:
@@ -190,8 +203,9 @@ def _on_a_dummy(fn: Callable[..., Any], engine: Engine, inputs: Sequence[Tensor]
     while True:
         arguments = []
         for x, way in zip(inputs, layout.inputs):
-            nowhere = np.full(length ** len(way.padded), -1)
-            raw = _rows_at(backend, _as_matrix(engine, x, layout.folded, way), nowhere)
+            rows = _as_matrix(engine, x, layout.folded, way)  # so that x gets a gradient too
+            rows = _with_zeros(backend, [backend.reshape(rows, [1, *backend.shape(rows)])])
+            raw = _rows_at(backend, rows, np.zeros(length ** len(way.padded), np.int64))
             raw = backend.reshape(raw, [1, *[length if dim._padded else dim._extent for dim in way.own]])
             arguments.append(backend.elementwise("add", raw, 1.0) if x._dtype in FLOAT_MAX else raw)  # 0 breaks a log
         try:
@@ -204,30 +218,25 @@ def _on_a_dummy(fn: Callable[..., Any], engine: Engine, inputs: Sequence[Tensor]
             raise errors[0]
 
 
-def _joined(parts: Sequence[tuple[Any, Way]], folded: tuple[Dim, ...], groups: Groups) -> Tensor:
+def _joined(parts: Sequence[tuple[Any, Way]], folded: tuple[Dim, ...], groups: Groups, home: Backend) -> Tensor:
     """One result of all calls as a Tensor. Its padding, and the sequences that were skipped, hold zeros."""
     way, rows = parts[0][1], []
     rest = without(way.own, way.padded)
     stored, width = way.padded + rest, volume(rest)
     order = _behind_the_rows(way.own, stored)
-    for number, (raw, _) in enumerate(parts):
+    for (raw, _), wanted in zip(parts, groups.shapes(way.own) or [None]):
         raw, backend = take_in(f"{OP}: the result of fn", raw)
         shape = backend.shape(raw)
-        wanted = _wanted_shape(way, groups, number, shape)
+        if wanted is None:  # a dummy's result may have any length
+            given = dict(zip(way.own, shape[1:]))
+            wanted = 1, *[given.get(dim, 0) if dim._padded else dim._extent for dim in way.own]
         if shape != wanted:
             raise wrong_shape(shape, wanted, way)
-        count = math.prod([shape[0], *[size for size, dim in zip(shape[1:], way.own) if dim._padded]])
-        rows.append(backend.reshape(arranged(backend, raw, order), [count, width]))
-    positions, sources = _positions(groups, way), np.full(volume(folded + way.padded), -1)
-    sources[positions] = np.arange(len(positions))
-    raw = backend.reshape(_rows_at(backend, backend.concat(rows), sources), extents(folded + stored))
+        raw = raw if order is None else backend.transpose(raw, order)
+        rows.append(_shaped(backend, raw, (1, math.prod(backend.shape(raw)[: 1 + len(way.padded)]), width)))
+    positions, sources = groups.positions(way.padded), np.zeros(volume(folded + way.padded), np.int64)
+    sources[positions] = np.arange(1, len(positions) + 1)
+    raw = backend.reshape(_rows_at(backend, _with_zeros(backend, rows), sources), extents(folded + stored))
     raw = arranged(backend, raw, None if order is None else axes_of(folded + stored, folded + way.own))
     y = make(raw, folded + way.own, backend, backend.dtype(raw), None, None, way.feature)
-    return place(OP, [y]).bring(y)
-
-
-def _wanted_shape(way: Way, groups: Groups, number: int, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if groups.counts:
-        return groups.counts[number], *[groups.sizes[dim][number] if dim._padded else dim._extent for dim in way.own]
-    given = dict(zip(way.own, shape[1:]))  # a dummy's result may have any length
-    return 1, *[given.get(dim, 0) if dim._padded else dim._extent for dim in way.own]
+    return y if backend is home else place(OP, [y]).bring(y)

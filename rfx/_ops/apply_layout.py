@@ -44,6 +44,8 @@ class Layout(NamedTuple):
     outputs: tuple[Way, ...]
     listed: bool  # out_dims has a list for each result
     ragged: bool  # an input has padding within its rows
+    cut: tuple[Dim, ...]  # the Dims with padding within the rows of any input or result
+    nested: tuple[Dim, ...]  # the Dims whose lengths vary within a row
     tangled: bool  # the lengths of a folded Dim vary along in_dims, so no row is valid or padding as a whole
 
 
@@ -67,6 +69,8 @@ def layout_of(inputs: Sequence[Tensor], in_dims: Any, out_dims: Any, several: bo
         check_closed(OP, check_dims(OP, folded + own))
         outputs.append(_way(own, _feature(inputs[0]._feature, folded, own)))
     tangled = any([depends_on(dim, inside) for dim in folded])
+    within = union(inside, *produced)
+    cut = tuple([dim for dim in within if dim._padded])
     return Layout(
         site=site_of(OP, inputs, union(*produced)),
         folded=folded,
@@ -75,6 +79,8 @@ def layout_of(inputs: Sequence[Tensor], in_dims: Any, out_dims: Any, several: bo
         outputs=tuple(outputs),
         listed=listed,
         ragged=tangled or has_padding(inside),
+        cut=cut,
+        nested=tuple([dim for dim in folded + cut if depends_on(dim, within)]),
         tangled=tangled,
     )
 
