@@ -104,3 +104,20 @@ def test_bad_arguments_are_refused(array):
     ]:
         with pytest.raises(error, match=message):
             call()
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("feature1", "feature2"), (None, None)])
+def test_what_ops_make_of_two_static_axes_stays_two_axes(array, names):
+    a, b = [rfx.convert_to_tensor(array([1.0, 2.0, 4.0]), dims=[rfx.Dim(3, name=name)]) for name in names]
+    for cut in (
+        lambda x: rfx.top_k(x, axis=x.dims[0], k=2)[0],
+        lambda x: rfx.slice(x, axis=x.dims[0], start=1)[0],
+        lambda x: rfx.window(x, axis=x.dims[0], size=rfx.Dim(2, name="frame"))[0],
+        lambda x: rfx.pad(x, axis=x.dims[0], left=1)[0],
+        lambda x: rfx.repeat(x, axis=x.dims[0], repeats=2)[0],
+        lambda x: rfx.concat((x, x.dims[0]), (x, x.dims[0]))[0],
+    ):
+        assert cut(a).dims[0] != cut(b).dims[0]
+    best, others = [rfx.top_k(x, axis=x.dims[0], k=2)[0] for x in (a, b * 10)]
+    assert rfx.combine(best, "+", others, allow_broadcast_all_sources=True).to_list() == [[44, 24], [42, 22]]
+    assert rfx.matmul(best, others, reduce=[]).to_list() == [[160, 80], [80, 40]]

@@ -468,3 +468,17 @@ def test_a_frameworks_own_tensor_is_named_with_its_package():
 
     with pytest.raises(TypeError, match="must be an rfx.Tensor, got torch.Tensor"):
         rfx.pack_padded(torch.ones(2), dims=[rfx.Dim(2)])
+
+
+def test_equal_names_say_nothing_of_the_lengths_of_scattered_sequences(mode):
+    def fn(raw, lengths, new, new_lengths, chosen):
+        x = rfx.from_padded(raw, lengths)
+        batch = x.dims[0]
+        mask = rfx.convert_to_tensor(chosen, dims=[batch])
+        rows = rfx.masked_select(mask, mask=mask, dims=[batch], capacity=1)[1]
+        source = rfx.from_padded(new, new_lengths, batch=rows)
+        y = rfx.masked_scatter(source, x, mask=mask, dims=[batch], in_dim=rows)
+        return [y.copy_masked(0).raw_tensor, y.dim("time").get_size_tensor().raw_tensor]
+
+    inputs = [[[1, 2, 3], [4, 5, 9]], [3, 2], [[10, 20, 30]], [3], [False, True]]
+    assert [y.tolist() for y in mode.run(fn, map(np.array, inputs))] == [[[1, 2, 3], [10, 20, 30]], [3, 3]]

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+import rfx
+
+ROWS = [[1], [2, 3, 4]]
+ORDERS = {
+    "plain": lambda batch, time: dict(dims=[batch, time]),
+    "sorted": lambda batch, time: dict(dims=[batch, time], enforce_sorted=True),
+    "time-major": lambda batch, time: dict(dims=[time, batch]),
+}
+OTHER = [(a, b) for a in ORDERS for b in ORDERS if a != b]
+REFUSAL = "the rows along 'packed' were packed over"
+
+
+@pytest.mark.parametrize(("packed_as", "padded_as"), OTHER)
+def test_rows_are_padded_only_in_the_order_that_they_were_packed_in(mode, packed_as, padded_as):
+    def round_trip(back):
+        def fn(raw, lengths):
+            x = rfx.from_padded(raw, lengths)
+            packed, rows = rfx.pack_padded(x, **ORDERS[packed_as](*x.dims))
+            return [rfx.pad_packed(packed * 2, in_dim=rows, **ORDERS[back](*x.dims)).to_raw(*x.dims)]
+
+        return mode.run(fn, [np.array([[1, 9, 9], [2, 3, 4]]), np.array([1, 3])])[0].tolist()
+
+    assert round_trip(packed_as) == [[2, 0, 0], [4, 6, 8]]
+    with pytest.raises(Exception, match=REFUSAL):  # a compiler may wrap the ValueError
+        round_trip(padded_as)
+
+
+def test_every_way_back_and_every_reuse_of_the_dim_looks_at_the_order():
+    x = rfx.from_list(ROWS)
+    batch, time = x.dims
+    packed, rows = rfx.pack_padded(x, dims=[time, batch])
+    plain = rfx.Packing(x.dims)
+    for call in (
+        lambda: rfx.masked_scatter(packed, mask=x > 0, dims=x.dims, in_dim=rows),
+        lambda: rfx.pack_padded(x, dims=x.dims, out_dim=rows),
+        lambda: rfx.masked_select(x, mask=x > 0, dims=x.dims, out_dim=rows),
+        lambda: rfx.replace_dim(packed, in_dim=rows, out_dim=plain.dim),
+    ):
+        with pytest.raises(ValueError, match=REFUSAL):
+            call()
+
+
+def test_the_order_of_static_axes_counts_too():
+    x = rfx.convert_to_tensor([[1, 2], [3, 4]], dims=[rfx.Dim(2), rfx.Dim(2)])
+    packed, rows = rfx.pack_padded(x, dims=x.dims)
+    with pytest.raises(ValueError, match=REFUSAL):
+        rfx.pad_packed(packed, in_dim=rows, dims=x.dims[::-1])
+
+
+def test_a_renamed_dim_keeps_the_order():
+    x = rfx.from_list(ROWS)
+    packed, rows = rfx.pack_padded(x, dims=x.dims, enforce_sorted=True)
+    packed, rows = rfx.replace_dim(packed, in_dim=rows, out_dim="tokens")
+    with pytest.raises(ValueError, match="'tokens' were packed over .batch, time., longest first"):
+        rfx.pad_packed(packed, in_dim=rows, dims=x.dims)
+
+
+def test_rows_may_go_to_other_dims_in_the_same_order():
+    x, y = rfx.from_list(ROWS), rfx.from_list([[0, 0], [0, 0]], time_name="other")
+    packed, rows = rfx.pack_padded(x, dims=x.dims)
+    assert rfx.pad_packed(packed, in_dim=rows, dims=y.dims).to_list() == [[1, 2], [3, 4]]
+
+
+def test_rows_that_the_user_wrapped_go_in_any_order():
+    x, rows = rfx.from_list(ROWS), rfx.Dim(4, name="packed")
+    packed = rfx.convert_to_tensor([2, 3, 4, 1], dims=[rows])
+    assert rfx.pad_packed(packed, in_dim=rows, dims=x.dims, enforce_sorted=True).to_list() == ROWS
