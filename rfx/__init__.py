@@ -46,7 +46,7 @@ from ._ops.stack import split, stack
 from ._ops.window import overlap_add, window
 from ._report import show_config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",
