@@ -165,7 +165,9 @@ class TensorFlowBackend(Backend):
         if None not in _static(shape) and raw.shape == _static(shape):
             return raw
         if len(shape) <= _MAX_RANK:
-            return tf.ensure_shape(tf.broadcast_to(raw, _ints(shape)), _static(shape))
+            result = tf.broadcast_to(raw, _ints(shape))
+            result.set_shape(_static(shape))  # the forward mode fails on tf.ensure_shape
+            return result
         raw = self.reshape(raw, [1] * (len(shape) - raw.shape.rank) + list(self.shape(raw)))
         for axis, size in enumerate(shape):
             if raw.shape[axis] == 1 and _static([size]) != [1]:
@@ -269,7 +271,7 @@ class TensorFlowBackend(Backend):
             return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
         if not holes:
             return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
-        simply = self.fixed_shapes(rows) or _hooks.vectorizing()
+        simply = self.fixed_shapes(rows) or _hooks.vectorizing() or _hooks.has_tangent(rows)
         if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not simply:
             return self._take_or_zero(rows, index)
         taken = _gather(self._not_empty(rows), tf.maximum(index, 0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 
 CompositeTensor: Any = tf.__internal__.CompositeTensor
 taping = record.could_possibly_record
@@ -16,6 +16,11 @@ record_operation = record.record_operation
 def memory(raw: Any) -> Any:
     """An eager tensor's values, without a copy."""
     return raw._numpy()
+
+
+def has_tangent(raw: Any) -> bool:
+    """Whether a ForwardAccumulator follows the array. In a graph, that one ignores custom gradients."""
+    return len(forwardprop_util.pack_tangents([raw])[1]) > 0
 
 
 def under_xla() -> bool:

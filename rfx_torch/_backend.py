@@ -402,10 +402,13 @@ class TorchBackend(Backend):
         return is_grad_enabled()
 
     def records_gradient(self, raw: Raw) -> bool:
-        # Under vmap, a batched array does not show that it requires a gradient. An export may be asked for one later.
-        if raw.requires_grad:
-            return is_grad_enabled()
-        return (transformed() or (is_exporting() and is_compiling())) and is_grad_enabled() and raw.is_floating_point()
+        if raw.requires_grad and is_grad_enabled():
+            return True
+        if transformed():  # a batched array shows no gradient or tangent, and no_grad does not stop the forward mode
+            return raw.is_floating_point() and (is_grad_enabled() or is_dynamo_compiling() or forward_mode())
+        if is_exporting() and is_compiling():  # it may be asked for a gradient later
+            return is_grad_enabled() and raw.is_floating_point()
+        return not is_dynamo_compiling() and forward_mode() and _is_dual(raw)
 
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw.detach()

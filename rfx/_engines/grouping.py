@@ -124,7 +124,7 @@ class Grouping:
         if backend.records_gradient(total):  # the frameworks differ in the gradient of a maximum that is NaN
             total = backend.where(elementwise("eq", total, 0.0), 1.0, total)
         else:
-            total = elementwise("maximum", total, 1.0)
+            total = backend.clamp(total, 1.0, None)
         if log:
             return self.masked(elementwise("sub", raw, self.spread(elementwise("log", total))), None)
         return self.masked(elementwise("truediv", weights, self.spread_totals(total)), None)

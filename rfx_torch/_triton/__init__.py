@@ -16,7 +16,7 @@ from rfx._backends import Backend, Raw
 from rfx._engines import native
 from rfx._versions import require
 
-from .._hooks import has_storage, is_zero
+from .._hooks import forward_mode, has_storage, is_zero
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _engine: Any = None  # the class, once it is loaded
@@ -63,7 +63,7 @@ def current_device(like: Raw) -> int | None:
 def engine_for(backend: Backend, like: Raw, arrays: Sequence[Raw]) -> Any:
     """The engine for the device of ``like``, or None unless the memory of each array holds just what it reads as."""
     device = current_device(like)
-    if device is None:
+    if device is None or forward_mode():  # a kernel would drop a tangent
         return None
     for raw in arrays:
         if isinstance(raw, torch.Tensor):

@@ -105,9 +105,6 @@ class TritonLines(Lines):
         ends = self.offsets()[:: self.plan.per_group]
         return (ends[1:] - ends[:-1]).view(self.shape[: self.kept])
 
-    def own_totals(self) -> Raw:
-        return self.totals() if self.kept else self.totals().clone()
-
     def largest(self) -> Size:
         if self.twin is not None:
             return self.twin.host().largest()
