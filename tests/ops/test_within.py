@@ -82,7 +82,7 @@ def test_top_k_and_sort_order_each_sequence(mode, draw):
     k, descending = draw.one_of([2, 1, 5]), draw.flag()
 
     def run(y, packing):
-        return *rfx.top_k(y, axis=packing, k=k)[:2], *rfx.sort(y, axis=packing, descending=descending)
+        return *rfx.top_k(y, axis=packing, k=k, name="top")[:2], *rfx.sort(y, axis=packing, descending=descending)
 
     def plain(y, plan, rows, others):
         top = oracle.axis_of("top", plan.padded[:-1], lambda at: min(k, len(rows(at))))

@@ -30,6 +30,15 @@ def test_the_leaves_are_the_arrays_and_a_map_keeps_dims_and_meta():
     assert mapped["y"].to_list() == [[4, 6], [8]] and mapped.meta == batch.meta
 
 
+def test_packed_rows_keep_their_order_through_a_map():
+    x = rfx.from_padded(torch.tensor([[1.0, 0.0, 0.0], [2.0, 3.0, 4.0]]), torch.tensor([1, 3]))
+    rows = rfx.pack_padded(x, dims=x.dims, enforce_sorted=True)[0]
+    for y in (pytree.tree_map(torch.neg, rows), pytree.tree_map(torch.neg, rfx.TensorDict(y=rows))["y"]):
+        assert rfx.pad_packed(y, in_dim=y.dims[0], dims=x.dims, enforce_sorted=True).to_list() == [[-1], [-2, -3, -4]]
+        with pytest.raises(ValueError, match="were packed .* longest first"):
+            rfx.pad_packed(y, in_dim=y.dims[0], dims=x.dims)
+
+
 def test_what_has_a_gradient_in_the_meta_is_a_leaf():
     batch = rfx.TensorDict(meta={"loss": torch.ones((), requires_grad=True), "epoch": 1})
     assert pytree.tree_map(lambda raw: raw.detach() * 2, batch).meta == {"loss": 2, "epoch": 1}
