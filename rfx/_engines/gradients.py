@@ -255,17 +255,18 @@ def reduce(engine: Engine, mode: str, lines: Lines, packed: bool, raw: Raw, axes
     if not backend.records_gradient(raw):
         return engine.reduce(mode, lines, packed, raw, axes)
     extent = backend.shape(raw)[lines.kept] if packed else 0
+    slope = "mean" if mode == "centre" else mode
 
     def forward(raw: Raw) -> Raw:
         return engine.reduce(mode, lines, packed, raw, axes)
 
     def adjoint(gradient: Raw, wanted: Sequence[bool], *saved: Raw) -> list[Raw]:
         engine, raw = _for_gradient(backend, gradient, *saved), saved[0] if saved else None
-        return [engine.reduce_gradient(mode, lines, packed, raw, axes, gradient, extent)]
+        return [engine.reduce_gradient(slope, lines, packed, raw, axes, gradient, extent)]
 
     result = None
     if _takes_floats(engine, raw):
-        result = backend._nonlinear([raw], forward, adjoint, "nothing" if mode in ("sum", "mean") else "operands")
+        result = backend._nonlinear([raw], forward, adjoint, "nothing" if slope in ("sum", "mean") else "operands")
     return engine.portable.reduce(mode, lines, packed, raw, axes) if result is None else result
 
 

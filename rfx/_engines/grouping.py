@@ -49,6 +49,11 @@ class Grouping:
             centred = self._centred(raw)
             squares = self.combine("sum", backend.elementwise("mul", centred, centred), 0)
             return backend.cast(self._averaged(squares), dtype)
+        if mode == "centre":
+            raw = self._wide(raw)
+            mean = self.reduce("mean", raw)
+            lost = self.reduce("mean", backend.stop_gradient(backend.elementwise("sub", raw, self.spread(mean))))
+            return backend.cast(backend.elementwise("add", mean, backend._finite(lost)), dtype)
         result = reduced_dtype(_OP, mode, dtype)
         raw = backend.cast(raw, accumulator(_OP, result))
         if mode == "logsumexp":

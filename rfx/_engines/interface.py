@@ -339,7 +339,8 @@ class Engine:
         """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``.
 
         Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order. Beside the
-        modes of ``scatter`` there is ``variance``, of floats.
+        modes of ``scatter`` there are two of floats: ``variance``, and ``centre``, a mean that is exact for equal
+        values.
         """
         return self._grouping(lines, packed, self.backend.shape(raw), axes).reduce(mode, raw)
 

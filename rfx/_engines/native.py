@@ -19,7 +19,7 @@ from .rules import Rule
 
 # These numbers are those of the enums in csrc.
 _FLOATS = {"float32": 0, "float64": 1, "bfloat16": 2, "float16": 3}
-_MODES = {"variance": -1, "sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
+_MODES = {"centre": -2, "variance": -1, "sum": 0, "mean": 1, "max": 2, "min": 3, "logsumexp": 4}
 _COMPARED = {"float32": 0, "float64": 1, "int64": 1}
 _SCATTERED = {"sum": _FLOATS, "mean": _FLOATS, "max": _COMPARED, "min": _COMPARED}
 _SOFTMAX = 5  # its logarithm is the next

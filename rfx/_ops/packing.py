@@ -264,7 +264,7 @@ def _within_recipe(
     check_closed(op, result)
     dtype = (
         float_dtype(op, y._dtype, False)
-        if normalizes or (op, mode) == ("moments", "variance")
+        if normalizes or op == "moments" and mode in ("centre", "variance")
         else reduced_dtype(op, mode, y._dtype)
     )
     site = site_of(op, [y], (), home)

@@ -53,7 +53,7 @@ def _recipe(op: str, mode: str, x: Tensor, axis: Any) -> _Along:
         dtype = float_dtype(op, x._dtype, False)
     else:
         check_closed(op, kept)
-        dtype = x._dtype if mode == "variance" else reduced_dtype(op, mode, x._dtype)
+        dtype = x._dtype if mode in ("centre", "variance") else reduced_dtype(op, mode, x._dtype)
     needed = outer_first([dim for dim in dims if dim._padded or dim in axes])
     end = max([dims.index(dim) + 1 for dim in needed] + [0])
     groups = without(dims[:end], axes)
@@ -192,7 +192,8 @@ def _best_position(op: str, x: Tensor, axis: Axis, smallest: bool) -> Tensor:
 def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
     """The mean and the population variance of the valid values; both 0 for an empty sequence.
 
-    The variance is taken around the mean, so a large mean cancels none of its digits.
+    The variance is taken around the mean, so a large mean cancels none of its digits. Of equal values, the mean is
+    exactly that value, so they normalise to 0.
 
     >>> x = rfx.from_list([[1.0, 3.0], [], [5.0]])
     >>> [y.to_list() for y in moments(x, axis=x.dim("time"))]
@@ -203,7 +204,7 @@ def moments(x: Tensor, *, axis: Axis) -> tuple[Tensor, Tensor]:
     axis = axis if isinstance(axis, (Dim, Packing)) else _axes(op, x, axis)
     floats = as_dtype(x, dtype)
     spread = _above_the_least(op, x, axis) if x._dtype in INT_RANGE and BITS[x._dtype] > 16 else floats
-    return _reduce(op, "mean", floats, axis), _reduce(op, "variance", spread, axis)
+    return _reduce(op, "centre", floats, axis), _reduce(op, "variance", spread, axis)
 
 
 def _above_the_least(op: str, x: Tensor, axis: Axis) -> Tensor:

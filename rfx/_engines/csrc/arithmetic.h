@@ -1,7 +1,7 @@
 /* The kernels that compute with floats: reduce, softmax, their gradients, pointwise, and add.
  * This file reads their arguments. loops.h has the work, once for float and once for double. */
 
-enum { VARIANCE = -1, SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
+enum { CENTRE = -2, VARIANCE, SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
 enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT };
 
 /* Work along sequences. On padded rows a sequence is all lines of a group; on packed rows it is one line. */
@@ -102,7 +102,7 @@ static PyObject *reduce(PyObject *module, PyObject *const *args, Py_ssize_t give
     Call call;
     Along j;
     Array x, result;
-    if (!begin_along(&call, &j, args, given, 7, VARIANCE, LOGSUMEXP)) return NULL;
+    if (!begin_along(&call, &j, args, given, 7, CENTRE, LOGSUMEXP)) return NULL;
     Shape shape = sequences_of(&j);
     int outer = shape.ndim;
     if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&

@@ -228,14 +228,19 @@ INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum
         F(store)(out, in_b, k, s->w, y);                         \
     })
 
+/* The sequence is not empty. */
+INLINE void F(read_first)(const Sequence *s, T *first) {
+    int64_t start = s->first;
+    while (!s->job->plan->line[start].count) start++;
+    F(read_tile)(&s->job->x, first, first_row(s, &s->job->x, start), 1, s->w);
+}
+
 /* Finds each column's mean as its `first` value and the `centre` of the distances from that, so that no digit of the
  * spread is lost to a large mean. The sequence is not empty. */
 INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum, T *buffer,
                       T *restrict other) {
     const Floats *x = &s->job->x;
-    int64_t start = s->first;
-    while (!s->job->plan->line[start].count) start++;
-    F(read_tile)(x, first, first_row(s, x, start), 1, s->w);
+    F(read_first)(s, first);
     F(repeat)(one, s, first);
     F(start)(one, sum, s->size);
     FOR_TILES(s, x, x, {
@@ -245,6 +250,19 @@ INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict
     F(close)(one, sum, s->size, s->w);
     COLUMNS centre[i] = sum->whole[i] / s->count;
     F(repeat)(one, s, centre);
+}
+
+INLINE int F(near)(T mean, T first) { return (mean != first) & (fabs(mean - first) * 65536 < fabs(first)); }
+
+/* Makes the mean of equal values exact. Only one that is nearly the first value can be that, and takes a second pass. */
+INLINE void F(refine)(int one, const Sequence *s, T *restrict mean, F(Sum) *sum, T *buffer, T *restrict other) {
+    T first[TILE], centre[TILE];
+    int any = 0;
+    F(read_first)(s, first);
+    COLUMNS any |= F(near)(mean[i], first[i]);
+    if (!any) return;
+    F(centre)(one, s, first, centre, sum, buffer, other);
+    COLUMNS if (F(near)(mean[i], first[i]) && centre[i] - centre[i] == 0) mean[i] = first[i] + centre[i];
 }
 
 INLINE void F(reduce)(int one, const Sequence *s, char *result) {
@@ -272,8 +290,9 @@ INLINE void F(reduce)(int one, const Sequence *s, char *result) {
         F(start)(one, &sum, s->size);
         FOR_TILES(s, x, x, F(add_tile)(one, &sum, F(load)(x, in_a, k, s->w, buffer), n, s->size);)
         F(close)(one, &sum, s->size, s->w);
-        double count = mode == MEAN ? MAX(1, s->count) : 1;
+        double count = mode == SUM ? 1 : MAX(1, s->count);
         COLUMNS values[i] = sum.whole[i] / count;
+        if (mode == CENTRE && s->count) F(refine)(one, s, values, &sum, buffer, other);
     }
     F(write_tile)(&s->job->totals, result, values, 1, s->w);
 }

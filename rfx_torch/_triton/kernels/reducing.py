@@ -112,9 +112,12 @@ def reduce(
         values = _total(source, None, table, ranks, stretch, zeros, "value", LAYOUT, ROWS)
         if MODE != "sum":
             values = divide(values, tl.maximum(count, 1).to(values.dtype))
-        if MODE == "variance":
+        if MODE == "variance" or MODE == "centre":
             divisor = tl.maximum(count, 1).to(values.dtype)
             lost = divide(_total(source, values, table, ranks, stretch, zeros, "distance", LAYOUT, ROWS), divisor)
+        if MODE == "centre":
+            values = values + tl.where(tl.abs(lost) < INFINITY, lost, 0.0)
+        if MODE == "variance":
             values = divide(_total(source, values, table, ranks, stretch, zeros, "square", LAYOUT, ROWS), divisor)
             values = values - lost * lost  # what the mean has lost in rounding
             values = tl.where(values < 0, 0.0, values)
