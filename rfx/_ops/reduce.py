@@ -5,12 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends.dtypes import BITS, BOOL, INT_RANGE, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
+from .._backends.dtypes import BITS, BOOL, FLOAT, INT_RANGE, accumulator, float_dtype, kind, reduced_dtype, sum_dtype
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, place, site_of
 from .._core.recipes import recipe
-from .._core.structure import axes_of, check_closed, check_dims, check_has, extents, outer_first, volume, without
+from .._core.structure import (
+    axes_of,
+    check_closed,
+    check_dims,
+    check_has,
+    describe,
+    extents,
+    has_padding,
+    outer_first,
+    volume,
+    without,
+)
 from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.grouping import ordered
@@ -153,7 +164,7 @@ def reduce_argmax(x: Tensor, *, axis: Axis) -> Tensor:
     """The first position of the largest valid value, as int64; NaN is largest, and an empty sequence gives 0.
 
     Over one Dim, that Dim is the result's ``sparse_dim``. Over several, positions count row-major through their
-    extents, in the order given.
+    sizes, in the order given, and only the first may have padding. :func:`top_k` takes any Dims.
 
     >>> x = rfx.from_list([[1, 5, 5], [-2]])
     >>> reduce_argmax(x, axis=x.dim("time")).to_list()
@@ -179,6 +190,13 @@ def _best_position(op: str, x: Tensor, axis: Axis, smallest: bool) -> Tensor:
     if len(axes) == 1:
         return first_in_order(op, x, axes[0], NAN_FIRST if smallest else DESCENDING)
     kept, at = _recipe(op, "max", x, axes).kept, place(op, [x])
+    if has_padding(axes[1:]):
+        ranked = "x" if not smallest else "-x" if kind(op, x._dtype) == FLOAT else "~x"
+        raise ValueError(
+            f"{op}: a position that counts through {describe(axes)} would depend on the padding of "
+            f"{describe([dim for dim in axes[1:] if dim._padded])}. Use top_k({ranked}, axis=[...], k=1), "
+            "which gives a position along each Dim."
+        )
     backend, dims, flat = at.backend, kept + axes, [*extents(kept), volume(axes)]
     mode = "min" if smallest else "max"
     raw, start = ordered(backend, mode, backend.stop_gradient(at.raw(x)))

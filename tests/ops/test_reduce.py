@@ -29,22 +29,23 @@ def test_a_reduction_sees_only_the_valid_values(mode, draw):
 def test_any_all_and_argmax_see_only_the_valid_values(mode, draw):
     x = draw.ref(draw.order(draw.axes()), "int8", lambda at: int(draw.random.choice([-128, 0, 1])))
     axes = draw.removable(x.axes)
+    counted = axes if all(axis.static for axis in axes[1:]) else []
 
     def argmax(at):
-        best = max(positions(axes, at), key=x, default=None)
-        return 0 if best is None else np.ravel_multi_index(key(axes, best), [axis.extent for axis in axes])
+        best = max(positions(counted, at), key=x, default=None)
+        return np.ravel_multi_index(key(counted, best), [axis.extent for axis in counted]) if best and counted else 0
 
     check(
         mode,
         lambda d, x: [
             rfx.reduce_any(x > 0, axis=d(axes)),
             rfx.reduce_all(x < 1, axis=d(axes)),
-            rfx.reduce_argmax(x, axis=d(axes)),
+            rfx.reduce_argmax(x, axis=d(counted)),
         ],
         lambda x: [
             oracle.reduce(x, axes, lambda values: any(value > 0 for value in values), "bool"),
             oracle.reduce(x, axes, lambda values: all(value < 1 for value in values), "bool"),
-            oracle.ref(oracle.minus(x.axes, axes), "int64", argmax),
+            oracle.ref(oracle.minus(x.axes, counted), "int64", argmax),
         ],
         x,
     )
@@ -102,7 +103,7 @@ def test_every_reduction_takes_every_dtype(array, dtype):
         cases["min"] = dtype, lambda row: min(row, default=high)
         cases["logsumexp"] = averaged, oracle.logsumexp
         assert rfx.reduce_argmax(x, axis=time).to_list() == [row.index(max(row)) if row else 0 for row in rows]
-        assert rfx.reduce_argmax(x, axis=x.dims).to_list() == (dtype != "bool")
+        assert rfx.reduce_argmax(x, axis=x.dims[::-1]).to_list() == (dtype != "bool") * len(rows)
         weights = rfx.softmax(x, axis=time)
         assert (weights.dtype, weights.to_list()[1:]) == (averaged, [[], [1]])
     for name in REDUCTIONS:
@@ -142,6 +143,18 @@ def test_valid_nan_and_infinities_give_the_same_on_every_backend(array):
         np.testing.assert_allclose(packing.reduce(packing.pack(x), mode=name).to_list(), expected, 1e-6)
     assert rfx.reduce_argmax(x, axis=time).to_list() == [1, 0, 0, 0]
     assert rfx.softmax(x, axis=time).to_list()[1::2] == [[0, 0], [0.5, 0.5]]
+
+
+@pytest.mark.parametrize("width", [2, 5])
+@pytest.mark.parametrize("dtype, least", [("float32", "-x"), ("uint8", "~x")])
+def test_a_position_over_several_dims_does_not_count_padding(array, width, dtype, least):
+    x = rfx.from_padded(array(np.pad(np.array([[1, 2], [9, 0]], dtype), [(0, 0), (0, width - 2)])), [2, 1])
+    for op, ranked, best in [(rfx.reduce_argmax, "x", [[1], [0]]), (rfx.reduce_argmin, least, [[0], [0]])]:
+        with pytest.raises(ValueError, match=rf"{op.__name__}: .* padding of \(time<={width}\). Use top_k\({ranked},"):
+            op(x, axis=x.dims)
+        remedy = rfx.top_k(eval(ranked, {"x": x}), axis=x.dims, k=1)[1]
+        assert [index.to_list() for index in remedy] == best
+    assert [op(x, axis=x.dims[::-1]).to_list() for op in (rfx.reduce_argmax, rfx.reduce_argmin)] == [1, 0]
 
 
 def test_narrow_dtypes_sum_in_a_wider_one(array):
