@@ -1,18 +1,31 @@
 """Running sums within the lines of packed rows, in the framework's own ops.
 
 One running sum over all rows, less its value at each line's start, would let a large or infinite value spoil the lines
-that follow. So each line is cut into chunks, which are summed side by side. The running sum of a line's chunks is the
-same problem again, with shorter lines.
+that follow. So each line is cut into chunks, which are summed side by side in a table. The running sum of a line's
+full chunks is the same problem again, with fewer rows.
+
+A line's last chunk is partly empty. So the first chunks are short, and they grow only as short lines drop out: no table
+has more than five times as many rows as the operand.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 from .._backends import Backend, Raw, Size, under_dynamo
 from .._backends.dtypes import accumulator, sum_dtype
 from .lines import Lines, product, take_vector
 
-_CHUNK = 32
-_LEVELS = 3  # for a width that is a symbol: the last level then has a row for every 32,768 padded positions
+_CHUNKS = (4, 16, 256)  # after these, a row stands for 16,384 positions, and a line is one chunk
+
+
+class _Rows(NamedTuple):
+    """Each row's line, or -1, and its step in that line. Lines have ``counts`` rows, at most ``width``."""
+
+    owners: Raw
+    steps: Raw
+    counts: Raw
+    width: Size
 
 
 def scan(backend: Backend, like: Raw, lines: Lines, raw: Raw, backward: bool) -> Raw:
@@ -22,38 +35,54 @@ def scan(backend: Backend, like: Raw, lines: Lines, raw: Raw, backward: bool) ->
     owners, steps = [backend.convert(part, like) for part in lines.owners(shape[lines.kept])]
     counts = backend.reshape(backend.convert(lines.counts(), like), [product(lines.outer)])
     steps = take_vector(backend, counts, owners, True) - 1 - steps if backward else steps
-    sums = _scanned(backend, like, backend.cast(rows, accumulator("rfx", dtype)), owners, steps, counts, lines.width, 0)
+    rows = backend.cast(rows, accumulator("rfx", dtype))
+    sums = _scanned(backend, like, rows, _Rows(owners, steps, counts, lines.width), 0)
     return backend.reshape(backend.cast(sums, sum_dtype("rfx", dtype)), shape)
 
 
-def _scanned(
-    backend: Backend, like: Raw, rows: Raw, owners: Raw, steps: Raw, counts: Raw, width: Size, level: int
-) -> Raw:
-    """Each row has its line, or -1, and its step in that line. Lines have ``counts`` rows, at most ``width``."""
+def _scanned(backend: Backend, like: Raw, rows: Raw, layout: _Rows, level: int) -> Raw:
+    owners, steps, counts, width = layout
     (size, columns), (count,) = backend.shape(rows), backend.shape(counts)
-    whole = width <= _CHUNK if isinstance(width, int) and not under_dynamo() else level == _LEVELS
+    running = (count + size - abs(count - size)) // 2  # no more lines have a row; `min` would branch on symbols
+    known = not under_dynamo() and all([isinstance(number, int) for number in (running, width, size)])
+    whole = level == len(_CHUNKS) or (known and running * width <= _CHUNKS[level] * size)
+
+    def before(counts: Raw) -> Raw:
+        """For each row, the sum of these over the lines before its own."""
+        return take_vector(backend, backend.cumsum(counts, 0) - counts, owners, True)
+
+    def sources(sent: Raw, places: Raw, room: Size) -> Raw:
+        """For each of some places, the row that is sent there, or -1. Where a check was dropped, some have no room."""
+        places = backend.where(sent & (places < room), places, backend.full((), room, backend._index, like))
+        numbers = backend.reshape(backend.arange(size, like), [size, 1])
+        return backend.reshape(
+            backend.narrow(backend.scatter_rows("max", numbers, places, room + 1, -1), 0, room), [room]
+        )
+
     if whole:
-        chunks, own, places = count, owners, steps
+        chunk, chunks = width, running
+        places = before(backend.elementwise("minimum", counts, 1)) * chunk + steps
     else:
-        counts, numbers = backend.elementwise("floordiv", counts + (_CHUNK - 1), _CHUNK), steps // _CHUNK
-        own = take_vector(backend, backend.cumsum(counts, 0) - counts, owners, True) + numbers
-        chunks, places, rest, width = size // _CHUNK + count, steps % _CHUNK, (width + _CHUNK - 1) // _CHUNK, _CHUNK
-    valid = (owners >= 0) & (steps >= 0) & (own < chunks)
-
-    def scattered(mode: str, rows: Raw, index: Raw, size: Size, start: int) -> Raw:
-        index = backend.where(valid, index, backend.full((), size, backend._index, like))  # a spare row
-        return backend.narrow(backend.scatter_rows(mode, rows, index, size + 1, start), 0, size)
-
-    places = own * width + places
-    table = backend.reshape(scattered("sum", rows, places, chunks * width, 0), [chunks, width, columns])
-    sums = backend.reshape(backend.cumsum(table, 1), [chunks * width, columns])
+        chunk = _CHUNKS[level]
+        chunks = size // chunk + running
+        places = before((counts + (chunk - 1)) // chunk) * chunk + steps
+    valid = (owners >= 0) & (steps >= 0) & (places < chunks * chunk)
+    sums = backend.take_rows(rows, sources(valid, places, chunks * chunk), True, None)  # the table
+    sums = backend.cumsum(backend.reshape(sums, [chunks, chunk, columns]), 1)
+    sums = backend.reshape(sums, [chunks * chunk, columns])
     sums = backend.take_rows(sums, backend.where(valid, places, -1), True, None)
     if whole:
         return sums
-    owners, steps = [
-        backend.reshape(scattered("max", backend.reshape(part, [size, 1]), own, chunks, -1), [chunks])
-        for part in (owners, numbers)
-    ]
-    before = _scanned(backend, like, backend.reduce("sum", table, 1, 0), owners, steps, counts, rest, level + 1)
-    before = backend.take_rows(before, backend.where(valid & (numbers > 0), own - 1, -1), True, None)
-    return backend.elementwise("add", sums, before)
+
+    full, numbers, room = counts // chunk, steps // chunk, size // chunk + 2  # a compiler tells sizes below 2 apart
+    places = before(full) + numbers
+    ends = sources(valid & (steps % chunk >= chunk - 1), places, room)
+    layout = _Rows(
+        take_vector(backend, owners, ends, True, -1),
+        take_vector(backend, numbers, ends, True),
+        full,
+        width // chunk + 2,
+    )
+    carried = _scanned(backend, like, backend.take_rows(sums, ends, True, None), layout, level + 1)
+    previous = backend.where(valid & (numbers > 0) & (places <= room), places - 1, -1)
+    return backend.elementwise("add", sums, backend.take_rows(carried, previous, True, None))
