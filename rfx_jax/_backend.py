@@ -17,7 +17,7 @@ from jax.core import Tracer
 from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size
 from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed
 
-from . import _hooks, _reduce
+from . import _hooks, _reduce, _sums
 
 _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any other
 _SHORT_SUM = 2048  # values
@@ -44,6 +44,11 @@ _FUNCTIONS |= {"exp": jnp.exp, "log": jnp.log, "sqrt": lax.sqrt, "rsqrt": lax.rs
 _FUNCTIONS["sigmoid"] = lax.logistic
 _FUNCTIONS["abs"] = lambda raw: jnp.abs(jnp.where(raw == 0, lax.stop_gradient(raw), raw))  # no gradient at 0
 _name = functools.cache(lambda dtype: dtype.name)
+
+
+def _loses_digits(rows: Raw, count: int) -> bool:
+    """Whether that would happen to a sum of so many of the rows, one after the other."""
+    return count > _SHORT_SUM and rows.size > 0 and _name(rows.dtype) in ("float32", "complex64")
 
 
 class JaxBackend(Backend):
@@ -117,6 +122,8 @@ class JaxBackend(Backend):
         return lax.transpose(raw, order)
 
     def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        if raw.dtype.itemsize < 4 and self.records_gradient(raw):  # XLA would add up the gradient in this dtype
+            return jnp.broadcast_to(raw.astype(np.float32), shape).astype(raw.dtype)
         return jnp.broadcast_to(raw, shape)
 
     def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
@@ -170,24 +177,24 @@ class JaxBackend(Backend):
     def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
         if not rows.size:
             return self.full([len(index), rows.shape[1]], fill, _name(rows.dtype), None)
-        copies, places = self._dealt(index, len(rows), rows.dtype) if self.records_gradient(rows) else (1, index)
-        rows = rows if copies == 1 else jnp.tile(rows, (copies, 1))  # the gradient is a sum
-        taken = lax.gather(rows, places[:, None], _ROWS, (1, rows.shape[1]), mode="clip")
+        taken = lax.gather(rows, index[:, None], _ROWS, (1, rows.shape[1]), mode="clip")
         return self.where(index[:, None] >= 0, taken, fill) if holes else taken
 
-    def _dealt(self, index: Raw, size: int, dtype: Any) -> tuple[int, Raw]:
-        """XLA adds one row after the other, so a long sum in 32 bits would lose most of its digits. Rows that follow
-        each other are dealt to several copies of the sums, as long as those are small beside the rows."""
-        copies = min(len(index) // _SHORT_SUM, len(index) // (16 * size + 1))
-        if copies < 2 or _name(dtype) not in ("float32", "complex64"):
-            return 1, index
-        return copies, index + self.arange(len(index), None) % copies * size
-
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
-        copies, index = self._dealt(index, size, rows.dtype) if op == "sum" else (1, index)
-        result = self.full([check_positions(self, copies * size), rows.shape[1]], identity, _name(rows.dtype), None)
-        result = _SCATTERS[op](result, index[:, None], rows, _INTO_ROWS, mode="drop")
-        return result if copies == 1 else result.reshape(copies, size, rows.shape[1]).sum(0)
+        result = self.full([check_positions(self, size), rows.shape[1]], identity, _name(rows.dtype), None)
+        return _SCATTERS[op](result, index[:, None], rows, _INTO_ROWS, mode="drop")
+
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+        if not _loses_digits(rows, most):
+            return super()._sum_rows(rows, index, size, most)
+        start = self.full([check_positions(self, size), rows.shape[1]], 0, _name(rows.dtype), None)
+        return _sums.add_rows(start, rows, index)
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        if not _loses_digits(rows, most):
+            return super()._take_often(rows, index, holes, fill, most)
+        taken = _sums.take_rows(rows, jnp.where(index >= 0, index, len(rows)))
+        return taken if fill is None else self.where(index[:, None] >= 0, taken, fill)
 
     def device(self, raw: Raw) -> str:
         device, *others = jax.local_devices()[:1] if isinstance(raw, Tracer) else raw.devices()

@@ -74,7 +74,7 @@ _NEED_32_BITS = ("pow", "neg", "abs", "floordiv", "mod")  # on integers
 
 
 def _ints(sizes: Sequence[Size]) -> Raw:
-    if all(type(size) is int for size in sizes):
+    if all(type(size) is int and size < 2**31 for size in sizes):  # an eager op cuts a NumPy array to 32 bits
         return np.array(sizes, np.int64)
     return tf.stack([tf.convert_to_tensor(size, tf.int64) for size in sizes])
 
@@ -164,6 +164,8 @@ class TensorFlowBackend(Backend):
     def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
         if None not in _static(shape) and raw.shape == _static(shape):
             return raw
+        if raw.dtype.size == 2 and self.records_gradient(raw) and not self._takes_adjoints(True):
+            return tf.cast(self.broadcast_to(tf.cast(raw, tf.float32), shape), raw.dtype)  # its gradient is a sum
         if len(shape) <= _MAX_RANK:
             result = tf.broadcast_to(raw, _ints(shape))
             result.set_shape(_static(shape))  # the forward mode fails on tf.ensure_shape
@@ -337,6 +339,9 @@ class TensorFlowBackend(Backend):
         if rows.dtype.is_floating:
             result = tf.where(anywhere(tf.math.is_nan(rows)), _scalar(math.nan, rows.dtype), result)
         return result
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        return _widely(lambda rows: self.take_rows(rows, index, holes, fill), rows, _static([most])[0])
 
     def device(self, raw: Raw) -> str:
         spec = tf.DeviceSpec.from_string(raw.device)

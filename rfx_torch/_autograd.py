@@ -6,12 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from rfx._backends import Raw
+from rfx._backends import Raw, Size
 from rfx._backends.protocol import Saved
 
 from . import _containers  # noqa: F401  (gradients are found through them)
 from ._hooks import is_view, is_zero, plain_apply
+
+_SHORT_SUM = 2**16  # values; a compiled function gets one more graph when its sums grow beyond this
+
+
+def loses_digits(rows: Raw, count: Size) -> bool:
+    """Whether to add up so many of the rows by an index in float64, which Apple's GPUs lack."""
+    return rows.dtype is torch.float32 and rows.device.type != "mps" and guard_or_false(count > _SHORT_SUM)
 
 
 def _own(result: Raw) -> Raw:

@@ -22,7 +22,7 @@ from rfx._engines import native
 from rfx._versions import older
 
 from . import _hooks, _triton, _watching
-from ._autograd import Cumsum, apply_linear, apply_nonlinear
+from ._autograd import Cumsum, apply_linear, apply_nonlinear, loses_digits
 from ._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, transformed
 
 _DTYPES = {name: getattr(torch, name) for name in KINDS}
@@ -341,6 +341,16 @@ class TorchBackend(Backend):
         if op == "sum":
             return result.index_add(0, index, rows)
         return result.scatter_reduce(0, index[:, None].expand(rows.shape), rows, "amax" if op == "max" else "amin")
+
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+        if rows.is_cpu or not loses_digits(rows, most):  # on the CPU, `scatter_rows` adds widely anyway
+            return self.scatter_rows("sum", rows, index, size, 0)
+        return self.scatter_rows("sum", rows.double(), index, size, 0).float()
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        if not loses_digits(rows, most):
+            return self.take_rows(rows, index, holes, fill)
+        return self.take_rows(rows.double(), index, holes, fill).float()
 
     def device(self, raw: Raw) -> str:
         return str(raw.device)

@@ -305,6 +305,14 @@ class Backend(ABC):
         """Floats divided by integers, with broadcasting."""
         return self.elementwise("truediv", raw, self.cast(counts, self.dtype(raw)))
 
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+        """``scatter_rows`` by sum, which keeps its digits if up to ``most`` rows meet."""
+        return self.scatter_rows("sum", rows, index, size, 0)
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        """``take_rows``, whose gradient keeps its digits if a row is taken up to ``most`` times."""
+        return self.take_rows(rows, index, holes, fill)
+
     def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
         """``size`` rows of ``fill``, with these at a distinct index each; or None, if ``spread_rows`` is as fast."""
         return None

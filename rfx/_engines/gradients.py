@@ -334,6 +334,8 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
     backend = engine.backend
     sums = (len(lacking[0]) > 0 and type(a) is not float) or (len(lacking[1]) > 0 and type(b) is not float)
     if not backend._takes_adjoints(sums):
+        if sums and backend.dtype(a) in ("float16", "bfloat16"):
+            a, b = _broadcast(backend, a, b, lacking)  # that sums their gradients in float32
         if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
             return engine.gate(lines, backend.elementwise(op, a, b))
         if op == "mul" and not lacking[0] and not lacking[1]:
@@ -373,6 +375,14 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
     lean = backend.tracing()  # in a graph, zeros in the padding would take a pass of their own
     result = backend._nonlinear(raws, forward, adjoint, saves)
     return engine.portable.combine(op, lines, a, b) if result is None else result
+
+
+def _broadcast(backend: Backend, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> tuple[Raw, Raw]:
+    """Two aligned arrays in their joint shape. One of them may lack the first axes."""
+    first, second = backend.shape(a), backend.shape(b)
+    rank = max(len(first), len(second))
+    shape = [(second if axis in lacking[0] else first)[axis - rank] for axis in range(rank)]
+    return backend.broadcast_to(a, shape) if lacking[0] else a, backend.broadcast_to(b, shape) if lacking[1] else b
 
 
 def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, lacking: tuple[int, ...]) -> Raw:

@@ -184,7 +184,10 @@ class Padded(Grouping):
 
 
 class Indexed(Grouping):
-    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``."""
+    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``.
+
+    At ``most`` so many of them are the same.
+    """
 
     def __init__(
         self,
@@ -194,9 +197,10 @@ class Indexed(Grouping):
         over: Sequence[Size],
         into: Sequence[Size],
         row: Sequence[Size],
+        most: Size,
         lines: Lines | None = None,
     ) -> None:
-        self._lines = lines  # if its lines are the groups
+        self._most, self._lines = most, lines  # the plan, if its lines are the groups
         self.backend, self._like, self._over, self._into, self._row = backend, like, over, into, row
         self._index = index = backend.convert(index, like)
         tight = lines is not None and lines.tight_index() is not None  # then no row is left over
@@ -221,12 +225,20 @@ class Indexed(Grouping):
 
     def _scattered(self, mode: str, rows: Raw, start: Number, row: Sequence[Size]) -> Raw:
         backend, size = self.backend, product(self._into)
-        rows = backend.scatter_rows(mode, rows, self._spilled, size + 1, start)  # what counts for none has a spare row
+        if mode == "sum":  # what counts for none has a spare row
+            rows = backend._sum_rows(rows, self._spilled, size + 1, self._most)
+        else:
+            rows = backend.scatter_rows(mode, rows, self._spilled, size + 1, start)
         return backend.reshape(backend.narrow(rows, 0, size), [*self._into, *row])
 
     def spread(self, raw: Raw) -> Raw:
-        rows = self.backend.reshape(raw, [product(self._into), product(self._row)])
-        return self.backend.reshape(self.backend.take_rows(rows, self._index, True, None), [*self._over, *self._row])
+        backend = self.backend
+        rows = backend.reshape(raw, [product(self._into), product(self._row)])
+        if backend.records_gradient(rows):
+            rows = take_often(backend, self._like, rows, self._index, True, None, self._most)
+        else:
+            rows = backend.take_rows(rows, self._index, True, None)
+        return backend.reshape(rows, [*self._over, *self._row])
 
     def divisors(self) -> Raw:
         if self._lines is not None:
@@ -234,3 +246,17 @@ class Indexed(Grouping):
             return self.backend.reshape(counts, [*self._into, *[1] * len(self._row)])
         ones = self.backend.full([product(self._over), 1], 1, self.backend._index, self._like)
         return self.backend.elementwise("maximum", self._scattered("sum", ones, 0, [1] * len(self._row)), 1)
+
+
+def take_often(backend: Backend, like: Raw, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+    """``take_rows``, where a row's gradient is a sum of at ``most`` so many. A framework's own would lose digits."""
+    dtype = backend.dtype(rows)
+    if not backend._takes_adjoints(True):
+        wide = backend.cast(rows, accumulator(_OP, dtype))
+        return backend.cast(backend._take_often(wide, index, holes, fill, most), dtype)
+    (size, columns), count = backend.shape(rows), backend.shape(index)
+    return backend.linear(
+        rows,
+        lambda rows: backend.take_rows(rows, index, holes, fill),
+        lambda gradient: Indexed(backend, like, index, count, [size], [columns], most).reduce("sum", gradient),
+    )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, Size, under_dynamo
-from .._backends.dtypes import INT_RANGE, accumulator, index_beside, index_number
+from .._backends.dtypes import INT_RANGE, index_beside, index_number
 from . import ordering, products, scanning, sliding
-from .grouping import Grouping, Indexed, Padded
+from .grouping import Grouping, Indexed, Padded, take_often
 from .lines import (
     FLIP_SOURCE,
     FLIP_TARGET,
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .mirrors import Twin
 
 _FEW_PARTS = 3  # each of so many takes a pass over the index of a join; more take one together
+SPARSE = 8  # padded positions for each row, beyond which nothing is to be made for each position
 Part = tuple[Lines, Raw, Axes]
 
 
@@ -198,7 +199,7 @@ class Engine:
         last = len(lines.shape) - 1
         if axes is not None and axes[last] < 0 and not lines.unit:  # a line's rows are all the same one
             axes, owners = axes[:last] + axes[last + 1 :], lines.owner_index(extent)
-            return self._taken(lines, raw, axes, lines.outer, into, owners, not tight, fill, True)
+            return self._taken(lines, raw, axes, lines.outer, into, owners, not tight, fill, lines.width)
         return self._taken(lines, raw, axes, lines.shape, into, lines.pack_index(extent, tight), not tight, fill)
 
     def pad(
@@ -223,7 +224,10 @@ class Engine:
         result = backend.reshape(result, [*lines.shape, *row])
         if backup is None:
             return result
-        backup = self._chosen(lines, lines.within(), arranged(backend, backup, backup_axes), fill)
+        backup = arranged(backend, backup, backup_axes)
+        if backup_axes is not None and -1 in backup_axes and backend.records_gradient(backup):
+            backup = backend.broadcast_to(backup, [*lines.shape, *row])  # that sums its gradient precisely
+        backup = self._chosen(lines, lines.within(), backup, fill)
         chosen = lines.backend.reshape(lines.selected(), lines.shape)
         return backend.where(backend.reshape(self.bring(chosen), [*lines.shape, *[1] * len(row)]), result, backup)
 
@@ -323,17 +327,16 @@ class Engine:
 
     def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
-        return self._taken(
-            picks.target, raw, axes, picks.source.shape, picks.target.shape, picks.flat(), True, None, True
-        )
+        over, into = picks.source.shape, picks.target.shape
+        return self._taken(picks.target, raw, axes, over, into, picks.flat(), True, None, picks.most)
 
     # Computing
 
     def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """The inverse of ``take``. Rows that meet are combined as in ``reduce``."""
         raw, over = arranged(self.backend, raw, axes), picks.target.shape
-        row = self.backend.shape(raw)[len(over) :]
-        return Indexed(self.backend, self.like, picks.flat(), over, picks.source.shape, row).reduce(mode, raw)
+        into, row = picks.source.shape, self.backend.shape(raw)[len(over) :]
+        return Indexed(self.backend, self.like, picks.flat(), over, into, row, picks.most).reduce(mode, raw)
 
     def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
         """One row for each sequence. That is all lines of a group if they are padded, and one line if ``packed``.
@@ -435,7 +438,7 @@ class Engine:
         if not packed:
             return Padded(self.backend, self.like, lines, axes, shape)
         over, row = shape[: lines.kept + 1], shape[lines.kept + 1 :]
-        return Indexed(self.backend, self.like, lines.owner_index(over[-1]), over, lines.outer, row, lines)
+        return Indexed(self.backend, self.like, lines.owner_index(over[-1]), over, lines.outer, row, lines.width, lines)
 
     def _taken(
         self,
@@ -447,11 +450,12 @@ class Engine:
         index: Raw,
         holes: bool,
         fill: Number | None,
-        repeats: bool = False,
+        repeats: Size | None = None,
     ) -> Raw:
         """``[over..., row...] -> [into..., row...]``: by an index of the plan's into the flat ``over``.
 
         The array may hold those axes in any order, or only in part. Then the index is translated, not the data.
+        If it may name a position more than once, ``repeats`` says how often.
         """
         backend, planner, shape = self.backend, plan.backend, self.backend.shape(raw)
         order = tuple(range(len(shape))) if axes is None else axes
@@ -459,30 +463,15 @@ class Engine:
         own = tuple(sorted([axis for axis in given if axis >= 0]))
         sizes, row = [over[given.index(axis)] for axis in own], [shape[axis] for axis in rest]
         if own != given:
-            numbers = planner.reshape(planner._numbers(product(sizes), plan.like), sizes)
-            numbers = arranged(planner, numbers, tuple([own.index(axis) if axis >= 0 else -1 for axis in given]))
-            numbers = planner.reshape(planner.broadcast_to(numbers, over), [product(over)])
-            index = take_vector(planner, numbers, index, holes, -1)
+            places = tuple([own.index(axis) if axis >= 0 else -1 for axis in given])
+            index = _translated(plan, index, holes, over, sizes, places)
         holes = holes and (planner is not NUMPY or bool((index < 0).any()))
         rows = backend.reshape(arranged(backend, raw, own + rest), [product(sizes), product(row)])
         index = self.bring(index)
-        if (repeats or -1 in given) and backend.records_gradient(rows):
-            return backend.reshape(self._taken_often(rows, index, holes, fill), [*into, *row])
+        if (repeats is not None or -1 in given) and backend.records_gradient(rows):
+            most = product([size for size, axis in zip(over, given) if axis < 0]) * (1 if repeats is None else repeats)
+            return backend.reshape(take_often(backend, self.like, rows, index, holes, fill, most), [*into, *row])
         return backend.reshape(backend.take_rows(rows, index, holes, fill), [*into, *row])
-
-    def _taken_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
-        """``take_rows``, where a row's gradient is a sum. A framework's own would add it up in the rows' dtype."""
-        backend, dtype = self.backend, self.backend.dtype(rows)
-        if not backend._takes_adjoints(True):
-            return backend.cast(
-                backend.take_rows(backend.cast(rows, accumulator("rfx", dtype)), index, holes, fill), dtype
-            )
-        (size, columns), count = backend.shape(rows), backend.shape(index)
-        return backend.linear(
-            rows,
-            lambda rows: backend.take_rows(rows, index, holes, fill),
-            lambda gradient: Indexed(backend, self.like, index, count, [size], [columns]).reduce("sum", gradient),
-        )
 
     def _shifted(self, source: Lines, target: Lines, raw: Raw, between: int, first: int, fill: Number | None) -> Raw:
         """A copy in which all lines move alike takes no index."""
@@ -526,6 +515,25 @@ class Engine:
             return raw
         rank, end = len(backend.shape(raw)), count + 1 + between
         return backend.transpose(raw, [*range(count), *range(count + 1, end), count, *range(end, rank)])
+
+
+def _translated(
+    plan: Lines, index: Raw, holes: bool, over: Sequence[Size], sizes: Sequence[Size], axes: tuple[int, ...]
+) -> Raw:
+    """A flat index into ``over``, as one into an array of the shape ``sizes`` that has those Axes.
+
+    Looking it up takes fewer ops than dividing, but a number for each padded position.
+    """
+    backend = plan.backend
+    if not under_dynamo() and (product(over) > SPARSE * backend.shape(index)[0]) is True:  # and not a symbol
+        result, rest = index * 0, index
+        for size, axis in zip(over[::-1], axes[::-1]):
+            result = result if axis < 0 else result + rest % size * product(sizes[axis + 1 :])
+            rest = rest // size
+        return backend.where(index >= 0, result, -1) if holes else result
+    numbers = arranged(backend, backend.reshape(backend._numbers(product(sizes), plan.like), sizes), axes)
+    numbers = backend.reshape(backend.broadcast_to(numbers, over), [product(over)])
+    return take_vector(backend, numbers, index, holes, -1)
 
 
 def _fixed_widths(*plans: Lines) -> bool:

@@ -346,10 +346,6 @@ class Lines:
         parts = self.ones() if self.masked else self.counts()
         return self.backend.reshape(self.backend.reduce("sum", parts, 1, 0), self.shape[: self.kept])
 
-    def own_totals(self) -> Raw:
-        """``totals`` for a user, who cannot change the plan by overwriting them."""
-        return self.totals()
-
     def check_totals(self) -> None:
         """Assert those that are ``unchecked``, for a move that does not."""
         if self.unchecked is not None:
@@ -514,14 +510,21 @@ class Lines:
 class Picks:
     """Each position of ``target`` that counts names a row of ``source``, whose lines are the target's groups.
 
-    ``index`` is an int, or an array over the target's shape with these Axes.
+    ``index`` is an int, or an array over the target's shape with these Axes. An op may set ``overlap``, if it knows
+    that no more positions than that name the same row.
     """
 
-    __slots__ = ("source", "target", "index", "axes", "mode", "_flat")
+    __slots__ = ("source", "target", "index", "axes", "mode", "overlap", "_flat")
 
     def __init__(self, source: Lines, target: Lines, index: Raw, axes: Axes, mode: int) -> None:
         self.source, self.target, self.index, self.axes, self.mode = source, target, index, axes, mode
+        self.overlap: Size | None = None
         self._flat: Raw = None
+
+    @property
+    def most(self) -> Size:
+        """How many positions may name the same row."""
+        return product(self.target.shape[self.target.kept :]) if self.overlap is None else self.overlap
 
     def settle(self, backend: Backend) -> Picks:
         """Make a NumPy copy of an index of the backend's that C would read in place. Then it may be overwritten."""

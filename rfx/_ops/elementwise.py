@@ -148,7 +148,7 @@ def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -
     second = aligned(engine, b, axes[1], dtype, kept) if isinstance(b, Tensor) else fit(op, b, dtype)
     if gradient and frame is not None:
         raw = gradients.combine(engine, op, plan(op, engine, frame), first, second, lacking)
-    elif plain and (not gradient or (op not in _EXTREMA and not has_padding(dims))):
+    elif plain and (not gradient or (op not in _EXTREMA and not has_padding(dims) and not any(lacking))):
         raw = backend.elementwise(op, first, second)
     else:
         raw = _guarded(op, engine, [a, b], [first, second], dims, dtype, gradient)

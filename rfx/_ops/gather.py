@@ -52,9 +52,9 @@ def gather(
     return same_kind(source, _gather(_OP, entries_of(source), index, axis, mode, mask, None))
 
 
-def taken(op: str, x: Tensor, index: Tensor | int, axis: Dim, mode: int) -> Tensor:
+def taken(op: str, x: Tensor, index: Tensor | int, axis: Dim, mode: int, *, overlap: int | None = None) -> Tensor:
     """``gather`` for another op. The index may lack Dims that its lengths depend on, if those of ``axis`` do too."""
-    return _gather(op, {None: x}, index, axis, mode, None, None)[0]
+    return _gather(op, {None: x}, index, axis, mode, None, None, overlap=overlap)[0]
 
 
 def index_place(engine: Engine) -> Place:
@@ -168,6 +168,8 @@ def _gather(
     mode: int,
     mask: Tensor | None,
     carrier: Carrier | None,
+    *,
+    overlap: int | None = None,
 ) -> list[Tensor]:
     axis, takes = _recipe(op, entries, index, axis)
     results = []
@@ -175,7 +177,9 @@ def _gather(
         engine = engine_at(site)
         check_volume(op, engine, dims, x._dtype)
         try:
-            raw = gradients.take(engine, pick(op, engine, indexing, index, mode, mask), engine.bring(x._raw), axes)
+            picks = pick(op, engine, indexing, index, mode, mask)
+            picks.overlap = overlap
+            raw = gradients.take(engine, picks, engine.bring(x._raw), axes)
         except Refused:
             explain_refusal(op, index, axis, mask)
             raise

@@ -51,7 +51,16 @@ def scatter(
 
 
 def sent(
-    op: str, x: Tensor, indices: Tensor, indices_dim: Any, out_dim: Dim, mode: str, outside: int, mask: Any = None
+    op: str,
+    x: Tensor,
+    indices: Tensor,
+    indices_dim: Any,
+    out_dim: Dim,
+    mode: str,
+    outside: int,
+    mask: Any = None,
+    *,
+    overlap: int | None = None,
 ) -> Tensor:
     """``scatter`` for any op. Its indices may lack Dims, as those of ``taken`` may."""
     site, indexing, axes, order, dims, dtype, feature, carried = _recipe(op, x, indices, indices_dim, out_dim, mode)
@@ -59,7 +68,9 @@ def sent(
     check_volume(op, engine, dims, dtype)
     raw = engine.bring((masked(op, x, None, carried) if carried else x)._raw)
     try:
-        raw = gradients.scatter(engine, mode, pick(op, engine, indexing, indices, outside, mask), raw, axes)
+        picks = pick(op, engine, indexing, indices, outside, mask)
+        picks.overlap = overlap
+        raw = gradients.scatter(engine, mode, picks, raw, axes)
     except Refused:
         explain_refusal(op, indices, out_dim, mask)
         raise

@@ -16,6 +16,7 @@ from rfx._engines.interface import Engine, Part
 from rfx._engines.lines import CLIP, ONE_SOURCE, ONE_TARGET, SKIP, Axes, Bound, Lines, Picks, Refused, restored
 from rfx._engines.mirrors import Twin
 
+from .._autograd import loses_digits
 from . import Unsupported, tables
 from .kernels import moving, planning, pointwise, reducing
 from .launch import Kernel
@@ -364,6 +365,7 @@ class Triton(Engine):
         raw = dense(self.backend, raw, axes, picks.target.shape)
         row = raw.shape[len(picks.target.shape) :]
         result = raw.new_zeros([*picks.source.shape, *row], dtype=torch.float32 if raw.itemsize == 2 else raw.dtype)
+        result = result.double() if loses_digits(result, picks.most) else result
         self._by_index(pointwise.add_rows, picks, result, raw, vectors(row, raw))
         return result.to(raw.dtype)
 

@@ -73,4 +73,4 @@ def add_rows(result, source, flat, rows: tl.int64, columns: tl.int64, V: tl.cons
     target = tl.load(flat + row, row < rows, -1)
     sent = tl.broadcast(target >= 0, items)[0]
     values = widened(tl.load(source + row * columns * V + items, sent, 0.0))
-    tl.atomic_add(result + target * columns * V + items, values, sent, sem="relaxed")
+    tl.atomic_add(result + target * columns * V + items, values.to(result.dtype.element_ty), sent, sem="relaxed")
