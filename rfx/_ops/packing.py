@@ -132,8 +132,7 @@ class Packing:
         op, selection = "Packing.coords", self._current()
         padded, at = selection.groups + selection.dims, Place(selection.lines.backend, selection.lines.like)
         check_has(op, "the Packing", padded, check_dims(op, [dim]))
-        raw = at.expand(at.positions(dim, padded), padded)
-        y = self.pack(make(raw, padded, at.backend, at.backend._index, None, dim))
+        y = self.pack(make(at.positions(dim, (dim,)), (dim,), at.backend, at.backend._index, None, dim))
         return y if like is None else beside(op, like).bring(y)
 
     @property

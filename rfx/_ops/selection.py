@@ -24,12 +24,13 @@ from .._core.structure import (
     check_replayed,
     depends_on,
     describe,
+    extents,
     outer_first,
     union,
     without,
 )
 from .._core.tensor import Tensor, check_tensor, make
-from .._engines import gradients
+from .._engines import gradients, time_major
 from .._engines.choice import choose
 from .._engines.interface import Engine
 from .._engines.lines import Axes
@@ -204,7 +205,10 @@ class Selection:
         dims, kept = frame.dims, frame.kept
         self.groups, self.dims, self.mask, self.masked = dims[:kept], dims[kept:], mask, mask is not None
         self.order = order or dims[-1]._order  # a selection of packed rows leaves them in their order
-        self.lines = plan(op, planner, frame, mask, mask_axes, longest_first)
+        lines = None
+        if dims[0]._deps and kept == 0 and mask is None:  # a time-major order
+            lines = time_major.sparse_plan(planner, extents(dims), frame.bounds)
+        self.lines = lines or plan(op, planner, frame, mask, mask_axes, longest_first)
 
     def create_dim(self, op: str, name: str, capacity: Size | None) -> None:
         self.dim = dim_of_totals(op, self.planner, self.lines, self.groups, name, capacity)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from .._backends import NUMPY, under_dynamo
 from .._core.dim import Dim, static_dim
 from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
 from .._core.structure import check_dims, check_has, describe, fresh_name, union, without
-from .._core.tensor import Tensor, check_tensor
+from .._core.tensor import Tensor, check_tensor, make
 from .._engines.interface import Engine
 from .._engines.lines import SKIP
 from .derive import (
@@ -61,11 +62,11 @@ def window(
     engine = engine_at(site)
     check_volume(op, engine, (*others, windows, frame), x._dtype)
     if as_default(op, pad_value, x) is not None:  # a position outside its sequence is taken as zero
-        (x, axis), left = (
-            extended(op, x, axis, left, max(right, frame._extent) if ceil_mode else right, pad_value, None),
-            0,
-        )
-    y = taken(op, x, _positions(op, engine, windows, frame, step, left), axis, SKIP)
+        if ceil_mode and not _is_empty(windows):
+            right = max(right, frame._extent)
+        (x, axis), left = extended(op, x, axis, left, right, pad_value, None), 0
+    positions = _positions(op, engine, windows, frame, step, left)
+    y = taken(op, x, positions, axis, SKIP, overlap=frame._extent // step + 1)
     return *over_out_dim(op, y, windows, out_dim), frame
 
 
@@ -75,8 +76,15 @@ def _window_recipe(x: Tensor, axis: Dim) -> tuple[Site, tuple[Dim, ...], str | N
     return site_of("window", [x]), without(x._dims, [axis]), new_name(axis, x._dims), fresh_name("frame", x._dims)
 
 
+def _is_empty(windows: Dim) -> bool:
+    """Then nothing may be made that is as long as a frame, since the result sets that no limit."""
+    return type(windows._extent) is int and not under_dynamo() and windows._extent == 0
+
+
 def _positions(op: str, engine: Engine, windows: Dim, frame: Dim, step: int, left: int) -> Tensor:
     """Where each entry of each window lies in its sequence. That is the same for all sequences."""
+    if _is_empty(windows):
+        return make(NUMPY.full([0, frame._extent], 0, "int64", None), (windows, frame), NUMPY, "int64")
     at = index_place(engine)
     check_volume(op, engine, (windows, frame), at.backend._index)
     starts = at.backend.reshape(at.backend.arange(windows._extent, at.like) * step - left, [windows._extent, 1])
@@ -109,9 +117,8 @@ def overlap_add(
     (left, right), step = as_padding(op, padding), as_count(op, "step", step, 1)
     offsets = [window_offset(frame._extent, step, left, right, ceil_mode) for ceil_mode in (False, True)]
     _check_windows(op, windows, out_dim, step, offsets)
-    return sent(
-        op, y, _positions(op, engine_at(site), windows, frame, step, left), (windows, frame), out_dim, mode, SKIP
-    )
+    positions = _positions(op, engine_at(site), windows, frame, step, left)
+    return sent(op, y, positions, (windows, frame), out_dim, mode, SKIP, overlap=frame._extent // step + 1)
 
 
 @recipe
