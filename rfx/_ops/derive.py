@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._backends import Backend, Raw, Size
-from .._backends.dtypes import INT_RANGE, as_number, check_positions, to_index
+import numpy as np
+
+from .._backends import NUMPY, Backend, Raw, Size
+from .._backends.dtypes import INT_RANGE, as_number, check_positions, index_beside, to_index
 from .._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim
 from .._core.placement import Site, engine_at, nearest, site_of
 from .._core.recipes import recipe
 from .._core.sizes import mapped_dim
 from .._core.structure import check_dims, describe, fresh_name, outer_first
 from .._core.tensor import Tensor, make, type_name
+from .._engines.lines import product, take_vector
 from .._engines.rules import Rule
 from .elementwise import maximum
 from .operands import as_operand
@@ -177,15 +180,21 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
         raise _no_integers(type_name(extent))
     extent = as_size(op, "the result of fn", larger(extent, 0))[0]
 
-    def sizes(backend: Backend, lengths: Raw) -> Raw:
-        given = make(backend._copy(lengths), dim._deps, backend, backend._index)
+    def mapped(given: Tensor) -> Tensor:
         try:
             result = as_operand(op, fn(given))
         except TypeError as error:
             remedy = "Use operators, with rfx.minimum and rfx.maximum for min and max, and // to round."
             raise TypeError(f"{op}: fn failed on the lengths, which it gets as a Tensor. {remedy}") from error
         result = maximum(result if isinstance(result, Tensor) else given * 0 + result, 0)
-        _integers(result, dim._deps)
+        _integers(result, given._dims)
+        return result
+
+    def sizes(backend: Backend, lengths: Raw) -> Raw:
+        if backend._index == "int64":
+            result = mapped(make(backend._copy(lengths), dim._deps, backend, "int64"))
+        else:
+            result = _in_64_bits(mapped, dim, backend, lengths)
         at, problem = nearest(op, [result], ()), f"{op}: fn gives a shorter sequence a larger size than the extent"
         remedy = ". Pass a function that never decreases."
         fits = at.backend.elementwise("le", at.index(result), extent)
@@ -193,6 +202,18 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
         return to_index(backend, result._raw)
 
     return checked_out_dim(op, derived(op, dim, name, extent, sizes), out_dim)
+
+
+def _in_64_bits(mapped: Callable[[Tensor], Tensor], dim: Dim, backend: Backend, lengths: Raw) -> Tensor:
+    """For a backend in whose 32 bits ``n * 16000 // 44100`` would overflow: NumPy maps the lengths, or if those are
+    traced, every length that there could be."""
+    shape, known = backend.shape(lengths), backend._values(lengths)
+    values = np.arange(dim._extent + 1) if known is None else known.astype(np.int64).reshape(-1)
+    result = mapped(make(values, (static_dim(None, len(values)),), NUMPY, "int64"))
+    raw = index_beside(backend, result._raw, None)
+    if known is None:
+        raw = take_vector(backend, raw, backend.clamp(backend.reshape(lengths, [product(shape)]), 0, dim._extent))
+    return make(backend.reshape(raw, shape), dim._deps, backend, backend._index)
 
 
 def _integers(result: Tensor, dims: tuple[Dim, ...]) -> bool:

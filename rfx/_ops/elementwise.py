@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from .._backends import NUMPY, Backend, Raw
+from .._backends import Backend, Raw
 from .._backends.dtypes import (
     BITS,
     BOOL,
@@ -36,6 +36,7 @@ from .._core.tensor import Tensor, check_tensor, make
 from .._engines import gradients
 from .._engines.interface import Engine
 from .._engines.lines import Axes
+from .casting import check_fits
 from .operands import Operand, aligned, as_operand, broadcast_axes, expanded, joint_dims, joint_dtype, tensors_of
 
 _ORDERINGS = ("lt", "le", "gt", "ge")
@@ -127,10 +128,7 @@ def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources:
     frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and (spread or has_padding(dims)) else None
     held = [x._dims if isinstance(x, Tensor) else () for x in (a, b)]
     lacking = tuple([tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in held])
-    joint, tensors = joint_of(op, [a, b], result, allow_broadcast_all_sources), tensors_of([a, b])
-    alike = held[0] == dims and joint.axes[1] is None and all([x._dtype == dtype for x in tensors])
-    if alike and isinstance(a, Tensor) and dtype in PLAIN_FLOATS and all([x._backend is NUMPY for x in tensors]):
-        joint = Joint(Site(NUMPY, tuple([x._raw for x in tensors]), ()), *joint[1:])  # whatever holds their lengths
+    joint = joint_of(op, [a, b], result, allow_broadcast_all_sources)
     return _Binary(*joint, dtype, result, plain, frame, lacking)
 
 
@@ -193,7 +191,7 @@ def _guarded(
 
 
 def _check_integer_operand(op: str, at: Place, x: Any, raw: Raw, dims: Sequence[Dim], dtype: str) -> Raw:
-    """Refuse a divisor of 0 or a negative exponent, and make it harmless in case the assert is dropped."""
+    """Refuse a divisor of 0 or a negative exponent, and make it harmless for where the check cannot raise at once."""
     problem = f"{op}: an integer {'exponent is negative' if op == 'pow' else 'divisor is 0'}"
     remedy = ". Cast the operands to a float dtype, or replace it with rfx.where."
     test = "ge" if op == "pow" else "ne"
@@ -302,7 +300,9 @@ def _where_recipe(cond: Operand, a: Operand, b: Operand, allow_broadcast_all_sou
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """The values in another dtype. Floats become integers by dropping the fraction, and must then be in range.
+    """The values in another dtype. Floats become integers by dropping the fraction.
+
+    A value that the integers cannot hold, such as NaN, is a ValueError. Padding may hold anything.
 
     >>> cast(rfx.from_list([[1.5, -2.5], [0.0]]), "int32").to_list()
     [[1, -2], [0]]
@@ -319,5 +319,6 @@ def as_dtype(x: Tensor, dtype: str) -> Tensor:
         return binary("ne", x, 0)
     sparse = x._sparse if KINDS[dtype] == INT else None
     check_own_volume("cast", x, dtype)
+    check_fits(x, dtype)
     x = fenced("cast", x) if KINDS[dtype] >= FLOAT else x
     return make(x._backend.cast(x._raw, dtype), x._dims, x._backend, dtype, x._name, sparse, x._feature)

@@ -26,9 +26,11 @@ def test_a_numpy_operand_overwritten_before_the_backward_pass_changes_no_gradien
     assert raw.grad.tolist() == expected
 
 
-def test_numpy_floats_stay_on_numpy_whatever_holds_their_lengths(array):
-    x = rfx.from_padded(np.ones((2, 3), np.float32), array([3, 1]))
-    assert [type(y.raw_tensor) for y in (x + 1, x * x, x > 0, rfx.maximum(x, 0))] == [np.ndarray] * 4
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_numpy_data_goes_to_the_backend_of_its_lengths_on_either_side_of_an_operator(array, dtype):
+    x = rfx.from_padded(np.ones((2, 3), dtype), array([3, 1]))
+    results = [x + 1, 1 + x, x * x, x > 0, rfx.maximum(x, 0), rfx.maximum(0, x), rfx.where(x > 0, x, 0)]
+    assert {type(y.raw_tensor) for y in results} == {type(array([0]))}
 
 
 @pytest.mark.tf
