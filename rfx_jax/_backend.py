@@ -75,7 +75,8 @@ class JaxBackend(Backend):
         return raw if raw.dtype.isbuiltin == 1 else raw.view(f"uint{8 * raw.itemsize}")
 
     def lend(self, raw: Raw) -> Array | None:
-        return self.view(raw) if jax.default_backend() == "cpu" else None  # results go to the default device
+        on_first_cpu = jax.default_backend() == "cpu" and getattr(jax.config.jax_default_device, "id", 0) == 0
+        return self.view(raw) if on_first_cpu and not self.on_device(raw) else None  # results go to the default device
 
     def to_numpy(self, raw: Raw) -> Array:
         return np.array(lax.stop_gradient(raw) if isinstance(raw, Tracer) else raw)
@@ -89,7 +90,11 @@ class JaxBackend(Backend):
         memory = self.empty(array.shape, array.dtype)  # JAX reads it later, when the owner may have overwritten its own
         memory[...] = array
         with jax.core.eval_context():  # under jit too, what is known stays readable, and so needs no capacity
-            return jax.device_put(memory)
+            return self._beside(jax.device_put(memory), like)
+
+    def _beside(self, raw: Raw, like: Raw) -> Raw:
+        """A new array, which JAX has put on its default device, on that of ``like``."""
+        return jax.device_put(raw, *like.devices()) if self.on_device(like) and not isinstance(raw, Tracer) else raw
 
     def _scalar(self, value: Any, dtype: Any) -> Raw:
         if isinstance(value, jax.Array):
@@ -103,10 +108,10 @@ class JaxBackend(Backend):
         scalar = self._scalar(value, np.dtype(self.held_dtype(dtype)))
         if dtype in INT_RANGE and math.prod(shape) == 1:  # a size
             return self.convert(scalar.reshape(shape), like)
-        return lax.full(shape, scalar, scalar.dtype)
+        return self._beside(lax.full(shape, scalar, scalar.dtype), like)
 
     def arange(self, size: Size, like: Raw) -> Raw:
-        return lax.iota(self.held_dtype("int64"), check_positions(self, size))
+        return self._beside(lax.iota(self.held_dtype("int64"), check_positions(self, size)), like)
 
     def cast(self, raw: Raw, dtype: str) -> Raw:
         held = self.held_dtype(dtype)
@@ -150,7 +155,7 @@ class JaxBackend(Backend):
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
         if not check_positions(self, raw.shape[axis]):
             value, dtype = (0, "int64") if op == "argmax" else (identity, _name(raw.dtype))
-            return self.full(raw.shape[:axis] + raw.shape[axis + 1 :], value, dtype, None)
+            return self.full(raw.shape[:axis] + raw.shape[axis + 1 :], value, dtype, raw)
         if op != "argmax" and _name(raw.dtype) in PLAIN_FLOATS and jax.default_backend() == "cpu":
             return _reduce.reduce(op, raw, axis)
         return jnp.sum(raw, axis, raw.dtype) if op == "sum" else getattr(jnp, op)(raw, axis)
@@ -176,7 +181,7 @@ class JaxBackend(Backend):
 
     def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
         if not rows.size:
-            return self.full([len(index), rows.shape[1]], fill, _name(rows.dtype), None)
+            return self.full([len(index), rows.shape[1]], fill, _name(rows.dtype), rows)
         taken = lax.gather(rows, index[:, None], _ROWS, (1, rows.shape[1]), mode="clip")
         return self.where(index[:, None] >= 0, taken, fill) if holes else taken
 
@@ -201,7 +206,7 @@ class JaxBackend(Backend):
         return "sharded" if others else f"{device.platform}:{device.id}".replace("cpu:0", "cpu")
 
     def on_device(self, raw: Raw) -> bool:
-        return not isinstance(raw, Tracer) and not self.device(raw).startswith(("cpu", "sharded"))
+        return self.owns(raw) and not isinstance(raw, Tracer) and self.device(raw) not in ("cpu", "sharded")
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
         if isinstance(device, str):

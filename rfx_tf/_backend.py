@@ -345,7 +345,7 @@ class TensorFlowBackend(Backend):
 
     def device(self, raw: Raw) -> str:
         spec = tf.DeviceSpec.from_string(raw.device)
-        return "cpu" if spec.device_type in (None, "CPU") else f"{spec.device_type.lower()}:{spec.device_index or 0}"
+        return f"{(spec.device_type or 'cpu').lower()}:{spec.device_index or 0}".replace("cpu:0", "cpu")
 
     def on_device(self, raw: Raw) -> bool:
         device = raw.device
@@ -405,9 +405,9 @@ class TensorFlowBackend(Backend):
     def _lends(self, arrays: Sequence[Raw]) -> bool:
         if not tf.executing_eagerly():
             return False
-        for raw in arrays:
+        for raw in arrays:  # the kernels' results are on the first CPU
             on_numpy = isinstance(raw, (np.ndarray, np.generic))
-            if raw.dtype.kind in "OSUT" if on_numpy else self.on_device(raw) or raw.dtype is tf.string:
+            if raw.dtype.kind in "OSUT" if on_numpy else not raw.device.endswith("CPU:0") or raw.dtype is tf.string:
                 return False
         return True
 

@@ -1,4 +1,4 @@
-"""Keras and tf.distribute. Each needs settings from before its import, so each runs in a process of its own."""
+"""Keras and several devices. Each needs settings from before its import, so each runs in a process of its own."""
 
 import json
 import os
@@ -31,3 +31,10 @@ def test_a_mirrored_step_on_two_devices_equals_the_step_on_one():
     assert weights["replicas"] == 2
     np.testing.assert_allclose(weights["single"], [1 - 0.02 * 8.88, -2 + 0.04 * 10.06])
     np.testing.assert_allclose([weights["eager"], weights["traced"]], [[weights["single"]] * 2] * 2)
+
+
+@pytest.mark.parametrize("names", [["pack_and_pad"], pytest.param([], marks=pytest.mark.slow)], ids=["one", "all"])
+@pytest.mark.parametrize("framework", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("jax", "tf")])
+def test_results_stay_on_the_second_cpu_with_their_data(framework, names):
+    command = [sys.executable, "-m", "tests.compiled.second_cpu", framework, *names]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
