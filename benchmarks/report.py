@@ -28,6 +28,7 @@ def line(cell: dict) -> str:
     text = f"rfx {cell['rfx']['seconds'] * 1e6:9.1f} us {ratio(cell, 'hand'):6.2f}x hand-written{_mark(cell):1}"
     text += f" {ratio(cell, 'returnn'):6.1f}x RETURNN" if "returnn" in cell else ""
     text += f" {1 / ratio(cell, 'copy'):6.2f} copies" if "copy" in cell else ""
+    text += f" {ratio(cell, 'unchecked'):6.2f}x without checks" if "unchecked" in cell else ""
     return f"{text}  (best: {cell['hand']['name']})"
 
 
@@ -41,6 +42,9 @@ def _group(cells: list[dict]) -> str:
     text, unmarked = f"{title}: {mean(cells):.2f}x, lowest {_lowest(cells)}", [c for c in cells if not _mark(c)]
     if unmarked and _lowest(unmarked) != _lowest(cells):
         text += f", lowest without * {_lowest(unmarked)}"
+    if all("unchecked" in cell for cell in cells):
+        cost = statistics.geometric_mean([ratio(cell, "unchecked") for cell in cells])
+        text += f"; {cost:.2f}x as fast as with the checks off, which is {mean(cells) / cost:.2f}x hand-written"
     return text
 
 

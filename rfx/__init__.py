@@ -5,6 +5,7 @@ from types import FunctionType as _FunctionType
 from . import _display, _html, _released, _stored, data, testing
 from ._backends import Backend, register_backend
 from ._core import upward as _upward
+from ._core.checked import checked as _checked
 from ._core.dim import Dim
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
@@ -121,12 +122,32 @@ __all__ = [
     "window",
 ]
 
-_upward.binary, _upward.unary = _elementwise.binary, _elementwise.unary
 _upward.to_list, _upward.header, _upward.to_html = _display.to_list, _display.header, _html.to_html
 _upward.tensor_repr, _upward.dim_with_sizes = _display.tensor_repr, _display.dim_with_sizes
 _upward.store_dim, _upward.store_tensor = _stored.store_dim, _stored.store_tensor
 _upward.store_tensor_dict, _upward.store_packing = _stored.store_tensor_dict, _stored.store_packing
 _upward.parts_in_plan = _released.parts_in_plan
+
+
+def _check_all_calls() -> None:
+    """Have each op and method pass on the outcome of checks that cannot raise on the spot."""
+    for name in __all__:
+        if isinstance(op := globals()[name], _FunctionType) and op.__module__.startswith("rfx._ops"):
+            globals()[name] = _checked(op, calls_back=name == "apply")
+            globals()[name].__module__ = __name__  # so that a pickle names no private module
+    _upward.binary, _upward.unary = _checked(_elementwise.binary), _checked(_elementwise.unary)
+    plain = ("dim", "get_dim_value", "to_list")  # these give nothing that is computed in a trace
+    special = ("__init__", "__deepcopy__")
+    for cls in (Dim, Packing, Tensor):
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, classmethod):
+                setattr(cls, name, classmethod(_checked(member.__func__)))
+            elif isinstance(member, _FunctionType) and name not in plain and (name[0] != "_" or name in special):
+                setattr(cls, name, _checked(member))
+    TensorDict.to = _checked(TensorDict.to)  # type: ignore[method-assign]
+
+
+_check_all_calls()
 
 
 def _entry_points() -> list[_FunctionType]:

@@ -14,10 +14,10 @@ from jax import lax
 from jax import numpy as jnp
 from jax.core import Tracer
 
-from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size
+from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size, verdicts
 from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed
 
-from . import _hooks, _reduce, _sums
+from . import _check, _hooks, _reduce, _sums
 
 _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any other
 _SHORT_SUM = 2048  # values
@@ -65,7 +65,7 @@ class JaxBackend(Backend):
         return _name(raw.dtype)
 
     def held_dtype(self, dtype: str) -> str:
-        return dtype if _hooks.enable_x64.value else _IN_32_BITS.get(dtype, dtype)
+        return dtype if jax.config.jax_enable_x64 else _IN_32_BITS.get(dtype, dtype)
 
     def view(self, raw: Raw) -> Array | None:
         if type(raw) is not np.ndarray:
@@ -224,10 +224,13 @@ class JaxBackend(Backend):
         return "JAX's jit or vmap" if isinstance(raw, Tracer) else None
 
     def check(self, condition: Any, message: str) -> None:
-        if isinstance(condition, Tracer):
-            _hooks.check.bind(condition, message=message)
-        elif not np.all(jax.device_get(condition) if condition.is_fully_addressable else condition):
-            raise ValueError(message)
+        if not isinstance(condition, Tracer):
+            if not np.all(jax.device_get(condition) if condition.is_fully_addressable else condition):
+                raise ValueError(message)
+        elif verdicts.enabled:
+            failed, earlier = ~condition.all(), verdicts.thread.deferred
+            failed = failed | earlier[-1].failed if earlier else failed  # so that a call's checks raise in their order
+            verdicts.defer(self, _check.raising(failed, message))
 
     def gradients_enabled(self) -> bool:
         return self.tracing()  # what is jitted may be differentiated later
@@ -256,6 +259,12 @@ class JaxBackend(Backend):
 
     def _values(self, raw: Raw) -> Array | None:
         return None if isinstance(raw, Tracer) else np.asarray(raw)
+
+    def _trace(self) -> Any:
+        return _hooks.trace_state()
+
+    def _spoiling_gradients(self, raw: Raw, sources: Sequence[Raw], failed: Raw) -> Raw:
+        return _check.spoiling_gradients(raw, sources, failed)
 
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
         return lax.split(raw, sizes, axis)  # only for speed: the default gathers

@@ -1,36 +1,32 @@
-"""A check of traced values that only checkify sees, and the private names of JAX's that it takes.
-
-``checkify.debug_check`` has an effect. That takes a jitted function off JAX's fast way of calling, which adds about
-100 µs to each call, and keeps it from being serialized. This primitive has none, and compiles to nothing.
-"""
+"""What differs between JAX's releases, and the two things that a primitive's rules need which JAX does not publish."""
 
 from __future__ import annotations
 
+import functools
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import config, core
-from jax._src.checkify import checkify_jaxpr, error_checks
-from jax.experimental import checkify
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, partial_eval
+import jax.extend.core
 
-# Later releases have these as jax.enable_x64 and jax.extend.core.get_opaque_trace_state.
-enable_x64, trace_state = config.enable_x64, core.get_opaque_trace_state
-
-check = Primitive("rfx_check")
-check.multiple_results = True
-check.def_impl(lambda condition, message: [])
-check.def_abstract_eval(lambda condition, message: [])
-mlir.register_lowering(check, lambda context, condition, message: [])
-batching.primitive_batchers[check] = lambda operands, axes, message: (check.bind(*operands, message=message), [])
-partial_eval.dce_rules[check] = lambda used, equation: ([True], equation)  # a gradient would prune it, as unused
+_trace_state = getattr(jax.extend.core, "get_opaque_trace_state", None) or vars(jax.core)["get_opaque_trace_state"]
+trace_state = functools.partial(_trace_state, None)  # older releases need an argument, which they ignore
 
 
-def _checked(error: Any, enabled: Any, condition: Any, message: str) -> Any:
-    text = message.replace("{", "{{").replace("}", "}}")
-    traced = jax.make_jaxpr(lambda condition: checkify.check(condition.all(), text))(condition)
-    return checkify_jaxpr(traced, enabled, error, condition)
+def can_raise(context: Any) -> bool:
+    """Whether the program that is being lowered may raise from a callback.
+
+    An export rejects callbacks. On several devices, those that do not raise would wait for the one that does for ever.
+    """
+    module, axes = context.module_context, context.module_context.axis_context
+    devices = axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", None)  # pmap's has neither
+    return devices == 1 and not module.lowering_parameters.for_export
 
 
-error_checks[check] = _checked
+def register_checkify_rule(primitive: Any, rule: Callable[..., Any]) -> None:
+    """If JAX moves this table, all else still works, and a failed check raises under checkify as it does without."""
+    try:
+        importlib.import_module("jax._src.checkify").error_checks[primitive] = rule
+    except (ImportError, AttributeError):
+        pass

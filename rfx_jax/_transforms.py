@@ -22,6 +22,7 @@ from rfx._core.structure import describe
 from rfx._interop.boundary import Flat, Key, Rebuilt, may_hold_dims
 
 from ._backend import JAX
+from ._check import FAILED
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -115,7 +116,13 @@ def jit(fn: Any = None, /, **options: Any) -> Any:
     @functools.wraps(fn, updated=())
     def outside(*args: Any, **kwargs: Any) -> Any:
         (args, kwargs), flat = _packed((args, kwargs))
-        return _unpacked(compiled(*args, **kwargs), flat.dims, flat.metas, _OP)[0]
+        try:
+            result = compiled(*args, **kwargs)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if FAILED not in str(error):
+                raise
+            raise ValueError(str(error).partition(FAILED)[2]) from None
+        return _unpacked(result, flat.dims, flat.metas, _OP)[0]
 
     return outside
 

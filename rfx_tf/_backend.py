@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rfx._backends import Array, Backend, Number, Raw, Size
+from rfx._backends import Array, Backend, Number, Raw, Size, verdicts
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 
-from . import _hooks
+from . import _flags, _hooks
 
 _MAX_RANK = 5  # beyond this, TensorFlow's kernels or their gradients fail, so axes are collapsed first
 _ALIGNMENT = 64  # TensorFlow's kernels crash on memory that is aligned to less
@@ -180,7 +180,7 @@ class TensorFlowBackend(Backend):
 
     def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
         raw, before, after = self._around(raw, axis)
-        return self.reshape(tf.slice(raw, _ints([0, 0, 0]), _ints([-1, size, -1])), [*before, size, *after])
+        return self.reshape(raw[:, :size], [*before, size, *after])  # under XLA, tf.slice has no second derivative
 
     def concat(self, raws: Sequence[Raw]) -> Raw:
         return self._concat_along(raws, 0)
@@ -372,7 +372,16 @@ class TensorFlowBackend(Backend):
         return None if known is None else bool(known)
 
     def check(self, condition: Any, message: str) -> None:
-        tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[message])
+        passed = tf.reduce_all(condition)
+        if not self.fixed_shapes(passed):
+            assertion = tf.raw_ops.Assert(condition=passed, data=[message])
+            if self.tracing() and not tf.inside_function():  # a session runs only what its results depend on
+                with tf.control_dependencies([assertion]):
+                    verdicts.defer(self, tf.logical_not(passed))
+        elif verdicts.enabled:  # XLA drops asserts
+            failed = tf.logical_not(passed)
+            _flags.collect(failed, message)
+            verdicts.defer(self, failed)
 
     def gradients_enabled(self) -> bool:
         return _hooks.taping() or not tf.executing_eagerly()  # a graph may be differentiated later
@@ -416,6 +425,22 @@ class TensorFlowBackend(Backend):
 
     def _takes_adjoints(self, sums: bool = False) -> bool:
         return tf.executing_eagerly() or (sums and not _hooks.under_xla() and not _hooks.vectorizing())
+
+    def _equal(self, a: Size, b: Size) -> Any:
+        if not tf.is_tensor(a) and not tf.is_tensor(b):
+            return a == b
+        return tf.equal(tf.cast(a, tf.int64), tf.cast(b, tf.int64))  # in a plain tf.Graph, == compares identities
+
+    def _trace(self) -> Any:
+        return tf.compat.v1.get_default_graph()
+
+    def _spoiling_gradients(self, raw: Raw, sources: Sequence[Raw], failed: Raw) -> Raw:
+        def adjoint(gradient: Raw, wanted: Sequence[bool], *raws: Raw) -> list[Raw]:
+            blanks = [self.where(failed, math.nan, _scalar(0, source.dtype)) for source in raws[1:]]
+            spread = [self.broadcast_to(blank, self.shape(source)) for blank, source in zip(blanks, raws[1:])]
+            return [self.where(failed, math.nan, gradient), *spread]
+
+        return self._nonlinear([raw, *sources], lambda raw, *_: raw, adjoint, "operands")
 
     def _gate(self, condition: Raw, raw: Raw) -> Raw:
         if not self._takes_adjoints(True):

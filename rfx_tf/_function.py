@@ -17,6 +17,7 @@ from rfx._core.dim import scope
 from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
 
 from ._backend import TF
+from ._flags import FailedCheck, Flags, collecting
 
 _OP = "rfx_tf.function"
 _serials = itertools.count()
@@ -113,6 +114,19 @@ def _own_scope() -> Iterator[None]:
         scope.current = outer
 
 
+def _stacked(flags: Flags) -> dict[tuple[str, ...], Raw]:
+    """One array for all flags, since each result of a compiled function takes time."""
+    return {tuple([message for message, _ in flags]): tf.stack([failed for _, failed in flags])} if flags else {}
+
+
+def _check(messages: Sequence[str], failed: Raw) -> None:
+    if TF.tracing():
+        for message, flag in zip(messages, tf.unstack(failed)):
+            TF.check(tf.logical_not(flag), message)
+    elif (flags := TF.to_numpy(failed)).any():
+        raise FailedCheck(None, None, messages[flags.argmax()])
+
+
 class _Function:
     """The traces of one function. Attributes that it lacks are those of that function or module."""
 
@@ -125,11 +139,13 @@ class _Function:
 
         @_unconverted
         def inside(user: Callable[..., Any], given: _Arrays, others: list[Any], keywords: Sequence[str]) -> Any:
-            with _own_scope():
+            with _own_scope(), collecting() as flags:
                 flat = call(_OP, TF, user, Rebuilt(TF, given.signature.key, given.arrays, others), keywords)
             if flat.key not in keys:
                 keys.append(flat.key)
-            return {keys.index(flat.key): (flat.arrays, flat.others)}  # of a result, only the nest stays static
+            return {
+                keys.index(flat.key): (flat.arrays, flat.others, _stacked(flags))
+            }  # of a result, only the nest stays static
 
         def entry(given: _Arrays, others: list[Any], keywords: Sequence[str]) -> Any:
             def user(*args: Any, **kwargs: Any) -> Any:  # defined here, so that AutoGraph rewrites what it calls
@@ -144,7 +160,9 @@ class _Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         flat = Flat(_OP, TF, (*args, *kwargs.values()))
         given = _Arrays(_Signature(flat.key), [TF.convert(raw, None) for raw in flat.arrays])
-        ((number, (arrays, others)),) = self._traced(given, flat.others, tuple(kwargs)).items()
+        ((number, (arrays, others, flags)),) = self._traced(given, flat.others, tuple(kwargs)).items()
+        for messages, failed in flags.items():
+            _check(messages, failed)
         return Rebuilt(TF, self._keys[number], arrays, others, flat.dims, flat.metas, _OP).values[0]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from rfx import Dim, Tensor
+from rfx._core.checked import checked
 from rfx._interop import ragged as ragged_layouts
 
 from ._backend import TF
@@ -31,6 +32,7 @@ def to_ragged(x: Tensor) -> tf.RaggedTensor:
 
 
 @tf.autograph.experimental.do_not_convert
+@checked
 def from_ragged(ragged: tf.RaggedTensor, *, dims: Sequence[Dim] | None = None) -> Tensor:
     """A RaggedTensor as a padded Tensor, with the same axes.
 

@@ -14,7 +14,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
 
-from rfx._backends import Array, Backend, Number, Raw, Size
+from rfx._backends import Array, Backend, Number, Raw, Size, verdicts
 from rfx._backends.dtypes import KINDS
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
@@ -77,6 +77,12 @@ def _is_exporting() -> bool:
 
 def _jit_refused() -> RuntimeError:
     return RuntimeError("torch.jit.trace would record this batch's lengths as constants. Use torch.export.")
+
+
+def _as_literal(message: str) -> str:
+    """inductor pastes a message between the quotes of a C++ string, and that code into a Python string."""
+    printable = message if message.isprintable() else repr(message)
+    return printable.replace("\\", "%5C").replace('"', "%22").replace("''", "'%27")
 
 
 def _device(like: Raw) -> Any:
@@ -400,8 +406,14 @@ class TorchBackend(Backend):
     def check(self, condition: Any, message: str) -> None:
         if not isinstance(condition, torch.Tensor):
             _hooks.check(condition)
-        elif is_compiling() or not _hooks.under_vmap():
-            _hooks.assert_async(condition.all() if condition.ndim else condition, message)
+        elif is_compiling():
+            _hooks.assert_async(condition.all() if condition.ndim else condition, _as_literal(message))
+        else:
+            every = _hooks.of_all_batches(condition)  # vmap has no rule for an assert
+            _hooks.assert_async(every.all() if every.ndim else every, message)
+        if not is_dynamo_compiling() and _is_exporting() and verdicts.enabled:  # it may go to ONNX, which has no assert
+            passed = condition if isinstance(condition, torch.Tensor) else torch.scalar_tensor(condition, dtype=bool)
+            verdicts.defer(self, ~passed.all())
 
     def at_most(self, counts: Raw, limit: Size) -> Raw:
         if not _is_exporting():
@@ -473,6 +485,9 @@ class TorchBackend(Backend):
 
     def _device_engine(self, like: Raw, arrays: Sequence[Raw]) -> Any:
         return _triton.engine_for(self, like, arrays)
+
+    def _trace(self) -> Any:
+        return _hooks.fake_mode()
 
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone(memory_format=torch.contiguous_format)

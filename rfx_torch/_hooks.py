@@ -46,9 +46,16 @@ def is_zero(raw: torch.Tensor) -> bool:
     return raw._is_zerotensor()
 
 
-def under_vmap() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+def fake_mode() -> Any:
+    """The mode of the export that is running: each has its own."""
+    return torch._C._get_dispatch_mode(_KEYS.FAKE)
+
+
+def of_all_batches(raw: torch.Tensor) -> torch.Tensor:
+    """The array inside all of torch.func's wrappers, which has one more axis for each vmap."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(raw):
+        raw = torch._C._functorch.get_unwrapped(raw)
+    return raw
 
 
 def unwrapped(raw: torch.Tensor) -> torch.Tensor | None:

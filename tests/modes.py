@@ -283,25 +283,17 @@ class Jax(Mode):
 
 
 class JaxJit(Jax):
-    """Under checkify, so that a check fails here exactly if it does in eager mode."""
-
     traced = fixed = True
 
     def wrap(self, fn, raws):
         import jax
-        from jax.experimental import checkify
 
-        def checked(*raws):
-            error, results = jax.jit(checkify.checkify(fn), compiler_options=QUICK_XLA)(*raws)
-            error.throw()
-            return results
-
-        return checked
+        return lambda *raws: jax.block_until_ready(jax.jit(fn, compiler_options=QUICK_XLA)(*raws))
 
     def errors(self, eager):
-        from jax.experimental import checkify
+        import jax
 
-        return checkify.JaxRuntimeError
+        return jax.errors.JaxRuntimeError
 
 
 NUMPY, TORCH, TF = Mode("numpy"), Torch("torch"), TensorFlow("tf")

@@ -2,10 +2,12 @@
 
 from functools import cached_property
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 import rfx
+from rfx._backends import verdicts
 
 from ..cells import Framework
 from ..race import Rival
@@ -68,13 +70,19 @@ def rivals(job: str, inputs: Inputs, framework: Framework) -> list[Rival]:
 
         return lambda: jax.block_until_ready(whole(arrays))
 
-    if job == BOUNDARY:
+    def own():
+        if job != BOUNDARY:
+            return jitted(lambda raw: _Fixed(raw, inputs, hand.linear), _WITH_A_CAPACITY.get(job, call.run))
         x = rfx.from_padded(arrays["x"], arrays["lengths"])
         mean = rfx_jax.jit(lambda x: rfx.reduce_mean(x, axis=x.dim("time")))
-        own = rival("rfx", "rfx", lambda: mean(x).raw_tensor.block_until_ready())
-    else:
-        own = rival(
-            "rfx", "rfx", jitted(lambda raw: _Fixed(raw, inputs, hand.linear), _WITH_A_CAPACITY.get(job, call.run))
-        )
+        return lambda: mean(x).raw_tensor.block_until_ready()
+
+    with mock.patch.object(verdicts, "enabled", False):  # as RFX_CHECKS=0 does, for this one trace
+        unchecked = own()
+        unchecked()
     idioms = hand.IDIOMS[name].items()
-    return [own, *(rival("hand", title, jitted(lambda raw: hand.Prepared(raw, inputs), run)) for title, run in idioms)]
+    return [
+        rival("rfx", "rfx", own()),
+        rival("unchecked", "rfx with RFX_CHECKS=0", unchecked),
+        *(rival("hand", title, jitted(lambda raw: hand.Prepared(raw, inputs), run)) for title, run in idioms),
+    ]

@@ -281,6 +281,18 @@ class Backend(ABC):
         """``to_device`` of an array that its owner leaves as it is until the copy is done."""
         return self.to_device(raw, device)
 
+    def _equal(self, a: Size, b: Size) -> Any:
+        """``a == b``, for ``decide`` and ``check``."""
+        return a == b
+
+    def _trace(self) -> Any:
+        """What tells the running trace from all others, for a backend whose ``check`` may defer its outcome."""
+        raise NotImplementedError
+
+    def _spoiling_gradients(self, raw: Raw, sources: Sequence[Raw], failed: Raw) -> Raw:
+        """The array. If a check has ``failed``, its whole gradient is NaN, and so is that of each of the sources."""
+        return raw
+
     def _gate(self, condition: Raw, raw: Raw) -> Raw:
         """While tracing: the array where the condition holds, and elsewhere anything, which passes no gradient."""
         return self.where(condition, raw, None)

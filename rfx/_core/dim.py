@@ -49,7 +49,7 @@ class Dim:
 
     __slots__ = (
         *"_name _size _deps _extent _static _capped _padded _backend".split(),
-        *"_scope _replayed _mirror _order _selected __weakref__".split(),
+        *"_scope _replayed _mirror _order _selected _doubt __weakref__".split(),
     )
 
     _name: str | None
@@ -66,6 +66,7 @@ class Dim:
     _mirror: Mirror | None  # the sizes as ops on a device want them
     _order: RowOrder  # of its rows, if it is a packed Dim
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
+    _doubt: tuple[Any, Any] | None  # a trace, and a Verdict in it that no new sizes could carry; see checked.py
 
     def __init__(
         self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None, like: Any = None
@@ -169,7 +170,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = dim._order = dim._selected = None
+    dim._mirror = dim._order = dim._selected = dim._doubt = None
     dim._replayed = False
     dim._scope = scope.current
 
@@ -198,7 +199,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror = mirror
-    dim._order = dim._selected = None
+    dim._order = dim._selected = dim._doubt = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent

@@ -196,6 +196,9 @@ class Tensor:
     def __reduce__(self) -> tuple[Any, ...]:
         return upward.store_tensor(self)
 
+    def __copy__(self) -> Tensor:
+        return self
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not is_shared(self._raw, memo):
             return self._like(copy.deepcopy(self._raw, memo), self._dims)
@@ -327,10 +330,10 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[Dim, ...]) -> Raw:
             "Give one Dim per axis."
         )
     for axis, (size, dim) in enumerate(zip(shape, dims)):
-        if backend.decide(size == dim._extent):
+        if backend.decide(backend._equal(size, dim._extent)):
             continue
         cut = len(dim._deps) > 0 and not backend.is_variable(raw)
-        condition = size >= dim._extent if cut else size == dim._extent
+        condition = size >= dim._extent if cut else backend._equal(size, dim._extent)
         fits = backend.decide(condition)
         if fits is None:
             backend.check(condition, f"Tensor: axis {axis} of the array does not fit the Dim '{dim._name}'.")

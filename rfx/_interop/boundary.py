@@ -119,7 +119,7 @@ class Flat:
                 raise mixed(self._op, self._backend, x._backend)
             raw = converted(self._op, x, self._backend) if self._backend._narrows else self._backend.convert(raw, None)
             dtype = self._backend.dtype(raw)
-        self.arrays.append(raw)
+        self.arrays.append(raw if x._verdict is None else x._verdict.applied(raw))
         self._layouts.append((numbers, dtype, x._name, sparse, feature))
         return len(self.arrays) - 1
 
@@ -194,7 +194,7 @@ class Rebuilt:
         if sizes is None:
             return full_dim(name, extent, backend, capped)
         size = self._tensor(sizes)
-        if check is not None and capped and (backend.tracing() or not backend.on_device(size._raw)):
+        if check is not None and capped and not backend.tracing() and not backend.on_device(size._raw):
             return sized_dim(check, size, name, extent)
         return trusted_dim(name, size, extent, capped)
 

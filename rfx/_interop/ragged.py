@@ -59,7 +59,7 @@ def _rows(at: Place, x: Tensor, levels: tuple[Dim, ...]) -> Raw:
 def to_levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Raw, list[tuple[Size, Any]]]:
     """The rows of ``x``, and for each level below the first, its number of sequences and their int64 lengths."""
     at, levels = _levels(op, x, backend, nested)
-    lengths = []
+    x, lengths = x._like(x.raw_tensor, x._dims), []  # the values leave rfx, so a failed check takes effect
     for depth, dim in enumerate(levels[1:], 1):
         outer = levels[:depth]
         sizes = at.tensor(at.expand(at.sizes(dim, outer), outer), outer)

@@ -113,7 +113,7 @@ def _checked(engine: Engine, raw: Any, count: Size, folded: tuple[Dim, ...], way
     shape = backend.shape(raw)
     if not backend.tracing() and shape == wanted:
         return raw, engine
-    conditions = [size == extent for size, extent in zip(shape, wanted)]
+    conditions = [backend._equal(size, extent) for size, extent in zip(shape, wanted)]
     fits = [backend.decide(condition) for condition in conditions]
     if len(shape) != len(wanted) or any([fit is False for fit in fits]):
         raise wrong_shape(shape, wanted, way)

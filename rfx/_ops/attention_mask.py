@@ -35,7 +35,7 @@ def from_attention_mask(raw: Any, mask: Any, *, batch: Dim | None = None, time_n
         raise ValueError(f"{_OP}: the mask has the shape {shape}. Pass the padding mask, which is [batch, time].")
     batch = batch or full_dim("batch", shape[0], backend, True)
     dims = check_dims(_OP, [batch, full_dim("position", shape[1], backend, True)])
-    if backend.decide(batch._extent == shape[0]) is False:
+    if backend.decide(backend._equal(batch._extent, shape[0])) is False:
         raise ValueError(f"{_OP}: the mask has {shape[0]} rows, but the batch is {describe([batch])}. Pass one each.")
     given = Tensor(None, dims, raw_tensor=mask)
     at, tokens = place(_OP, [given]), given != 0
@@ -52,7 +52,7 @@ def from_attention_mask(raw: Any, mask: Any, *, batch: Dim | None = None, time_n
     def wrap(what: str, array: Any) -> Tensor:
         array, holder = take_in(_OP, as_array(_OP, array))
         sizes = holder.shape(array)
-        if len(sizes) < 2 or any(holder.decide(a == b) is False for a, b in zip(sizes, shape)):
+        if len(sizes) < 2 or any(holder.decide(holder._equal(a, b)) is False for a, b in zip(sizes, shape)):
             raise ValueError(f"{_OP}: {what} has the shape {sizes}, but the mask {shape}. Pass [batch, time, ...].")
         features = feature_dims(sizes[2:])
         axes = (batch, time if on_the_right else dims[1], *features)

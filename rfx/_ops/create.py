@@ -199,7 +199,7 @@ def _from_list(op: str, arrays: list[Any], batch: Dim | None, name: str, depth: 
     lengths = _lengths(at.backend, [0 if x is None else x._dims[0]._extent for x in items])
     batch = batch or full_dim("batch", len(items), at.backend, True)
     check_dims(op, [batch])
-    if at.backend.decide(batch._extent == len(items)) is False:
+    if at.backend.decide(at.backend._equal(batch._extent, len(items))) is False:
         raise ValueError(
             f"{op}: there are {len(items)} sequences, but the batch is {describe([batch])}. Pass one each."
         )

@@ -221,6 +221,7 @@ def explain_refusal(op: str, index: Tensor | int, axis: Dim, mask: Tensor | None
     tensors = [index] if isinstance(index, Tensor) else []
     frame = union(axis._deps, *[x._dims for x in tensors])
     at = nearest(op, tensors, [axis, *frame])
+    at = HOST if at.backend.tracing() else at  # what has been refused is known, even in a trace
     sizes = at.sizes(axis, frame)
     if isinstance(index, Tensor):
         shown: Raw = at.arrange(at.index(index), index._dims, frame)

@@ -148,9 +148,10 @@ def _select(
     choice, moves, whole, name, totals = _select_recipe(op, entries, dims, mask, longest_first, out_dim, given)
     engine = one_engine(whole)
     selection = Selection(op, choice, longest_first, engine)
+    backend = selection.planner.backend
     if out_dim is None:
         selection.create_dim(op, name, capacity)
-    elif capacity is not None and selection.planner.backend.decide(capacity == out_dim._extent) is False:
+    elif capacity is not None and backend.decide(backend._equal(capacity, out_dim._extent)) is False:
         raise ValueError(f"{op}: out_dim {describe([out_dim])} lacks the capacity {capacity}. Pass only one.")
     else:
         selection.use_dim(op, out_dim, totals, "out_dim", moves)

@@ -76,7 +76,7 @@ def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:
 
 def _check_reflection(axis: Dim, widest: int) -> None:
     near, problem = nearest(_OP, [], [axis]), f"{_OP}: a reflection is as wide as its sequence, or wider"
-    remedy, sizes = 'Pad by less, or use mode="replicate".', near.sizes(axis, axis._deps)
+    remedy, sizes = "Pad by less, or use mode='replicate'.", near.sizes(axis, axis._deps)
     near.require(
         sizes > widest,
         axis._deps,

@@ -74,7 +74,7 @@ def sequence_mask(dims: Dim | Sequence[Dim], *, like: Any = None) -> Tensor:
 def check_same_sizes(op: str, a: Dim, b: Dim, remedy: str) -> None:
     frame = union(a._deps, b._deps)
     at = nearest(op, [], [a, b, *frame])
-    if not (a._padded or b._padded) and at.backend.decide(a._extent == b._extent) is False:
+    if not (a._padded or b._padded) and at.backend.decide(at.backend._equal(a._extent, b._extent)) is False:
         raise ValueError(f"{op}: the sizes of {describe([a])} and {describe([b])} differ. {remedy}")
     first, second = at.sizes(a, frame), at.sizes(b, frame)
     at.require(

@@ -1,4 +1,4 @@
-_IMPORT_TF = {"test_dataset.py", "test_function.py", "test_tf_modes.py"}
+_IMPORT_TF = {"test_dataset.py", "test_function.py", "test_tf_checks.py", "test_tf_modes.py"}
 
 
 def pytest_ignore_collect(collection_path, config):

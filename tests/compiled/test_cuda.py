@@ -109,14 +109,11 @@ def test_moved_lengths_need_no_synchronisation_on_any_stream():
     assert [y.tolist() for y in results] == [[5, 5]] * 2
 
 
-def test_a_graph_over_moved_lengths_replays_with_new_ones():
-    x, graph = rfx.from_padded([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [3, 2]).to("cuda"), torch.cuda.CUDAGraph()
+def test_a_graph_refuses_lengths_that_were_set_outside_it():
+    x = rfx.from_padded([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], [3, 2]).to("cuda")
     pooled(x)
-    with torch.cuda.graph(graph):
-        result = pooled(x)
-    x.dims[1].dyn_size_ext.raw_tensor.copy_(torch.tensor([1, 3]))
-    graph.replay()
-    assert result.tolist() == pooled(x).tolist() == [0, 11]
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="were set outside this CUDA graph"):
+        pooled(x)
 
 
 def test_a_capture_asks_for_a_capacity():
@@ -155,12 +152,11 @@ def test_reduce_overhead_replays_with_new_lengths():
         assert compiled(x).to_list() == fn(x).to_list()
 
 
-def test_sizes_that_reach_the_host_are_checked_against_their_capacity():
+def test_a_dim_keeps_its_own_lengths_on_the_device():
     lengths = torch.tensor([2, 1], device="cuda")
     batch = rfx.TensorDict(x=rfx.from_padded(torch.ones(2, 2, device="cuda"), lengths))
-    lengths += 1  # as after a dropped assert
-    with pytest.raises(ValueError, match="has the size 3, but there is room for only 2"):
-        batch.to("numpy")
+    lengths += 1
+    assert batch.to("numpy")["x"].to_list() == [[1, 1], [1]]
 
 
 @pytest.mark.parametrize("cases", INDUCTOR_CASES, ids=str)

@@ -110,13 +110,6 @@ def test_it_can_be_called_from_a_plain_tf_function(compiler):
     assert outer(x.raw_tensor, [2, 1]).numpy().tolist() == encoder(x)[1].to_list()
 
 
-def test_xla_drops_the_assert_but_an_overflow_raises_when_its_dim_returns(compiler):
-    compiled = compiler(lambda x: rfx.pack_padded(x, dims=x.dims[:2], capacity=4)[0], jit_compile=True)
-    assert compiled(compiler.batch([1, 2], 3, features=1)).to_list() == [[0], [3], [4]]
-    with pytest.raises(ValueError, match="'packed' has the size 5, but there is room for only 4"):
-        compiled(compiler.batch([3, 2], features=1))
-
-
 def test_bad_arguments_are_refused_at_once():
     with pytest.raises(TypeError, match="expected a function or a module, got int"):
         rfx_tf.function(3)

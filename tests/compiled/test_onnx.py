@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 import torch
 
-from tests import modes, programs
+from tests import failing, modes, programs
 from tests.compiled import table
 from tests.compiled.torch_modes import Module, dynamic_shapes
 
@@ -34,3 +34,24 @@ def test_an_overflow_fails_although_onnx_has_no_asserts():
     joint.assert_right(full, run(full))
     with pytest.raises(Exception, match="out of data bounds"):
         run(programs.batch([5, 5]))
+
+
+@pytest.mark.slow
+def test_each_failed_check_gives_nan_and_the_limit_of_integers_or_fails():
+    cases = failing.CASES
+    module = Module(failing.joint(cases)).eval()
+    model = torch.onnx.export(module, tuple(modes.TORCH.arrays(failing.inputs(cases))), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [entry.name for entry in session.get_inputs()]
+
+    def run(case):
+        return session.run(None, dict(zip(names, failing.inputs(cases, case), strict=True)))
+
+    failing.assert_right(run(None), cases)
+    for case in cases:
+        try:
+            results = run(case)
+        except Exception as error:  # an overflow of packed rows
+            assert "out of data bounds" in str(error), case
+        else:
+            failing.assert_spoilt(results, cases, case)

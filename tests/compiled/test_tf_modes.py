@@ -7,7 +7,6 @@ import sys
 import pytest
 import tensorflow as tf
 
-import rfx
 from tests import modes
 from tests.compiled import table
 
@@ -29,17 +28,6 @@ def test_xla_asks_for_a_capacity(program):
     raws = modes.TF.arrays(program.inputs())
     with pytest.raises(ValueError, match="XLA lets no shape depend on values.*Pass capacity="):
         _traced(program.bind(), raws, jit_compile=True)(*raws)
-
-
-def test_xla_drops_checks_but_the_size_tells_the_true_count_and_a_bad_index_reads_zero():
-    @tf.function(jit_compile=True)
-    def run(raw, lengths):
-        x = rfx.from_padded(raw, lengths)
-        packed, frames = rfx.pack_padded(x, dims=x.dims, capacity=3)
-        total = rfx.reduce_sum(packed, axis=frames)
-        return frames.dyn_size_ext.raw_tensor, total.raw_tensor, rfx.gather(x, indices=1, axis=x.dims[1]).raw_tensor
-
-    assert [y.numpy().tolist() for y in run(tf.ones((3, 2)), tf.constant([2, 2, 1]))] == [5, 3, [1, 1, 0]]
 
 
 _SERVE = """if True:

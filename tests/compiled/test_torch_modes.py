@@ -94,17 +94,6 @@ def test_vmap_of_grad_gives_each_batch_its_own_gradient():
     assert gradients.tolist() == [[[2, 4], [6, 0]], [[0, 0], [8, 10]]]
 
 
-def test_vmap_drops_checks_but_the_size_tells_the_true_count_and_a_bad_index_reads_zero():
-    def run(raw, lengths):
-        x = rfx.from_padded(raw, lengths)
-        packed, frames = rfx.pack_padded(x, dims=x.dims, capacity=3)
-        total = rfx.reduce_sum(packed, axis=frames)
-        return frames.dyn_size_ext.raw_tensor, total.raw_tensor, rfx.gather(x, indices=1, axis=x.dims[1]).raw_tensor
-
-    results = torch.func.vmap(run)(torch.ones(2, 2, 2), torch.tensor([[2, 2], [1, 0]]))
-    assert [y.tolist() for y in results] == [[4, 1], [3, 1], [[1, 1], [0, 0]]]
-
-
 @pytest.mark.parametrize("case", table.cases("meta device"), ids=str)
 def test_with_a_capacity_no_value_is_read(case):
     """The meta device has no values, so any read would fail."""

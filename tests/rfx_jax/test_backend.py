@@ -141,12 +141,6 @@ def third(values, lengths):
     return rfx.gather(x, indices=2, axis=x.dims[1]).raw_tensor
 
 
-def test_jit_drops_checks_and_stays_in_bounds():
-    rows, count = jit(overflowing)(VALUES, LENGTHS)
-    assert (rows.tolist(), int(count)) == ([1, 2, 3], 4)
-    assert jit(third)(VALUES, LENGTHS).tolist() == [3, 0]
-
-
 @pytest.mark.parametrize(
     "transform",
     [
@@ -171,7 +165,8 @@ def test_checkify_reports_an_overflow_and_a_bad_length():
 def test_a_check_has_no_effect_that_would_slow_calls_or_stop_an_export():
     assert not jax.make_jaxpr(third)(VALUES, LENGTHS).effects
     exported = jax.export.deserialize(jax.export.export(jax.jit(third))(VALUES, LENGTHS).serialize())
-    assert exported.call(VALUES, LENGTHS).tolist() == [3, 0]
+    assert exported.call(np.float32([[1, 2, 3], [4, 5, 6]]), np.int32([3, 3])).tolist() == [3, 6]
+    assert np.isnan(exported.call(VALUES, LENGTHS)).all()
 
 
 def test_traced_lengths_need_a_capacity_and_known_ones_do_not():
@@ -287,7 +282,16 @@ def test_the_sizes_of_new_dims_do_not_wrap_around():
         return rfx.repeat(x, axis=x.dims[1], repeats=repeats, capacity=2**16)[1].dyn_size_ext.raw_tensor
 
     ones = np.ones((1, 2**16), np.int32)
-    assert jit(repeated)(ones, ones * 2**16).tolist() == [2**31 - 1]  # 2**32 would be 0
+    assert "above its capacity" in jit(checkify.checkify(repeated))(ones, ones * 2**16)[0].get()  # 2**32 would be 0
     assert run(lambda x, batch, time: rfx.top_k(x, axis=time, k=2**32)[0], True) == [[3, 2, 1], [4, 0, 0]]
     with pytest.raises(ValueError, match="too many for the 32-bit indices"):
         rfx.conv_dim(batch().dims[1], size=1, step=2**20, padding=(2**31 - 2**20 - 1, 2**20 - 1))
+
+
+@either_way
+def test_derive_dim_does_not_overflow_in_32_bits(traced):
+    def resampled(lengths):
+        time = rfx.Dim(rfx.convert_to_tensor(lengths, dims=[rfx.Dim(2)]), capacity=441000)
+        return rfx.derive_dim(time, lambda n: n * 16000 // 44100).dyn_size_ext.raw_tensor
+
+    assert (jit(resampled) if traced else resampled)(jnp.asarray([441000, 220500])).tolist() == [160000, 80000]

@@ -79,7 +79,7 @@ def test_an_overflow_is_raised_when_its_dim_is_returned_and_checkify_sees_it():
     def pack(x):
         return rfx.pack_padded(x, dims=x.dims, capacity=3)[0]
 
-    with pytest.raises(ValueError, match="rfx_jax.jit: 'packed' has the size 4, but there is room for only 3"):
+    with pytest.raises(ValueError, match="pack_padded: a size of 'packed' is negative or above its capacity"):
         jit(pack)(ragged())
     error, _ = jit(checkify.checkify(lambda x: total(pack(x)).raw_tensor))(ragged())
     assert "pack_padded" in error.get()

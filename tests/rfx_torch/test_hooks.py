@@ -30,11 +30,11 @@ def test_each_mode_is_seen_only_while_it_runs():
     for transform, hook in [
         (jit, _hooks.jit_tracing),
         (torch.func.grad, _hooks.transformed),
-        (torch.vmap, _hooks.under_vmap),
         (make_fx, _hooks.recording_graph),
     ]:
         assert seen_under(transform, lambda x, hook=hook: hook()) and not hook()
-    assert not seen_under(torch.func.grad, lambda x: _hooks.under_vmap())
+    with torch._subclasses.FakeTensorMode() as mode:
+        assert _hooks.fake_mode() is mode
     with forward_ad.dual_level():
         assert _hooks.forward_mode()
     with FlopCounterMode(display=False):
@@ -47,6 +47,7 @@ def test_every_wrapper_but_that_of_vmap_comes_off():
         torch.func.grad, lambda x: _hooks.unwrapped(x) is not x and _hooks.has_storage(_hooks.unwrapped(x))
     )
     assert seen_under(torch.vmap, _hooks.unwrapped) is None
+    assert seen_under(lambda fn: torch.vmap(torch.func.grad(fn)), _hooks.of_all_batches).tolist() == [1, 1]
 
 
 def test_checks_raise_only_on_what_is_false():
