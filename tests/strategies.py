@@ -32,16 +32,20 @@ def in_every_mode(test=None, *, compiled=False):
         share = _SHARE[mode.backend] * (0.2 if mode in modes.TRACED else 0.34 if mode in modes.TRITON else 1)
         count = 1 if mode.name == "torch-compile" else max(1, int(settings().max_examples * share))
 
+        completed = []
+
         @settings(max_examples=count)
         @given(st.data())
         def each(data):
             try:
                 test(mode, Draw(data, mode.traced or mode.backend == "jax", mode.fixed))
-            except ValueError as error:  # right for a Dim whose capacity the test does not draw
-                if not (mode.fixed and "needs a capacity" in str(error)):
-                    raise
+            except ValueError as error:
+                assume(not (mode.fixed and "needs a capacity" in str(error)))  # for a Dim that the test draws none for
+                raise
+            completed.append(True)
 
         (seed(zlib.crc32(f"{test.__name__} {mode}".encode()))(each) if settings().derandomize else each)()
+        assert completed, "no example ran to its end"
 
     run.__name__ = run.__qualname__ = test.__name__
     return run
