@@ -4,6 +4,7 @@
 #   make test [ARGS="-k pack"]  the test suite, but for its slowest checks
 #   make test-slow              those: compilers, exports, trainers, installs
 #   make test-oldest            the eager tests on the oldest frameworks that rfx supports
+#   make test-newest [PARTS=jax]   tests on the newest Python, NumPy, JAX and torch that install
 #   make test-platforms [PLATFORMS="arm windows"]   the kernels' tests on other platforms (from x86-64 Linux)
 #   make bench [ARGS=--help]    the benchmarks
 #   make lint                   ruff and mypy
@@ -11,6 +12,7 @@
 
 PYTHON ?= python3
 PLATFORMS ?= iso-c clang free-threaded arm windows
+PARTS ?= jax torch
 VENV := .venv
 PY := $(VENV)/bin/python
 QUIETLY := bash .ci/quietly
@@ -21,7 +23,7 @@ KERNELS := rfx/_engines/_kernels.abi3.so
 # The shell reads the path from the environment, so it may hold spaces, quotes and dollar signs.
 export DEMO_FILE := $(value FILE)
 
-.PHONY: demo test test-slow test-oldest test-platforms bench lint sanitize
+.PHONY: demo test test-slow test-oldest test-newest test-platforms bench lint sanitize
 .NOTPARALLEL:
 
 demo: $(KERNELS)
@@ -35,6 +37,9 @@ test-slow: $(KERNELS) $(VENV)/.dev
 
 test-oldest:
 	@bash .ci/oldest $(PYTHON) $(ARGS)
+
+test-newest:
+	@set -e; for part in $(PARTS); do echo "== $$part"; bash .ci/newest $(PYTHON) $$part $(ARGS); done
 
 test-platforms: $(KERNELS) $(VENV)/.dev
 	@set -e; for platform in $(PLATFORMS); do echo "== $$platform"; bash .ci/platform $(PY) $$platform $(ARGS); done

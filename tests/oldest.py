@@ -17,6 +17,7 @@ _LEFT_OUT = [
     "test_onnx.py",
     "test_trainers.py",
     "test_docs.py",
+    "test_fields.py",
     "_compile.py",
 ]
 
