@@ -17,7 +17,7 @@ from .._backends.dtypes import PLAIN_FLOATS, accumulator
 from .._backends.protocol import Saved
 from .choice import choose
 from .interface import Engine, Part
-from .lines import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET, Axes, Lines, Picks, restored
+from .lines import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET, Axes, Lines, Picks, arranged, restored
 
 
 def _takes(engine: Engine, axes: Axes = None) -> bool:
@@ -25,8 +25,8 @@ def _takes(engine: Engine, axes: Axes = None) -> bool:
     return (axes is None or -1 not in axes) and engine.backend._takes_adjoints()
 
 
-def _takes_floats(engine: Engine, raw: Raw) -> bool:
-    return engine.backend._takes_adjoints() and engine.backend.dtype(raw) in PLAIN_FLOATS
+def _takes_floats(engine: Engine, raw: Raw, sums: bool = False) -> bool:
+    return engine.backend._takes_adjoints(sums) and engine.backend.dtype(raw) in PLAIN_FLOATS
 
 
 def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
@@ -53,7 +53,8 @@ def pad(engine: Engine, lines: Lines, raw: Raw, axes: Axes, fill: Number | None,
     if not backend.records_gradient(raw):
         return engine.pad(lines, raw, axes, fill, tight, None, None)
     if not _takes(engine, axes):
-        return engine.portable.pad(lines, raw, axes, fill, tight, None, None)
+        raw = _arranged_over(backend, raw, axes, lines.shape[: lines.kept])
+        return engine.portable.pad(lines, raw, None, fill, tight, None, None)
     extent = backend.shape(raw)[lines.kept if axes is None else axes[lines.kept]]
     return backend.linear(
         raw,
@@ -87,7 +88,11 @@ def pad_over(engine: Engine, lines: Lines, raw: Raw, axes: Axes, backup: Raw, ba
 
     takes = (axes is None or -1 not in axes) and backend._takes_adjoints(backup_axes is not None and -1 in backup_axes)
     result = backend._nonlinear([raw, backup], forward, adjoint, "nothing") if takes else None
-    return engine.portable.pad(lines, raw, axes, None, False, backup, backup_axes) if result is None else result
+    if result is not None:
+        return result
+    raw = _arranged_over(backend, raw, axes, lines.shape[: lines.kept])
+    backup = _arranged_over(backend, backup, backup_axes, [*lines.shape, *backend.shape(raw)[lines.kept + 1 :]])
+    return engine.portable.pad(lines, raw, None, None, False, backup, None)
 
 
 def _summed_to(backend: Backend, gradient: Raw, axes: Axes) -> Raw:
@@ -117,6 +122,15 @@ def expand(backend: Backend, raw: Raw, shape: Sequence[Size], lacking: Sequence[
         lambda raw: backend.broadcast_to(raw, shape),
         lambda gradient: _unbroadcast(backend, gradient, lacking, own),
     )
+
+
+def _arranged_over(backend: Backend, raw: Raw, axes: Axes, first: Sequence[Size]) -> Raw:
+    """The arranged array, broadcast to these ``first`` sizes where it lacks an axis."""
+    raw = arranged(backend, raw, axes)
+    if axes is None or -1 not in axes:
+        return raw
+    lacking = [number for number, axis in enumerate(axes) if axis < 0]
+    return expand(backend, raw, [*first, *backend.shape(raw)[len(first) :]], lacking)
 
 
 def keep(engine: Engine, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
@@ -231,7 +245,7 @@ def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Ra
         return engine.scatter(mode, picks, raw, axes)
     picks = picks.settle(backend)
     if not (_takes(engine) if mode == "sum" else mode == "mean" and _takes_floats(engine, raw)):
-        return engine.portable.scatter(mode, picks, raw, axes)
+        return engine.portable.scatter(mode, picks, _arranged_over(backend, raw, axes, picks.target.shape), None)
 
     def adjoint(gradient: Raw) -> Raw:
         engine = choose(backend, [gradient])
@@ -281,7 +295,7 @@ def softmax(engine: Engine, log: bool, lines: Lines, packed: bool, raw: Raw, axe
     def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
         return [_for_gradient(backend, gradient, result).softmax_gradient(log, lines, packed, result, axes, gradient)]
 
-    result = backend._nonlinear([raw], forward, adjoint, "result") if _takes_floats(engine, raw) else None
+    result = backend._nonlinear([raw], forward, adjoint, "result") if _takes_floats(engine, raw, True) else None
     return engine.portable.softmax(log, lines, packed, raw, axes) if result is None else result
 
 

@@ -44,6 +44,7 @@ class Grouping:
         backend, dtype = self.backend, self.backend.dtype(raw)
         if mode in ("max", "min"):
             raw, start = ordered(backend, mode, raw)
+            raw = self._wide(raw) if backend.records_gradient(raw) else raw  # a framework counts ties in this dtype
             return from_ordered(backend, self.combine(mode, self.masked(raw, start), start), dtype)
         if mode == "variance":
             centred = self._centred(raw)

@@ -224,10 +224,7 @@ class Engine:
         result = backend.reshape(result, [*lines.shape, *row])
         if backup is None:
             return result
-        backup = arranged(backend, backup, backup_axes)
-        if backup_axes is not None and -1 in backup_axes and backend.records_gradient(backup):
-            backup = backend.broadcast_to(backup, [*lines.shape, *row])  # that sums its gradient precisely
-        backup = self._chosen(lines, lines.within(), backup, fill)
+        backup = self._chosen(lines, lines.within(), arranged(backend, backup, backup_axes), fill)
         chosen = lines.backend.reshape(lines.selected(), lines.shape)
         return backend.where(backend.reshape(self.bring(chosen), [*lines.shape, *[1] * len(row)]), result, backup)
 

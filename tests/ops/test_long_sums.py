@@ -37,12 +37,26 @@ class TorchFunc(modes.Torch):
         return [[self.numpy(raw) for raw in part] for part in (results, gradients)]
 
 
+class StaticGraph(modes.TensorFlowFunction):
+    def signature(self, raws):
+        return None
+
+
+class Inductor(modes.TorchCompile):
+    def wrap(self, fn, raws):
+        import torch
+
+        torch.compiler.reset()
+        return torch.compile(fn, fullgraph=True)
+
+
 XLA, TORCH_FUNC = Xla("tf-xla"), TorchFunc("torch.func")
-each_transform = pytest.mark.parametrize(
+STATIC_GRAPH, INDUCTOR = StaticGraph("tf-function"), Inductor("inductor")
+each_way = pytest.mark.parametrize(
     "mode",
     [
-        *modes.params([modes.JAX_JIT, XLA, TORCH_FUNC]),
-        pytest.param(modes.TRACED[0], id="torch-compile", marks=pytest.mark.slow),
+        *modes.params([modes.JAX_JIT, XLA, TORCH_FUNC, modes.TORCH, modes.TF, STATIC_GRAPH]),
+        pytest.param(INDUCTOR, id=INDUCTOR.name, marks=pytest.mark.slow),
     ],
 )
 ROWS = 200_000  # added up one after the other in float32, so many tenths are wrong in the third digit
@@ -105,7 +119,15 @@ def spread_by(how, row, x):
         return rfx.masked_scatter(picked, row, mask=nothing, dims=[time], in_dim=picks)
     if how == "pow":  # without padding
         return rfx.convert_to_tensor(x.raw_tensor * np.e, dims=[batch, rfx.Dim(capacity), feature]) ** (row - 1) - 1
+    steps, packing = rfx.range_over_dim(time), rfx.Packing([batch, time], capacity=capacity)
+    each, first = dict(indices=steps, indices_dim=time, out_dim=time), dict(indices=steps * 0, indices_dim=time)
     return {
+        "scatter": lambda: rfx.scatter(row, **each),
+        "scatter_max": lambda: rfx.scatter(row, **each, mode="max"),
+        "log_softmax": lambda: rfx.log_softmax(x + row, axis=time) + row,
+        "ties": lambda: rfx.reduce_max(x + row, axis=time) * capacity,
+        "packed_ties": lambda: rfx.reduce_min(packing.pack(x + row), axis=packing) * capacity,
+        "scattered_ties": lambda: rfx.scatter(x + row, **first, out_dim=rfx.Dim(1), mode="max") * capacity,
         "add": lambda: x + row,
         "subtract": lambda: row - x,
         "multiply": lambda: x * row,
@@ -121,9 +143,10 @@ def spread_by(how, row, x):
 
 
 SPREADS = "gather pack backup pow add subtract multiply divide maximum clip where concat stack shift".split()
+SPREADS += "scatter scatter_max log_softmax ties packed_ties scattered_ties".split()
 
 
-@each_transform
+@each_way
 @pytest.mark.parametrize("dtype, count", [("float16", 6000), ("bfloat16", 6000), ("float32", ROWS)])
 def test_the_gradient_of_a_row_that_is_used_at_every_position(mode, dtype, count):
     spreads = SPREADS if dtype == "float32" else [*SPREADS, "matmul"]  # the frameworks' products add in float32

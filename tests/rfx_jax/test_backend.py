@@ -113,7 +113,7 @@ def test_uint32_keeps_its_upper_half():
         lambda x: rfx.Packing(x.dims, capacity=8).dim.dyn_size_ext,
         lambda x: rfx.last(x, axis=x.dims[1]),
         lambda x: rfx.gather(x, indices=0, axis=x.dims[1]),
-        lambda x: rfx.reduce_argmax(x, axis=x.dims),
+        lambda x: rfx.reduce_argmax(x, axis=x.dims[::-1]),
         lambda x: rfx.merge_dims(rfx.convert_to_tensor(x.raw_tensor, dims=[x.dims[0], WIDE]), dims=[x.dims[0], WIDE])[
             0
         ],
