@@ -32,13 +32,21 @@ def check_order(op: str, dim: Dim, wanted: RowOrder) -> None:
     held = dim._order
     if held is None or wanted is None:
         return
-    places = [held[2].index(axis) for axis in wanted[2] if axis is not None and axis in held[2]]
-    swapped = any([a > b for a, b in zip(places, places[1:])])
-    if held[0] != wanted[0] or held[1] != wanted[1] or swapped:
+    if held[0] != wanted[0] or _axes_differ(held, wanted):
         raise ValueError(
             f"{op}: the rows along {dim._name!r} were packed {_described(held)}, but are now taken as packed "
             f"{_described(wanted)}. Use the order of dims and the enforce_sorted that they were packed with."
         )
+
+
+def _axes_differ(held: tuple[bool, bool, tuple[Any, ...]], wanted: tuple[bool, bool, tuple[Any, ...]]) -> bool:
+    """The axes that both have say most: one without lengths may be time as well, as it is under a mask."""
+    old, new = held[2], wanted[2]
+    shared = [axis for axis in new if axis is not None and axis in old]
+    places = [old.index(axis) for axis in shared]
+    if len(old) != len(new):
+        return held[1] != wanted[1] or places != sorted(places)
+    return places != [new.index(axis) for axis in shared] or (held[1] != wanted[1] and len(shared) < len(new) - 1)
 
 
 def _described(order: tuple[bool, bool, tuple[Any, ...]]) -> str:

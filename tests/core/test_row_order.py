@@ -68,3 +68,16 @@ def test_rows_that_the_user_wrapped_go_in_any_order():
     x, rows = rfx.from_list(ROWS), rfx.Dim(4, name="packed")
     packed = rfx.convert_to_tensor([2, 3, 4, 1], dims=[rows])
     assert rfx.pad_packed(packed, in_dim=rows, dims=x.dims, enforce_sorted=True).to_list() == ROWS
+
+
+def test_under_a_mask_a_static_axis_may_be_time():
+    x = rfx.from_list(ROWS)
+    batch, time = x.dims
+    grid = rfx.convert_to_tensor([[1, 2], [0, 3], [0, 4]], dims=[rfx.Dim(3, name="width"), batch])
+    selected, rows = rfx.masked_select(grid, mask=grid > 0, dims=grid.dims)
+    assert rfx.pad_packed(selected, in_dim=rows, dims=[time, batch]).copy_transpose(x.dims).to_list() == ROWS
+    packed, rows = rfx.pack_padded(x, dims=[time, batch])
+    assert rfx.masked_scatter(packed, mask=grid > 0, dims=grid.dims, in_dim=rows).to_list() == grid.to_list()
+    packed, rows = rfx.pack_padded(x, dims=[batch, time])
+    with pytest.raises(ValueError, match=REFUSAL):
+        rfx.masked_scatter(packed, mask=grid > 0, dims=grid.dims, in_dim=rows)
