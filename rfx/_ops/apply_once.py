@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._backends import Raw, Size, keras_layers, under_dynamo
-from .._backends.dtypes import FLOAT_MAX, INT_RANGE, fill_value
+from .._backends.dtypes import FLOAT_MAX, fill_value
 from .._core.dim import Dim
 from .._core.frames import Frame, fenced, masked, plan
 from .._core.placement import Site, engine_at, site_of
@@ -62,10 +62,9 @@ def on_valid_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layo
 
 def on_padded_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layout, values: Sequence[Any]) -> Any:
     """``values`` has what the padding within the rows of each input is to hold."""
-    folded, engine, lines = layout.folded, engine_at(layout.site), None
+    folded, engine = layout.folded, engine_at(layout.site)
     backend, count = engine.backend, volume(folded)
-    if layout.rows is not None and (backend.gradients_enabled() or any([x._dtype in INT_RANGE for x in inputs])):
-        lines = plan(OP, engine, layout.rows)
+    lines = None if layout.rows is None else plan(OP, engine, layout.rows)
     arguments = []
     for x, way, value in zip(inputs, layout.inputs, values):
         among = x._dims if layout.tangled else way.padded

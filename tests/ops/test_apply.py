@@ -185,6 +185,15 @@ def test_rows_of_padding_repeat_the_same_row_of_every_input(array):
     assert seen == [[3] * 4, [1.5] * 4]
 
 
+def test_rows_of_padding_repeat_a_valid_row_where_no_gradient_is_recorded_too():
+    import torch
+
+    x = rfx.from_padded(torch.tensor([[[0.0, 1], [1, 0]], [[0, 1], [np.nan, -1]]]), [2, 1])
+    with torch.no_grad():
+        y = rfx.apply(lambda rows: torch.multinomial(rows, 1)[:, 0], x, in_dims=x.dims[2], pad_value=0)
+    assert y.to_list() == [[1, 0], [1]]
+
+
 def test_one_pad_value_for_all_leaves_a_mask_false(array):
     x, seen = rfx.from_padded(array([[1.0, 2]]), [1]), []
     inputs, time = (x, rfx.sequence_mask(x.dims, like=x)), x.dims[1:]
