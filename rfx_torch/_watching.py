@@ -13,12 +13,13 @@ from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-_NORMALISING = (functional.batch_norm, torch.batch_norm_stats, functional.instance_norm)
+_BATCH_NORMS = (functional.batch_norm, torch.batch_norm, torch.ops.aten.batch_norm.default)  # the last after an export
+_NORMALISING = (*_BATCH_NORMS, torch.batch_norm_stats, functional.instance_norm)
 
 
 def _statistics_in(function: Any, args: Any, kwargs: dict[str, Any]) -> str | None:
     """What a call of torch's does, if it takes statistics over the rows."""
-    if function is functional.batch_norm and (args[5] if len(args) > 5 else kwargs.get("training", False)):
+    if function in _BATCH_NORMS and (args[5] if len(args) > 5 else kwargs.get("training", False)):
         return "takes batch statistics, as BatchNorm1d and its kin do in training"
     if function is torch.batch_norm_stats:
         return "takes batch statistics, as SyncBatchNorm does in training"

@@ -13,16 +13,15 @@ from typing import Any
 import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Raw, keras_layers
-from .._backends.dtypes import FLOAT_MAX
 from .._core.dim import Dim
 from .._core.placement import HOST, engine_at, place
 from .._core.structure import axes_of, describe, extents, union, volume, without
 from .._core.tensor import Tensor, make, take_in
 from .._engines.interface import Engine
 from .._engines.lines import arranged
-from .apply_layout import OP, Layout, Way, results_of, spread, wrong_shape
+from .apply_empty import on_a_dummy
+from .apply_layout import OP, Layout, Way, results_of, spread, watcher_of, wrong_shape
 
-_LONGEST_DUMMY = 2**14
 _ONE_PADDED_CALL = "pass pad_value= for one padded call, if padding that holds this value cannot change a valid result"
 _SEVERAL_CALLS = "but it is called once for each group of sequences of equal lengths."
 _STATISTICS = f"{_SEVERAL_CALLS} Apply that layer on its own, with only the features as in_dims."
@@ -67,14 +66,14 @@ def by_groups(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layout, 
     engine = engine_at(layout.site)
     backend = engine.backend
     _check_possible(backend, layout, per_sequence)
-    groups = _groups_of(layout)
-    with backend._refusing_sharding(_SHARDING), keras_layers.statistics_refused(_STATISTICS):
+    groups, watcher = _groups_of(layout), watcher_of(backend)
+    with watcher._refusing_sharding(_SHARDING), keras_layers.statistics_refused(_STATISTICS):
         if groups.counts:
             pieces = [_pieces(engine, x, layout.folded, way, groups) for x, way in zip(inputs, layout.inputs)]
-            with backend._refusing_statistics(_STATISTICS):
+            with watcher._refusing_statistics(_STATISTICS):
                 returned = [fn(*arguments) for arguments in zip(*pieces)]
         else:
-            returned = [_on_a_dummy(fn, engine, inputs, layout)]
+            returned = [on_a_dummy(fn, engine, inputs, layout, _STATISTICS)]
     outputs = zip(*[results_of(layout, one) for one in returned])
     results = [_joined(parts, layout.folded, groups, backend) for parts in outputs]
     return tuple(results) if isinstance(returned[0], (tuple, list)) else results[0]
@@ -172,17 +171,12 @@ def _shaped(backend: Backend, raw: Raw, shape: tuple[int, ...]) -> Raw:
     return raw if backend.shape(raw) == shape else backend.reshape(raw, shape)
 
 
-def _as_matrix(engine: Engine, x: Tensor, outer: tuple[Dim, ...], way: Way) -> Raw:
-    """An input with a row for each position of ``outer`` and of the Dims with padding."""
-    outer, rest = outer + way.padded, without(way.own, way.padded)
-    return engine.backend.reshape(spread(engine, x, outer + rest), [volume(outer), volume(rest)])
-
-
 def _pieces(engine: Engine, x: Tensor, folded: tuple[Dim, ...], way: Way, groups: Groups) -> list[Raw]:
     """An input as ``fn`` gets it in each call."""
     backend, rest = engine.backend, without(way.own, way.padded)
     positions, shapes, row = groups.positions(way.padded), groups.shapes(way.padded), extents(rest)
-    rows = backend.reshape(_rows_at(backend, _as_matrix(engine, x, folded, way), positions), [1, len(positions), *row])
+    matrix = backend.reshape(spread(engine, x, folded + way.padded + rest), [volume(folded + way.padded), volume(rest)])
+    rows = backend.reshape(_rows_at(backend, matrix, positions), [1, len(positions), *row])
     pieces = backend._split_apart(rows, 1, [math.prod(shape) for shape in shapes])
     pieces = [_shaped(backend, piece, (*shape, *row)) for piece, shape in zip(pieces, shapes)]
     order = _behind_the_rows(way.padded + rest, way.own)
@@ -193,41 +187,16 @@ def _behind_the_rows(have: tuple[Dim, ...], wanted: tuple[Dim, ...]) -> tuple[in
     return None if have == wanted else (0, *[have.index(dim) + 1 for dim in wanted])
 
 
-def _on_a_dummy(fn: Callable[..., Any], engine: Engine, inputs: Sequence[Tensor], layout: Layout) -> Any:
-    """With no sequence to see, ``fn`` still has to tell its dtype, and give its weights a gradient of zero.
-
-    Only ``fn`` knows how long a sequence it needs, as for a kernel, so the dummy grows until it is long enough.
-    """
-    backend, errors = engine.backend, []
-    length = max([1, *[dim._extent for way in layout.inputs for dim in way.padded]])
-    while True:
-        arguments = []
-        for x, way in zip(inputs, layout.inputs):
-            rows = _as_matrix(engine, x, layout.folded, way)  # so that x gets a gradient too
-            rows = _with_zeros(backend, [backend.reshape(rows, [1, *backend.shape(rows)])])
-            raw = _rows_at(backend, rows, np.zeros(length ** len(way.padded), np.int64))
-            raw = backend.reshape(raw, [1, *[length if dim._padded else dim._extent for dim in way.own]])
-            arguments.append(backend.elementwise("add", raw, 1.0) if x._dtype in FLOAT_MAX else raw)  # 0 breaks a log
-        try:
-            with backend._refusing_statistics(_STATISTICS):
-                return fn(*arguments)
-        except Exception as error:
-            errors.append(error)
-        length *= 2
-        if length ** max([len(way.padded) for way in layout.inputs]) > _LONGEST_DUMMY:
-            raise errors[0]
-
-
 def _joined(parts: Sequence[tuple[Any, Way]], folded: tuple[Dim, ...], groups: Groups, home: Backend) -> Tensor:
     """One result of all calls as a Tensor. Its padding, and the sequences that were skipped, hold zeros."""
     way, rows = parts[0][1], []
     rest = without(way.own, way.padded)
     stored, width = way.padded + rest, volume(rest)
     order = _behind_the_rows(way.own, stored)
-    for (raw, _), wanted in zip(parts, groups.shapes(way.own) or [None]):
+    for (raw, _), wanted in zip(parts, groups.shapes(way.own) or [()]):
         raw, backend = take_in(f"{OP}: the result of fn", raw)
         shape = backend.shape(raw)
-        if wanted is None:  # a dummy's result may have any length
+        if not wanted:  # a dummy's result may have any length
             given = dict(zip(way.own, shape[1:]))
             wanted = 1, *[given.get(dim, 0) if dim._padded else dim._extent for dim in way.own]
         if shape != wanted:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .._backends import Raw
+from .._backends import NUMPY, Backend, Raw, backend_named
 from .._core.dim import Dim
 from .._core.frames import Frame, padding_of
 from .._core.placement import Site, check_volume, site_of
@@ -112,6 +114,14 @@ def spread(engine: Engine, x: Tensor, dims: tuple[Dim, ...]) -> Raw:
     if len(x._dims) == len(dims):
         return raw
     return engine.backend.broadcast_to(expanded(engine, raw, x, dims), [dim._extent for dim in dims])
+
+
+def watcher_of(backend: Backend) -> Backend:
+    """The backend whose layers ``fn`` may call. It may hand NumPy's arrays to those of torch."""
+    if backend is NUMPY and "torch" in sys.modules:
+        with contextlib.suppress(ImportError):  # a torch that is too old for rfx must not stop work on NumPy
+            return backend_named("torch")
+    return backend
 
 
 def results_of(layout: Layout, returned: Any) -> list[tuple[Any, Way]]:

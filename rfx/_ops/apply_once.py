@@ -17,7 +17,8 @@ from .._engines import gradients
 from .._engines.choice import choose
 from .._engines.interface import Engine
 from .._engines.lines import Lines
-from .apply_layout import OP, Layout, Way, results_of, spread, wrong_shape
+from .apply_empty import on_no_rows
+from .apply_layout import OP, Layout, Way, results_of, spread, watcher_of, wrong_shape
 
 _SKEWED = (
     "but some of its rows are padding, since their number is not known without tracing or waiting for a device, or "
@@ -51,7 +52,7 @@ def on_valid_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Layo
     for x, way in zip(inputs, layout.inputs):
         raw = gradients.pack(engine, lines, spread(engine, x, folded + way.own), None, packed, None, True)
         arguments.append(engine.backend.reshape(raw, [count, *extents(way.own)]) if whole else raw)
-    returned, results = fn(*arguments), []
+    returned, results = on_no_rows(fn, engine, inputs, layout, arguments) if _is_empty(count) else fn(*arguments), []
     for raw, way in results_of(layout, returned):
         raw, there = _checked(engine, raw, count, folded, way)
         raw = there.backend.reshape(raw, [packed, *whole, *extents(way.own)]) if whole else raw
@@ -73,19 +74,25 @@ def on_padded_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], layout: Lay
         if lines is None and (filled is x or x._dims != folded + way.own):
             raw = backend._copy(raw)
         arguments.append(backend.reshape(raw, [count, *extents(way.own)]))
-    if layout.rows is None:
+    if _is_empty(count) and not layout.ragged:
+        returned = on_no_rows(fn, engine, inputs, layout, arguments)
+    elif layout.rows is None:
         returned = fn(*arguments)
     elif under_dynamo():
         with backend._refusing_statistics(_SKEWED):
             returned = fn(*arguments)
     else:
-        with backend._refusing_statistics(_SKEWED), keras_layers.statistics_refused(_SKEWED):
+        with watcher_of(backend)._refusing_statistics(_SKEWED), keras_layers.statistics_refused(_SKEWED):
             returned = fn(*arguments)
     results = []
     for raw, way in results_of(layout, returned):
         raw, there = _checked(engine, raw, count, folded, way)
         results.append(fenced(OP, _tensor(there, there.backend.reshape(raw, extents(folded + way.own)), folded, way)))
     return tuple(results) if isinstance(returned, (tuple, list)) else results[0]
+
+
+def _is_empty(count: Size) -> bool:
+    return not under_dynamo() and type(count) is int and count == 0
 
 
 def _with_safe_rows(engine: Engine, x: Tensor, dims: tuple[Dim, ...], lines: Lines | None) -> Raw:

@@ -159,6 +159,8 @@ STATISTICS = {
     "without running statistics": lambda: torch.nn.BatchNorm1d(1, track_running_stats=False).eval(),
     "instance": lambda: torch.nn.InstanceNorm1d(1, track_running_stats=True),
     "function": lambda: lambda rows: torch.nn.functional.batch_norm(rows, None, None, training=True),
+    "kernel": lambda: lambda rows: torch.batch_norm(rows, None, None, None, None, True, 0.1, 1e-5, False),
+    "exported": lambda: torch.export.export(torch.nn.BatchNorm1d(1), (torch.ones(1, 1, 2),)).module(),
 }
 
 
@@ -169,6 +171,13 @@ def test_batch_statistics_over_several_calls_are_refused(name):
         rfx.apply(lambda rows: layer(rows), x, in_dims=x.dims[:0:-1], out_dims=x.dims[:0:-1])
     if name == "layer":
         assert layer.running_mean.item() == 0 and layer(torch.ones(2, 1)).shape == (2, 1)
+
+
+def test_batch_statistics_of_torch_are_refused_on_numpy_data_too():
+    x, layer = _frames().to("numpy"), torch.nn.BatchNorm1d(1)
+    for dims, pad_value in [(x.dims[:0:-1], None), (x.dims[2:], 0)]:
+        with pytest.raises(ValueError, match="apply: fn takes batch statistics"):
+            rfx.apply(lambda rows: layer(torch.from_numpy(rows)), x, in_dims=dims, out_dims=dims, pad_value=pad_value)
 
 
 def test_batch_statistics_over_repeated_rows_are_refused():
