@@ -65,7 +65,8 @@ def backend_of(raw: object) -> Backend | None:
 
 def is_torch_device(value: Any) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or value in [backend.name for backend in _registered]:
+    # A backend's name is ruled out first, since torch's refusal of it costs more than moving a small batch.
+    if torch is None or value in ["numpy", "torch", "tf", "jax", *[backend.name for backend in _registered]]:
         return False
     try:
         return torch.device(value) is not None
