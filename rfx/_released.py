@@ -48,6 +48,9 @@ def parts_in_plan(state: tuple[None, dict[str, Any]]) -> tuple[Tensor | None, Di
 def answer_to_old_names(public: dict[str, Any]) -> None:
     for name in _FLAT_MODULES.split():
         old_module(f"rfx.{name}", **public)
+    for name, op in public.items():  # its own module has the bare op, which would not pass a failed check on
+        if hasattr(op, "__wrapped__"):
+            old_module(op.__wrapped__.__module__, **{name: op})
     old_module("rfx._plan", Plan=_Fields)
     old_module("rfx._place", Place=_Fields)
     old_module("rfx._native", Runs=_Fields)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._backends import NUMPY
-from ._core.dim import Dim, full_dim
+from ._core.dim import Dim, full_dim, static_dim
 from ._core.row_order import remember_order
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
@@ -18,6 +18,8 @@ _VERSION = 2
 
 
 def store_dim(dim: Dim) -> tuple[Any, ...]:
+    if dim._origin is not None:
+        return load, (_VERSION, "static_dim", dim._extent, dim._name, dim._origin)
     if dim._static or dim._size is not None:
         size = dim._extent if dim._static else dim._size
         return load, (_VERSION, "dim", size, dim._name, dim.capacity, dim._order)
@@ -47,6 +49,9 @@ def load(version: int, kind: str, *fields: Any) -> Any:
     if kind == "full_dim":
         extent, name, capped, order = fields
         return remember_order(full_dim(name, extent, NUMPY, capped), order)
+    if kind == "static_dim":
+        extent, name, origin = fields
+        return static_dim(name, extent, origin=origin)
     if kind == "tensor":
         name, dims, raw, sparse_dim, feature_dim = fields
         return Tensor(name, dims, raw_tensor=raw, sparse_dim=sparse_dim, feature_dim=feature_dim)

@@ -38,8 +38,9 @@ class Dim:
     fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
     for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
 
-    A named static Dim equals any other of the same name and size. Every other Dim equals only itself. A Dim keeps
-    its own copy of the sizes and hands out copies, so it never changes.
+    A named static Dim equals any other of the same name and size, unless ``top_k`` has made the two of different
+    axes. Every other Dim equals only itself. A Dim keeps its own copy of the sizes and hands out copies, so it never
+    changes.
 
     >>> batch = Dim(2, name="batch")
     >>> time = Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
@@ -48,7 +49,7 @@ class Dim:
     """
 
     __slots__ = (
-        *"_name _size _deps _extent _static _capped _padded _backend".split(),
+        *"_name _size _deps _extent _static _capped _padded _backend _origin".split(),
         *"_scope _replayed _mirror _order _selected _doubt __weakref__".split(),
     )
 
@@ -60,6 +61,7 @@ class Dim:
     _capped: bool  # the extent is a capacity
     _padded: bool  # a size may be below the extent; decided without looking at a value, so it is safe to trace
     _backend: Backend
+    _origin: str | None  # of a static Dim that an op has named: the axes that it stands for
     _scope: str | None  # where it was made
     _replayed: bool  # a CUDA graph made its sizes, and makes them anew in each replay
     # These are no part of a recipe's pattern.
@@ -140,6 +142,7 @@ class Dim:
             and self._name is not None
             and self._name == other._name
             and self._extent == other._extent
+            and (self._origin is None or other._origin is None or self._origin == other._origin)
         )
 
     def __ne__(self, other: object) -> bool:
@@ -170,14 +173,15 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = dim._order = dim._selected = dim._doubt = None
+    dim._mirror = dim._order = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = False
     dim._scope = scope.current
 
 
-def static_dim(name: str | None, extent: Size, capped: bool = False) -> Dim:
+def static_dim(name: str | None, extent: Size, capped: bool = False, origin: str | None = None) -> Dim:
     dim = object.__new__(Dim)
     _set_full(dim, name, extent, NUMPY, True, capped)
+    dim._origin = origin
     return dim
 
 
@@ -199,7 +203,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror = mirror
-    dim._order = dim._selected = dim._doubt = None
+    dim._order = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent

@@ -13,9 +13,11 @@
 #define MAX_KEY 1000
 #define MAX_DEPTH 40
 
-enum { NAME, STATIC, CAPPED, EXTENT, SIZE, HOLDER, RAW, DIMS, BACKEND, DTYPE, SPARSE, FEATURE, SLOTS };
-static const char *const slot_names[SLOTS] = {"_name", "_static",  "_capped", "_extent", "_size",   "_backend",
-                                              "_raw",  "_dims",    "_backend", "_dtype", "_sparse", "_feature"};
+enum { NAME, STATIC, CAPPED, EXTENT, SIZE, HOLDER, ORIGIN, RAW, DIMS, BACKEND, DTYPE, SPARSE, FEATURE, SLOTS };
+static const char *const slot_names[SLOTS] = {
+    "_name", "_static", "_capped", "_extent", "_size", "_backend", "_origin", /* of a Dim */
+    "_raw", "_dims", "_backend", "_dtype", "_sparse", "_feature",             /* of a Tensor */
+};
 
 static PyObject *dim_type, *tensor_type, *backend_type, *slots[SLOTS], *numbers[MAX_KEY];
 static descrgetfunc read_slot;
@@ -59,7 +61,7 @@ static int put_thing(Pattern *p, PyObject *thing) {
     return 2 * put_number(p, p->count++);
 }
 
-/* The number of the first Dim that equals this named static one, which is the last thing; or -1. */
+/* The number of the first Dim with the name and the size of this static one, which is the last thing; or -1. */
 static int first_equal(Pattern *p, PyObject *dim) {
     PyObject *name = slot(dim, NAME), *extent = slot(dim, EXTENT);
     if (!extent || !PyLong_CheckExact(extent)) return -1;
@@ -82,7 +84,7 @@ static int walk_dim(Pattern *p, PyObject *dim, int depth) {
     if (!put(p, name) || !put(p, is_static) || !put(p, slot(dim, CAPPED)) || !put(p, slot(dim, HOLDER))) return 0;
     if (is_static != Py_True) return walk(p, slot(dim, SIZE), depth);
     int equal = name == Py_None ? 0 : first_equal(p, dim);
-    return equal >= 0 && put_number(p, equal);
+    return equal >= 0 && put_number(p, equal) && put(p, slot(dim, ORIGIN));
 }
 
 static int walk_tensor(Pattern *p, PyObject *x, int depth) {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .dim import Dim
+from .row_order import remember_order
 from .tensor import Tensor, make
 
 
@@ -20,7 +21,10 @@ def rebuilder(
 def _visit(value: Any, known: dict[Dim, Dim], new_dim: Callable[..., Dim], new_tensor: Callable[..., Tensor]) -> Any:
     if isinstance(value, Dim):
         if value not in known:
-            known[value] = new_dim(value, _visit(value._size, known, new_dim, new_tensor))
+            known[value] = dim = new_dim(value, _visit(value._size, known, new_dim, new_tensor))
+            if dim is not value and value._order is not None:
+                axes = tuple([_visit(axis, known, new_dim, new_tensor) for axis in value._order[2]])
+                remember_order(dim, (*value._order[:2], axes))
         return known[value]
     if not isinstance(value, Tensor):
         return value

@@ -13,7 +13,6 @@ from .dim import Dim, full_dim, sized_dim, trusted_dim
 from .frames import masked
 from .placement import Place
 from .rebuild import rebuilder
-from .row_order import remember_order
 from .sizes import uploaded
 from .tensor import Tensor, make
 
@@ -56,10 +55,6 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
     def new_dim(dim: Dim, size: Tensor | None) -> Dim:
         if dim._static:
             return dim
-        order = dim._order and (*dim._order[:2], tuple(map(visit, dim._order[2])))
-        return remember_order(moved_dim(dim, size), order)
-
-    def moved_dim(dim: Dim, size: Tensor | None) -> Dim:
         if dim._size is None or size is None:
             return full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
         arrives = dim._size._view() is None and size._view() is not None
@@ -67,8 +62,7 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
             return sized_dim(op, size, dim._name, dim._extent)
         return trusted_dim(dim._name, size, dim._extent, dim._capped, _mirror_of(dim, size))
 
-    visit = rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
-    return visit
+    return rebuilder(new_dim, lambda x, dims: make(move(x), dims, backend or x._backend, x._dtype))
 
 
 def _mirror_of(dim: Dim, size: Tensor) -> Mirror | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._backends import NUMPY, Array, Backend, Number, Raw, Size, under_dynamo
-from .._backends.dtypes import INT_RANGE, index_beside, index_number
+from .._backends.dtypes import index_beside, index_number
 from . import ordering, products, scanning, sliding
 from .grouping import Grouping, Indexed, Padded, take_often
 from .lines import (
@@ -243,13 +243,13 @@ class Engine:
         return raw if valid is None else self.backend._gate(valid, raw)
 
     def stuff(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
-        """The array with its first valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
+        """The array with a valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
         backend, planner, size = self.backend, lines.backend, product(lines.shape)
-        row, far = backend.shape(raw)[len(lines.shape) :], INT_RANGE[planner._index][1] // 2
-        numbers = planner.where(planner.reshape(lines.selected(), [size]), planner._numbers(size, lines.like), far)
-        first = planner.reduce("min", planner.reshape(numbers, [size, 1]), 0, far)
+        row = backend.shape(raw)[len(lines.shape) :]
+        numbers = planner.where(planner.reshape(lines.selected(), [size]), planner._numbers(size, lines.like), -1)
+        last = planner.reduce("max", planner.reshape(numbers, [size, 1]), 0, -1)
         rows = backend.reshape(backend.stop_gradient(raw), [size, product(row)])
-        spare = backend.take_rows(rows, self.bring(planner.where(first < far, first, -1)), True, fill)
+        spare = backend.take_rows(rows, self.bring(last), True, fill)
         return self._chosen(lines, lines.valid(), raw, backend.reshape(spare, [*[1] * len(lines.shape), *row]))
 
     def copy(

@@ -28,8 +28,8 @@ from .._ops.packing import Packing, packing_from, parts_of
 
 # A key is (nodes, dims, layouts): plain tuples, which compilers take as constants.
 #   node:   (kind, what, children)
-#   dim:    (name, capped, static size, array of sizes, array with the extent, its axis, order of its rows),
-#           or a captured static Dim
+#   dim:    (name, capped, static size, array of sizes, array with the extent, its axis, order of its rows or
+#           origin), or a captured static Dim
 #   layout: (numbers of an array's Dims, dtype, name, number of its sparse_dim, number of its feature_dim)
 Key = tuple[Any, ...]
 Node = tuple[str, Any, tuple[Any, ...]]
@@ -139,7 +139,7 @@ class Flat:
         if dim._static:
             if self._inside and dim._name is None and dim._scope != scope.current:
                 return dim
-            return dim._name, dim._capped, dim._extent, None, None, None, None
+            return dim._name, dim._capped, dim._extent, None, None, None, dim._origin
         order = without_dims(dim._order)
         for array, layout in enumerate(self._layouts):
             if number in layout[0]:
@@ -183,13 +183,17 @@ class Rebuilt:
         self._backend, self._arrays, self._others, self._metas = backend, arrays, others, metas
         self.dims = list(known)
         for dim in dims:
-            self.dims.append(remember_order(self._dim(check, *dim[:-1]), dim[-1]) if type(dim) is tuple else dim)
+            if type(dim) is tuple:
+                name, capped, static, *sizes, last = dim
+                if static is None:
+                    dim = remember_order(self._dim(check, name, capped, sizes), last)
+                else:
+                    dim = static_dim(name, static, capped, last)
+            self.dims.append(dim)
         self.values = [self._value(*node) for node in nodes]
 
-    def _dim(self, check: str | None, name: Any, capped: bool, static: Any, sizes: Any, array: Any, axis: Any) -> Dim:
-        if static is not None:
-            return static_dim(name, static, capped)
-        backend = self._backend
+    def _dim(self, check: str | None, name: Any, capped: bool, arrays: Sequence[Any]) -> Dim:
+        backend, (sizes, array, axis) = self._backend, arrays
         extent = backend.shape(self._arrays[array])[axis]
         if sizes is None:
             return full_dim(name, extent, backend, capped)

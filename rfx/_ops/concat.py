@@ -9,6 +9,7 @@ from .._core.dim import Dim, static_dim
 from .._core.frames import Frame, frame_of, masked, plan
 from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
+from .._core.row_order import remember_order
 from .._core.sizes import dim_of_lengths, needs_capacity
 from .._core.structure import (
     axes_of,
@@ -83,6 +84,7 @@ def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | N
     except Unfixed as error:
         raise needs_capacity(op, name, error.mode) from None
     dim = static_dim(name, width) if how.static else dim_of_lengths(engine, target, how.outer, name, how.capped)
+    remember_order(dim, next((frame.dims[-1]._order for frame, _, _ in how.parts if not frame.unit), None))
     dims = (*how.before, dim, *how.after)
     check_volume(op, engine, dims, dtype)
     raw = arranged(backend, gradients.join(engine, target, joined, how.between), how.order)

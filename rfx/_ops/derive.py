@@ -12,6 +12,7 @@ from .._backends.dtypes import INT_RANGE, as_number, check_positions, index_besi
 from .._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim
 from .._core.placement import Site, engine_at, nearest, site_of
 from .._core.recipes import recipe
+from .._core.row_order import remember_order
 from .._core.sizes import mapped_dim
 from .._core.structure import check_dims, describe, fresh_name, outer_first
 from .._core.tensor import Tensor, make, type_name
@@ -26,6 +27,10 @@ Padding = int | tuple[int, int]
 
 def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
     """The Dim of ``sizes(backend, lengths)``, mostly a Rule. That never decreases, and maps the old extent too."""
+    return remember_order(_derived(op, dim, name, extent, sizes), dim._order)
+
+
+def _derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
     if type(extent) is int:
         as_size(op, "the new extent", extent)
     if dim._static:

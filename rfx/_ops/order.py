@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from .._backends import Size
 from .._backends.dtypes import COMPLEX, index_number, kind
-from .._core.dim import Dim, trusted_dim
+from .._core.dim import Dim, static_dim, trusted_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, check_volume, engine_at, site_of
 from .._core.recipes import recipe
@@ -58,13 +58,14 @@ def top_k(
     indices: list[Tensor]
     if isinstance(axis, Packing):
         others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
-        dim = _best_of_packed(op, axis, chosen_name(op, name, out_dim, _top_name(axis.dims[-1:], others), others), k)
+        best = chosen_name(op, name, out_dim, _top_name(axis.dims[-1:], others), others)
+        dim = _told_apart(_best_of_packed(op, axis, best, k), axis.dims[-1:], name)
         values, *indices = _ordered_within(op, x, axis, dim, DESCENDING)
     else:
         axes, others, default = _top_recipe(x, axis)
-        name = chosen_name(op, name, out_dim, default, others)
+        best = chosen_name(op, name, out_dim, default, others)
         x, flat, unravel = _as_one_axis(op, x, axes)
-        dim = _best_of(op, flat, name, k)
+        dim = _told_apart(_best_of(op, flat, best, k), axes, name)
         values, found = _ordered(op, x, flat, dim, DESCENDING)
         indices = unravel(found)
     if out_dim is not None:
@@ -135,11 +136,17 @@ def _top_recipe(x: Tensor, axis: Any) -> tuple[tuple[Dim, ...], tuple[Dim, ...],
 
 
 def _top_name(axes: Sequence[Dim], others: Sequence[Dim]) -> str | None:
-    """Static Dims are equal by name, so the best of two different axes must not get the same one."""
-    if not axes[0]._static:
-        return fresh_name("top", others)
-    names = [dim._name for dim in axes if dim._name is not None]
-    return fresh_name(f"top_{'*'.join(names)}", others) if len(names) == len(axes) else None
+    """A static Dim without a name is told from others only by identity, and so must its best be."""
+    return None if axes[0]._static and any([dim._name is None for dim in axes]) else fresh_name("top", others)
+
+
+def _told_apart(dim: Dim, axes: Sequence[Dim], given_name: str | None) -> Dim:
+    """The best of two different axes would be equal by name and size. So the Dim gets as its origin the first axes that
+    the values came from, which do not grow with the steps of a search."""
+    if not dim._static or dim._name is None or given_name is not None:
+        return dim
+    own = [axis._origin or (f"{axis._name}={axis._extent}" if axis._static else f"{axis._name}") for axis in axes]
+    return static_dim(dim._name, dim._extent, origin="*".join(dict.fromkeys("*".join(own).split("*"))))
 
 
 def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim, Any]:

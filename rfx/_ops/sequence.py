@@ -11,6 +11,7 @@ from .._core.dim import MAX_EXTENT, Dim, static_dim
 from .._core.frames import Frame, frame_of, plan
 from .._core.placement import Site, check_volume, engine_at, nearest, site_of
 from .._core.recipes import recipe
+from .._core.row_order import remember_order
 from .._core.sizes import dim_of_lengths, needs_capacity
 from .._core.structure import (
     axes_of,
@@ -265,6 +266,7 @@ def slice(
     except Unfixed as error:
         raise needs_capacity(op, name, error.mode) from None
     dim = static_dim(name, capacity) if static else dim_of_lengths(engine, target, outer, name, capacity is not None)
+    remember_order(dim, axis._order)
     return over_out_dim(op, _copied(op, x, how, engine, source, target, dim, begin, 0, None), dim, out_dim)
 
 

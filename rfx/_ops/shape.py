@@ -9,7 +9,7 @@ from .._core.dim import Dim, full_dim, trusted_dim
 from .._core.frames import fenced
 from .._core.placement import Place, Site, beside, check_volume, engine_at, nearest, place, site_of
 from .._core.recipes import recipe
-from .._core.row_order import check_order, remember_order
+from .._core.row_order import check_order, order_of, remember_order
 from .._core.sizes import mapped_dim
 from .._core.structure import (
     check_closed,
@@ -174,7 +174,7 @@ def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
     check_has(op, "x", check_tensor(op, "x", x)._dims, merged)
     names = [dim._name for dim in merged if dim._name is not None]
     name = fresh_name("*".join(names), without(x._dims, merged)) if len(names) == len(merged) else None
-    dim = _scaled(op, merged[0], merged[1:], name)
+    dim = remember_order(_scaled(op, merged[0], merged[1:], name), merged[0]._order)
     return redescribed(op, x, merged, (dim,), dim), dim
 
 
@@ -190,6 +190,7 @@ def split_dims(x: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
     parts = _some(op, dims)
     check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
     whole = _scaled(op, parts[0], parts[1:], "*".join([dim._name or "_" for dim in parts]))
+    check_order(op, axis, parts[0]._order or order_of(parts, False))
     check_same_sizes(op, axis, whole, "Pass Dims whose sizes multiply to that of the axis.")
     return redescribed(op, x, (axis,), parts, axis)
 

@@ -58,6 +58,29 @@ def test_a_renamed_dim_keeps_the_order():
         rfx.pad_packed(packed, in_dim=rows, dims=x.dims)
 
 
+def test_a_dim_that_is_made_from_a_packed_one_keeps_the_order():
+    x = rfx.from_list(ROWS)
+    packed, rows = rfx.pack_padded(x, dims=x.dims, enforce_sorted=True)
+    for y, dim in (
+        rfx.slice(packed, axis=rows, start=0),
+        rfx.merge_dims(packed, dims=[rows]),
+        rfx.concat((packed, rows)),
+        rfx.pad(packed, axis=rows),
+        rfx.masked_select(packed, mask=packed > 0, dims=[rows]),
+    ):
+        assert rfx.pad_packed(y, in_dim=dim, dims=x.dims, enforce_sorted=True).to_list() == ROWS
+        with pytest.raises(ValueError, match="were packed over"):
+            rfx.pad_packed(y, in_dim=dim, dims=x.dims)
+
+
+def test_packed_rows_are_split_only_in_their_order():
+    x = rfx.convert_to_tensor([[1, 2], [3, 4]], dims=[rfx.Dim(2, name="a"), rfx.Dim(2, name="b")])
+    packed, rows = rfx.pack_padded(x, dims=x.dims)
+    assert rfx.split_dims(packed, axis=rows, dims=x.dims).to_list() == x.to_list()
+    with pytest.raises(ValueError, match=REFUSAL):
+        rfx.split_dims(packed, axis=rows, dims=x.dims[::-1])
+
+
 def test_rows_may_go_to_other_dims_in_the_same_order():
     x, y = rfx.from_list(ROWS), rfx.from_list([[0, 0], [0, 0]], time_name="other")
     packed, rows = rfx.pack_padded(x, dims=x.dims)

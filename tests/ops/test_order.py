@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -118,6 +119,38 @@ def test_what_ops_make_of_two_static_axes_stays_two_axes(array, names):
         lambda x: rfx.concat((x, x.dims[0]), (x, x.dims[0]))[0],
     ):
         assert cut(a).dims[0] != cut(b).dims[0]
-    best, others = [rfx.top_k(x, axis=x.dims[0], k=2)[0] for x in (a, b * 10)]
+    best, others = [rfx.top_k(x, axis=x.dims[0], k=2, name=name)[0] for x, name in ((a, "p"), (b * 10, "q"))]
     assert rfx.combine(best, "+", others, allow_broadcast_all_sources=True).to_list() == [[44, 24], [42, 22]]
-    assert rfx.matmul(best, others, reduce=[]).to_list() == [[160, 80], [80, 40]]
+
+
+@pytest.mark.parametrize("other", [rfx.Dim(3, name="b"), rfx.Dim(4, name="a")], ids=repr)
+@pytest.mark.parametrize("passed", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))], ids=["itself", "stored"])
+def test_the_best_of_two_different_axes_are_not_paired_by_rank(array, other, passed):
+    def best(dim, **options):
+        x = rfx.convert_to_tensor(array(np.arange(dim.dimension)), dims=[dim])
+        return passed(rfx.top_k(x, axis=dim, k=2, **options)[0])
+
+    a = rfx.Dim(3, name="a")
+    assert (best(a) + best(a)).to_list() == [4, 2]  # this fills the cache of recipes
+    for call in (lambda x, y: x + y, lambda x, y: rfx.matmul(x, y, reduce=[])):
+        with pytest.raises(ValueError, match="two different Dims share the name 'top'"):
+            call(best(a), best(other))
+    assert len((best(a, name="top") + best(other, name="top")).dims) == 1
+
+
+def test_the_best_of_two_axes_stay_apart_in_a_compiled_function():
+    import torch
+
+    import rfx_torch
+
+    a, b = [rfx.convert_to_tensor(torch.ones(3), dims=[rfx.Dim(3, name=name)]) for name in "ab"]
+    best = rfx_torch.compile(lambda x: rfx.top_k(x, axis=x.dims[0], k=2)[2], backend="eager")
+    assert best(a) == rfx.top_k(a, axis=a.dims[0], k=2)[2] != best(b)
+
+
+def test_the_steps_of_a_search_take_turns_with_two_dims():
+    beams, vocab = [rfx.Dim(1, name="beam")], rfx.Dim(5, name="vocab")
+    for _ in range(4):
+        scores = rfx.convert_to_tensor(np.zeros((beams[-1].dimension, 5)), dims=[beams[-1], vocab])
+        beams.append(rfx.top_k(scores, axis=scores.dims, k=3)[2])
+    assert beams[1:3] == beams[3:]
