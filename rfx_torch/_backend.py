@@ -370,6 +370,11 @@ class TorchBackend(Backend):
         return self._send(raw, device)
 
     def _send(self, raw: Raw, device: Any) -> Raw:
+        if raw.dtype in (torch.float64, torch.complex128) and str(device).startswith("mps"):
+            raise TypeError(
+                f"to: Apple's GPUs have no {self.dtype(raw)}. Python's floats become float64 in collate and from_list. "
+                "Give float32 arrays, or use rfx.cast(x, 'float32') before the move."
+            )
         return raw.to(device, non_blocking=_copies_aside(raw, device))
 
     def pin_memory(self, raw: Raw) -> Raw:

@@ -76,6 +76,11 @@ def test_an_upload_returns_early_only_where_its_memory_is_safe(device, pinned, n
     assert [("own" if sent is raw else "copy", early) for sent, early in seen] == [expected]
 
 
+def test_pythons_floats_are_refused_by_an_apple_gpu_with_a_remedy():
+    with pytest.raises(TypeError, match="Apple's GPUs have no float64.*rfx.cast"):
+        rfx.convert_to_tensor([0.5], dims=[rfx.Dim(1)]).to("mps")
+
+
 def test_to_takes_the_number_of_a_device(monkeypatch):
     x, asked = rfx.from_list([[1.0]]), []
     monkeypatch.setattr(type(x.to("torch")._backend), "to_device", lambda _, raw, device: asked.append(device) or raw)
