@@ -16,6 +16,7 @@ from rfx._backends import Raw
 from rfx._core.dim import scope
 from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
 
+from . import _hooks
 from ._backend import TF
 from ._flags import FailedCheck, Flags, collecting
 
@@ -76,9 +77,10 @@ class _Arrays(NamedTuple):
 class _Signature(tf.types.experimental.TraceType):
     def __init__(self, key: Key) -> None:
         self.key = key
+        self.under_xla = _hooks.under_xla()  # which would drop the asserts of a trace that was made outside it
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Signature) and self.key == other.key
+        return isinstance(other, _Signature) and (self.key, self.under_xla) == (other.key, other.under_xla)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -143,9 +145,8 @@ class _Function:
                 flat = call(_OP, TF, user, Rebuilt(TF, given.signature.key, given.arrays, others), keywords)
             if flat.key not in keys:
                 keys.append(flat.key)
-            return {
-                keys.index(flat.key): (flat.arrays, flat.others, _stacked(flags))
-            }  # of a result, only the nest stays static
+            # Of a result, only the nest stays static.
+            return {keys.index(flat.key): (flat.arrays, flat.others, _stacked(flags))}
 
         def entry(given: _Arrays, others: list[Any], keywords: Sequence[str]) -> Any:
             def user(*args: Any, **kwargs: Any) -> Any:  # defined here, so that AutoGraph rewrites what it calls

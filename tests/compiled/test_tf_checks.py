@@ -79,6 +79,24 @@ def test_under_xla_a_loss_raises_although_no_dim_is_returned():
         loss(rfx.from_padded(VALUES, [3, 2]))
 
 
+def test_a_function_that_has_run_without_xla_keeps_its_checks_under_it():
+    inner = rfx_tf.function(CASES[0].__call__)
+    good, bad = [(tf.constant(VALUES), tf.constant(lengths)) for lengths in (CASES[0].good, CASES[0].bad)]
+    assert inner(*good)[0] == 10
+    assert np.isnan(tf.function(lambda *raws: inner(*raws), jit_compile=True)(*bad)[0])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=CASES[0].message):
+        rfx_tf.function(inner, jit_compile=True)(*bad)
+
+
+def test_the_rows_of_a_ragged_tensor_keep_their_check():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        x, indices = rfx.from_padded(tf.constant(VALUES), [3, 1]), tf.compat.v1.placeholder(tf.int32, [2])
+        rows = rfx_tf.to_ragged(x * rfx.gather(x, indices=failing.over(x, indices), axis=x.dims[1])).flat_values
+        assert session.run(rows, {indices: [0, 0]}).tolist() == [1, 2, 3, 16]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="gather: an index"):
+            session.run(rows, {indices: [0, 1]})
+
+
 def test_under_xla_a_check_in_a_loop_gives_nan():
     @rfx_tf.function(jit_compile=True)
     def total(x, count):
