@@ -19,6 +19,7 @@ from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions
 
 from . import _check, _hooks, _reduce, _sums
 
+_CONFIG: Any = jax.config  # its options are no declared attributes
 _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any other
 _SHORT_SUM = 2048  # values
 _IN_32_BITS = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
@@ -65,7 +66,7 @@ class JaxBackend(Backend):
         return _name(raw.dtype)
 
     def held_dtype(self, dtype: str) -> str:
-        return dtype if jax.config.jax_enable_x64 else _IN_32_BITS.get(dtype, dtype)
+        return dtype if _CONFIG.jax_enable_x64 else _IN_32_BITS.get(dtype, dtype)
 
     def view(self, raw: Raw) -> Array | None:
         if type(raw) is not np.ndarray:
@@ -75,7 +76,7 @@ class JaxBackend(Backend):
         return raw if raw.dtype.isbuiltin == 1 else raw.view(f"uint{8 * raw.itemsize}")
 
     def lend(self, raw: Raw) -> Array | None:
-        on_first_cpu = jax.default_backend() == "cpu" and getattr(jax.config.jax_default_device, "id", 0) == 0
+        on_first_cpu = jax.default_backend() == "cpu" and getattr(_CONFIG.jax_default_device, "id", 0) == 0
         return self.view(raw) if on_first_cpu and not self.on_device(raw) else None  # results go to the default device
 
     def to_numpy(self, raw: Raw) -> Array:

@@ -126,7 +126,7 @@ def _check(messages: Sequence[str], failed: Raw) -> None:
         for message, flag in zip(messages, tf.unstack(failed)):
             TF.check(tf.logical_not(flag), message)
     elif (flags := TF.to_numpy(failed)).any():
-        raise FailedCheck(None, None, messages[flags.argmax()])
+        raise FailedCheck(None, None, messages[int(flags.argmax())])
 
 
 class _Function:

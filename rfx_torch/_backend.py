@@ -417,8 +417,9 @@ class TorchBackend(Backend):
             every = _hooks.of_all_batches(condition)  # vmap has no rule for an assert
             _hooks.assert_async(every.all() if every.ndim else every, message)
         if not is_dynamo_compiling() and _is_exporting() and verdicts.enabled:  # it may go to ONNX, which has no assert
-            passed = condition if isinstance(condition, torch.Tensor) else torch.scalar_tensor(condition, dtype=bool)
-            verdicts.defer(self, ~passed.all())
+            if not isinstance(condition, torch.Tensor):
+                condition = torch.scalar_tensor(condition, dtype=torch.bool)
+            verdicts.defer(self, ~condition.all())
 
     def at_most(self, counts: Raw, limit: Size) -> Raw:
         if not _is_exporting():
