@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from rfx._backends import Raw, Size
 from rfx._backends.protocol import Saved
@@ -18,8 +18,9 @@ _SHORT_SUM = 2**16  # values; a compiled function gets one more graph when its s
 
 
 def loses_digits(rows: Raw, count: Size) -> bool:
-    """Whether to add up so many of the rows by an index in float64, which Apple's GPUs lack."""
-    return rows.dtype is torch.float32 and rows.device.type != "mps" and guard_or_false(count > _SHORT_SUM)
+    """Whether to add up so many of the rows in float64, which Apple's GPUs lack."""
+    holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false  # an export serves all sizes
+    return rows.dtype is torch.float32 and rows.device.type != "mps" and holds(count > _SHORT_SUM)
 
 
 def _own(result: Raw) -> Raw:

@@ -19,6 +19,7 @@ from rfx._backends.dtypes import KINDS
 from rfx._backends.on_numpy import numpy_dtype
 from rfx._backends.protocol import Saved
 from rfx._engines import native
+from rfx._engines.lines import product
 from rfx._versions import older
 
 from . import _hooks, _triton, _watching
@@ -73,6 +74,11 @@ def is_compiling() -> bool:
 
 def _is_exporting() -> bool:
     return is_exporting() and is_compiling()
+
+
+def _for_inductor(raw: Raw) -> bool:
+    """On the CPU, some of its loops add one value after the other."""
+    return is_dynamo_compiling() and raw.is_cpu
 
 
 def _jit_refused() -> RuntimeError:
@@ -222,6 +228,10 @@ class TorchBackend(Backend):
         return raw.permute(tuple(order))
 
     def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        if raw.requires_grad and _for_inductor(raw):  # its gradient is a sum
+            pairs = zip(shape, [1] * (len(shape) - raw.ndim) + list(raw.shape))
+            if loses_digits(raw, product([size for size, own in pairs if statically_known_true(own == 1)])):
+                return raw.double().expand(tuple(shape)).float()
         return raw.expand(tuple(shape))
 
     def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
@@ -257,6 +267,8 @@ class TorchBackend(Backend):
         return torch.where(condition, _scalar(a, like), _scalar(b, like))
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
+        if op == "sum" and _for_inductor(raw) and loses_digits(raw, raw.shape[axis]):
+            return raw.sum(axis, dtype=torch.float64).float()
         if op == "sum":
             return raw.sum(axis, dtype=raw.dtype)
         raw = _with_identity(raw, axis, identity)

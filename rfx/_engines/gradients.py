@@ -348,8 +348,8 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
     backend = engine.backend
     sums = (len(lacking[0]) > 0 and type(a) is not float) or (len(lacking[1]) > 0 and type(b) is not float)
     if not backend._takes_adjoints(sums):
-        if sums and backend.dtype(a) in ("float16", "bfloat16"):
-            a, b = _broadcast(backend, a, b, lacking)  # that sums their gradients in float32
+        if sums:
+            a, b = _broadcast(backend, a, b, lacking)  # the backend's own way keeps the digits of their gradients
         if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
             return engine.gate(lines, backend.elementwise(op, a, b))
         if op == "mul" and not lacking[0] and not lacking[1]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .._backends import Backend, Number, Raw, Size
+from .._backends import Backend, Number, Raw, Size, under_dynamo
 from .._backends.dtypes import accumulator, float_dtype, from_ordered, identity, reduced_dtype, to_ordered
 from .lines import Axes, Lines, arranged, product, spilled
 
@@ -174,9 +174,9 @@ class Padded(Grouping):
         return raw
 
     def spread(self, raw: Raw) -> Raw:
-        return self.backend.reshape(
-            raw, [1 if axis in self._reduced else size for axis, size in enumerate(self._shape)]
-        )
+        backend, shape = self.backend, self._shape
+        raw = backend.reshape(raw, [1 if axis in self._reduced else size for axis, size in enumerate(shape)])
+        return backend.broadcast_to(raw, shape) if under_dynamo() else raw  # that keeps the digits of its gradient
 
     def divisors(self) -> Raw:
         lines, rank = self._lines, len(self._shape) - len(self._reduced)

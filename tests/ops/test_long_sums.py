@@ -52,14 +52,33 @@ class Inductor(modes.TorchCompile):
 
 XLA, TORCH_FUNC = Xla("tf-xla"), TorchFunc("torch.func")
 STATIC_GRAPH, INDUCTOR = StaticGraph("tf-function"), Inductor("inductor")
-each_way = pytest.mark.parametrize(
-    "mode",
-    [
-        *modes.params([modes.JAX_JIT, XLA, TORCH_FUNC, modes.TORCH, modes.TF, STATIC_GRAPH]),
-        pytest.param(INDUCTOR, id=INDUCTOR.name, marks=pytest.mark.slow),
-    ],
-)
 ROWS = 200_000  # added up one after the other in float32, so many tenths are wrong in the third digit
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_digits_of_sums_over_few_columns():
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        joined, time = rfx.concat((x, x.dims[1]), (x, x.dims[1]))
+        return [y.raw_tensor for y in (rfx.reduce_mean(x, axis=x.dims[1]), rfx.reduce_mean(joined, axis=time))]
+
+    np.testing.assert_allclose(INDUCTOR.run(run, [np.full((1, ROWS, 2), 0.1, np.float32), np.array([ROWS])]), 0.1, 1e-6)
+
+
+@pytest.mark.slow
+def test_an_export_serves_short_and_long_sums():
+    import torch
+
+    class Model(torch.nn.Module):
+        def forward(self, raw, lengths):
+            x = rfx.from_padded(raw, lengths)
+            first = rfx.gather(x, indices=rfx.range_over_dim(x.dims[1]) * 0, axis=x.dims[1])
+            return rfx.reduce_max(rfx.softmax(first, axis=x.dims[1]), axis=x.dims[1]).raw_tensor
+
+    for strict in (False, True):
+        inputs, shapes = (torch.ones(2, 5), torch.tensor([5, 2])), [{1: torch.export.Dim("time", max=ROWS)}, None]
+        program = torch.export.export(Model(), inputs, dynamic_shapes=shapes, strict=strict).module()
+        assert program(torch.ones(2, ROWS), torch.tensor([2**17, 4])).tolist() == [2**-17, 0.25]
 
 
 @pytest.mark.parametrize("mode", modes.params([modes.JAX_JIT, modes.JAX, XLA, *modes.CUDA[:1]]))
@@ -146,9 +165,24 @@ SPREADS = "gather pack backup pow add subtract multiply divide maximum clip wher
 SPREADS += "scatter scatter_max log_softmax ties packed_ties scattered_ties".split()
 
 
-@each_way
 @pytest.mark.parametrize("dtype, count", [("float16", 6000), ("bfloat16", 6000), ("float32", ROWS)])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        *modes.params([modes.JAX_JIT, TORCH_FUNC, modes.TORCH, modes.TF]),
+        *[pytest.param(mode, id=mode.name, marks=[pytest.mark.tf, pytest.mark.slow]) for mode in (XLA, STATIC_GRAPH)],
+    ],
+)
 def test_the_gradient_of_a_row_that_is_used_at_every_position(mode, dtype, count):
+    assert_precise_gradients(mode, dtype, count)
+
+
+@pytest.mark.slow
+def test_inductor_keeps_the_digits_of_that_gradient():
+    assert_precise_gradients(INDUCTOR, "float32", ROWS)
+
+
+def assert_precise_gradients(mode, dtype, count):
     spreads = SPREADS if dtype == "float32" else [*SPREADS, "matmul"]  # the frameworks' products add in float32
 
     def run(rows, ones, lengths):
