@@ -446,9 +446,9 @@ class TorchBackend(Backend):
             return True
         if transformed():  # a batched array shows no gradient or tangent, and no_grad does not stop the forward mode
             return raw.is_floating_point() and (is_grad_enabled() or is_dynamo_compiling() or forward_mode())
-        if is_exporting() and is_compiling():  # it may be asked for a gradient later
-            return is_grad_enabled() and raw.is_floating_point()
-        return not is_dynamo_compiling() and forward_mode() and _is_dual(raw)
+        if is_dynamo_compiling() or (dispatch_modes() and _is_exporting()):  # an export may be differentiated later
+            return is_exporting() and is_grad_enabled() and raw.is_floating_point()
+        return forward_mode() and _is_dual(raw)
 
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw.detach()

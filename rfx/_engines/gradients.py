@@ -346,7 +346,7 @@ def clip(engine: Engine, lines: Lines, raw: Raw, low: float, high: float) -> Raw
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> Raw:
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
-    sums = (len(lacking[0]) > 0 and type(a) is not float) or (len(lacking[1]) > 0 and type(b) is not float)
+    sums = len(lacking[0]) > 0 or len(lacking[1]) > 0
     if not backend._takes_adjoints(sums):
         if sums:
             a, b = _broadcast(backend, a, b, lacking)  # the backend's own way keeps the digits of their gradients
@@ -357,7 +357,7 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, lacking: Sequ
         return engine.portable.combine(op, lines, a, b)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]
-    shapes = [backend.shape(raw) if axes and type(raw) is not float else None for raw, axes in zip((a, b), lacking)]
+    shapes = [backend.shape(raw) if axes else None for raw, axes in zip((a, b), lacking)]
     square = a is b and op == "mul"
 
     def operands(raws: Sequence[Raw]) -> tuple[Raw, Raw]:

@@ -126,7 +126,7 @@ def _binary_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources:
     plain = plain and not (op in _PARTIAL and dtype in INT_RANGE)
     spread = any([len(x._dims) < len(dims) for x in tensors_of([a, b])])
     frame = padding_of(dims) if op in _ARITHMETIC and dtype in PLAIN_FLOATS and (spread or has_padding(dims)) else None
-    held = [x._dims if isinstance(x, Tensor) else () for x in (a, b)]
+    held = [x._dims if isinstance(x, Tensor) else dims for x in (a, b)]  # a number has no gradient to sum
     lacking = tuple([tuple([axis for axis, dim in enumerate(dims) if dim not in own]) for own in held])
     joint = joint_of(op, [a, b], result, allow_broadcast_all_sources)
     return _Binary(*joint, dtype, result, plain, frame, lacking)
