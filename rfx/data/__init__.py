@@ -6,8 +6,7 @@ before it, or any iterable. `set_epoch`, `state_dict` and `load_state_dict` on t
 
 from ._batchers import Batcher, BucketBatcher
 from ._chunker import Chunker
-from ._collate import collate
-from ._collate_rows import collate_rows
+from ._collate import collate, collate_rows
 from ._config import batching_from_config
 from ._map import Map
 from ._ordering import LaplaceOrdering, ShuffleBuffer

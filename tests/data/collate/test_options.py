@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rfx
-from rfx.data import Batcher, Shard, Source, collate
+from rfx.data import Batcher, Shard, ShuffleBuffer, Source, collate, collate_rows
 
 
 def column(*values, **options):
@@ -167,8 +167,10 @@ def test_nested_dates_and_records_do_not_keep_a_batch_from_moving(dtype):
 
 
 def test_a_nested_entry_does_not_replace_a_key_of_the_same_name():
-    with pytest.warns(UserWarning, match="'a.b' is both a key and an entry of 'a'"):
-        batch = collate([{"a": {"b": [1]}, "a.b": [2]}])
+    samples = [{"a": {"b": [1]}, "a.b": [2]}]
+    with pytest.raises(ValueError, match=r"'a.b' is both a key and an entry of 'a'.* meta_keys=\['a'\]"):
+        collate(samples)
+    batch = collate(samples, meta_keys=["a"])
     assert (batch["a.b"].to_list(), batch.meta["a"]) == ([[2]], [{"b": [1]}])
 
 
@@ -282,3 +284,40 @@ def test_a_layout_that_means_nothing_is_refused(layout):
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=f"collate: {message}"):
         collate([{"a": [[1]], "b": [[1, 2]]}], **options)
+
+
+@pytest.mark.parametrize("lengths", [None, [2] * 12])
+@pytest.mark.parametrize("budget", [16, {"x": 16}, lambda **_: 16])
+def test_padding_that_the_batcher_has_not_counted_is_refused(budget, lengths):
+    def batches(**told):
+        batcher = Batcher(Source([{"x": [1, 2]}] * 12, lengths=lengths), batch_size=budget, **told)
+        return Shard(ShuffleBuffer(batcher, buffer_size=2), rank=0, world_size=1)
+
+    with pytest.raises(ValueError, match=r"'x' would be padded to . x 8 .* batch_size=16. Give Batcher the same pad_"):
+        [collate(samples, pad_to_multiple=8) for samples in batches()]
+    for multiple in (8, 4):
+        padded = [collate(samples, pad_to_multiple=multiple)["x"] for samples in batches(pad_to_multiple=8)]
+        assert [x.raw_tensor.shape for x in padded] == [(2, multiple)] * 6
+
+
+def test_a_budget_binds_neither_a_single_sample_nor_other_keys():
+    alone, pair = Batcher([{"x": [1] * n, "y": [1] * 9} for n in (7, 2, 2)], batch_size={"x": 4})
+    assert collate(alone, pad_to_multiple=8)["x"].raw_tensor.shape == (1, 8)
+    assert collate(pair, pad_to_multiple={"y": 8})["y"].raw_tensor.shape == (2, 16)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_the_time_axis_that_the_source_names_is_padded(axis):
+    samples = [{"wave": np.arange(2 * n).reshape(2, n)} for n in (3, 1, 2)]
+    first, second = Batcher(Source(samples, time_axes={"wave": axis}), batch_size=6)
+    wave = collate(first)["wave"]
+    assert names(wave) == ["batch", "wave_feature", "wave_time"]
+    assert wave.to_list() == [[[0, 1, 2], [3, 4, 5]], [[0], [1]]]
+    assert names(collate(second, time_dims={"wave": "time"})["wave"]) == ["batch", "wave_feature", "time"]
+    assert collate_rows(first, length=5)["wave"].to_list() == [[[0, 3], [1, 4], [2, 5], [0, 1], [0, 0]]]
+
+
+def test_a_time_axis_that_the_batcher_has_not_counted_is_refused():
+    with pytest.raises(ValueError, match="time_axes"):
+        for samples in Batcher([{"wave": np.ones((2, n))} for n in (5, 6, 7)], batch_size=8):
+            collate(samples, time_dims={"wave": (None, "time")})

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _columns
-from ._samples import is_number
+from .._samples import is_number
 
 
 class Fill:
@@ -25,12 +24,10 @@ class Fill:
             self._default = self._number("pad_value", pad_value)
 
     def _number(self, option: str, value: Any) -> complex:
-        if type(value) is int:
-            return value
         if not is_number(value):
             remedy = " Pass the id of a token, such as 0." if value is None or isinstance(value, str) else ""
             raise TypeError(f"{self._op}: {option} must be a number, got {value!r:.40}.{remedy}")
-        return np.asarray(value).item()
+        return value if type(value) is int else np.asarray(value).item()
 
     def array(self, key: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """A new array that holds the key's pad value, which may be rounded only if `dtype` is a float."""
@@ -50,18 +47,6 @@ class Fill:
                 "dtype that holds it, or pass pad_value as a dict with a value for each key that is not to get 0."
             )
         return np.full(shape, cast)
-
-    def numbers(self, origin: _columns.Origin, values: list[Any]) -> np.ndarray | None:
-        """The values as one array, with the pad value for None. None if they are not numbers."""
-        if origin.key not in self.named:
-            return _columns.scalars(origin, values)
-        given = [index for index, value in enumerate(values) if value is not None]
-        array = _columns.scalars(origin.at(given), [values[index] for index in given] or [self.named[origin.key]])
-        if array is None or len(given) == len(values):
-            return array
-        filled = self.array(origin.key, [len(values)], array.dtype)
-        filled[given] = array[: len(given)]
-        return filled
 
 
 def _kind(value: complex) -> tuple[bool, bool]:

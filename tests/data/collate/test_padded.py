@@ -1,10 +1,12 @@
+import functools
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
-from rfx.data import Source, collate
+from rfx.data import Source, collate, collate_rows
 from tests.data.helpers import Stream, dataset
 
 
@@ -137,3 +139,45 @@ def test_a_missing_key_is_named_whichever_sample_lacks_it():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=f"collate: {message}"):
         collate([{"a": [1], "b": [1, 2]}], **options)
+
+
+@pytest.mark.parametrize("collate_fn", [collate, functools.partial(collate_rows, length=2)])
+@pytest.mark.parametrize(
+    "key, values",
+    [
+        ("epoch", [3, 17]),
+        ("epoch", ["baroque", "baroque"]),
+        ("epoch", [1.5, 1.5]),
+        ("epoch", [np.ones(2), np.ones(2)]),
+        ("num_seqs", [2, 5]),
+        ("complete_frac", ["half", "all"]),
+        ("epoch_continuous", ["a", "b"]),
+    ],
+)
+def test_a_column_that_the_progress_would_replace_is_refused(key, values, collate_fn):
+    with pytest.raises(ValueError, match=f"values of their own under '{key}'.* Rename that key"):
+        collate_fn([{"x": [1], key: value} for value in values])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda values: torch.tensor(values, dtype=torch.bfloat16),
+        lambda values: list(torch.tensor(values, dtype=torch.bfloat16)),
+        lambda values: np.array(values, ml_dtypes.bfloat16),
+        lambda values: list(np.array(values, ml_dtypes.bfloat16)),
+    ],
+)
+def test_bfloat16_stays_bfloat16(form):
+    samples = [{"x": form(values), "first": form(values)[0]} for values in ([0.5, 3], [7])]
+    batch = collate(samples, pad_value=-1).to("torch")
+    assert [x.raw_tensor.dtype for x in batch.values()] == [torch.bfloat16] * 2
+    assert (batch["x"].raw_tensor.tolist(), batch["first"].to_list()) == ([[0.5, 3], [7, -1]], [0.5, 7])
+    rows = collate_rows(samples, length=4)["x"]
+    assert (rows.dtype, rows.to_list()) == ("bfloat16", [[0.5, 3, 7, 0]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_is_never_cut_off_in_silence(dtype):
+    with pytest.raises(ValueError, match="cannot be made a NumPy array: .*requires grad"):
+        column(torch.ones(2, dtype=dtype, requires_grad=True))

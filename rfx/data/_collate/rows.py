@@ -1,0 +1,133 @@
+"""`collate_rows`: rows of a fixed length, in which the sequences lie end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+import rfx
+
+from .._samples import Sample, check_int
+from .axes import Axis
+from .columns import Column, check_bytes, read_sequences
+from .fill import Fill
+from .keys import Keys
+from .values import Values
+
+_OP = "collate_rows"
+_POSITION = Axis("position")
+
+
+def collate_rows(
+    samples: Iterable[Sample],
+    *,
+    length: int,
+    rows: int | None = None,
+    pad_value: complex | Mapping[str, complex] = 0,
+    meta_keys: Iterable[str] = (),
+) -> rfx.TensorDict:
+    """Lay samples end to end into NumPy Tensors over the static Dims `[row, position]`, of `rows` by `length`.
+
+    A sample goes into the row that its `row_idx` names, as `RowPacker` sets it. Without that key the rows are filled in
+    order. `rows` is by default as many as the samples need. All sequences of a sample must have the same length.
+
+    `segment_ids` numbers the samples of each row from 1, and `position_ids` restarts at 0 in each. In a row's unused
+    tail both are 0, and the sequences hold `pad_value`, a number or a dict for some keys. `.meta` is as from `collate`,
+    but lists numbers too, and always has `row_idx`.
+
+    >>> batch = collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
+    >>> batch["x"].to_list(), batch["segment_ids"].to_list(), batch["position_ids"].to_list()
+    ([[5, 6, 7, 0], [8, 9, 0, 0]], [[1, 1, 2, 0], [1, 1, 0, 0]], [[0, 1, 0, 0], [0, 1, 0, 0]])
+    """
+    length, fill = check_int(_OP, "length", length), Fill(_OP, pad_value)
+    rows = None if rows is None else check_int(_OP, "rows", rows)
+
+    def read(values: Values) -> Column | None:
+        return read_sequences(values.without_none([]) if values.key in fill.named else values, (_POSITION,))
+
+    keys = Keys(_OP, samples, read, meta_keys, fill.named)
+    keys.check("pad_value", fill.named, keys.columns, "sequences")
+    for key in ("segment_ids", "position_ids"):
+        if key in keys.columns:
+            raise ValueError(
+                f"{_OP}: the samples have the key {key!r}, which it sets itself. Rename it, or name it in meta_keys."
+            )
+    lengths = _lengths(keys, length)
+    row_idx = _row_idx(keys) if "row_idx" in keys.meta else _rows_in_order(lengths, length)
+    needed = max(row_idx, default=-1) + 1
+    if rows is not None and needed > rows:
+        raise ValueError(
+            f"{_OP}: the samples need {needed} rows, but rows={rows}. Give it the same length and rows as RowPacker."
+        )
+    shape = (rows or needed, length)
+    frame_bytes = 2 * 8 + sum(column.frame_bytes for column in keys.columns.values())  # with the two ids
+    check_bytes(_OP, shape[0] * length * frame_bytes, "length, rows and the samples' row_idx")
+    dims = (rfx.Dim(shape[0], name="row"), rfx.Dim(length, name="position"))
+
+    segment_ids, position_ids = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+    counting = np.arange(max(lengths, default=0))
+    spans, used, members = [], [0] * shape[0], [0] * shape[0]
+    for index, (row, count) in enumerate(zip(row_idx, lengths)):
+        span = row, slice(used[row], used[row] + count)
+        used[row] += count
+        members[row] += 1
+        if used[row] > length:
+            raise ValueError(
+                f"{_OP}: with {keys.name(index)}, row {row} needs {used[row]} positions, but length={length}. "
+                "Give it the same length as RowPacker, and one batch at a time."
+            )
+        segment_ids[span], position_ids[span] = members[row], counting[:count]
+        spans.append(span)
+
+    tensors = {}
+    for key, column in keys.columns.items():
+        raw = fill.array(key, (*shape, *column.features), column.dtype)
+        for index, array in zip(column.places, column.arrays):
+            raw[spans[index]] = array if len(column.axes) == 1 else np.moveaxis(array, len(column.axes) - 1, 0)
+        features = column.feature_dims(key)
+        feature_dim = features[-1] if features else None
+        tensors[key] = rfx.Tensor(key, (*dims, *features), raw_tensor=raw, feature_dim=feature_dim)
+    for key, raw in (("segment_ids", segment_ids), ("position_ids", position_ids)):
+        tensors[key] = rfx.Tensor(key, dims, raw_tensor=raw)
+    return rfx.TensorDict(tensors, meta={**keys.meta, "row_idx": row_idx})
+
+
+def _lengths(keys: Keys, length: int) -> list[int]:
+    """Each sample's length, which all of its sequences share."""
+    if not keys.size:
+        return []
+    if not keys.columns:
+        raise ValueError(f"{_OP}: {keys.name(0)} has no sequence. Give it an array or a list of numbers.")
+    known: dict[int, int] = {}
+    for key, column in keys.columns.items():
+        for index, count in column.lengths[_POSITION].items():
+            if known.setdefault(index, count) != count:
+                first = next(first for first, other in keys.columns.items() if index in other.lengths[_POSITION])
+                raise ValueError(
+                    f"{_OP}: {first!r} and {key!r} have the lengths {known[index]} and {count} in {keys.name(index)}. "
+                    "A sample's sequences share their positions in the row: name any other in meta_keys."
+                )
+            if count > length:
+                raise ValueError(
+                    f"{_OP}: {key!r} has the length {count} in {keys.name(index)}, but a row has length={length}. "
+                    "Put a RowPacker of that length before it, and choose its option overlong."
+                )
+    return [known.get(index, 0) for index in range(keys.size)]
+
+
+def _row_idx(keys: Keys) -> list[int]:
+    given = keys.meta["row_idx"]
+    if set(map(type, given)) <= {int} and min(given, default=0) >= 0:
+        return given
+    return [check_int(_OP, f"the row_idx of {keys.name(index)}", row, 0) for index, row in enumerate(given)]
+
+
+def _rows_in_order(lengths: list[int], length: int) -> list[int]:
+    row_idx, row, used = [], 0, 0
+    for count in lengths:
+        if used + count > length:
+            row, used = row + 1, 0
+        row_idx.append(row)
+        used += count
+    return row_idx

@@ -1,0 +1,10 @@
+"""Language models on packed sequences: their inputs, a check that they honour these, and a mask for attention."""
+
+from .flex import block_mask
+from .inputs import transformers_inputs
+from .packing_safe import assert_packing_safe
+
+# A pickle names a function's module, so that is the public one, which never moves.
+block_mask.__module__ = transformers_inputs.__module__ = assert_packing_safe.__module__ = "rfx_torch"
+
+__all__ = ["assert_packing_safe", "block_mask", "transformers_inputs"]
