@@ -3,34 +3,38 @@
 from __future__ import annotations
 
 import random
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from rfx.data import collate_rows
+from rfx.data._samples import check_int
 
 from .inputs import transformers_inputs
 
 _OP = "assert_packing_safe"
 #: The sequences that are looked at are the short ones, each between two long ones. The second row has a tail.
 _ROWS = ((6, 2, 5, 3, 6), (5, 4, 6))
+_LONG_ROW = 128
 _PADDED = "Train this model on padded batches; rfx.data's LaplaceOrdering keeps their padding low."
 
 Rows = Sequence[Sequence[list[int]]]
 
 
-def assert_packing_safe(model: Any, *, position_ids_start: int | None = None) -> None:
+def assert_packing_safe(model: Any, *, position_ids_start: int | None = 0, row_length: int | None = None) -> None:
     """Raise an AssertionError unless ``model(**transformers_inputs(batch))`` gives what each sequence gives alone.
 
-    It runs a few dozen tokens, in one row and in two. No result may change with the neighbours in its row, and each
-    must equal that of the sequence alone, up to rounding. Check the model as you will train it: the answer depends on
-    its attention implementation, its device and the version of transformers. The model is left as it was.
+    It runs a few dozen tokens, in one row and in two, and then two rows of ``row_length``, or else of 128. No result
+    may change with the neighbours in its row, and each must equal that of the sequence alone, up to rounding. Check the
+    model as you will train it: the answer depends on its attention implementation, its device and the version of
+    transformers. The model is left as it was.
 
-    Pass the ``position_ids_start`` that you give to :func:`transformers_inputs`. Without it, a model that needs another
-    than 0 passes with a warning that names the value.
+    Pass the ``position_ids_start`` that you give to :func:`transformers_inputs`. A model whose config says that it
+    computes otherwise beyond some length passes only with a ``row_length`` within that.
     """
+    start = check_int(_OP, "position_ids_start", position_ids_start or 0, 0)
+    row_length = None if row_length is None else check_int(_OP, "row_length", row_length)
     if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
         raise TypeError(
             f"{_OP}: expected a model of transformers, which has a .config, got {type(model).__name__}. "
@@ -40,21 +44,23 @@ def assert_packing_safe(model: Any, *, position_ids_start: int | None = None) ->
     try:
         model.eval()
         with torch.no_grad():
-            _check(model, position_ids_start)
+            _check(model, start, row_length)
     finally:
         for module, training in modes.items():
             module.training = training
 
 
-def _check(model: Any, start: int | None) -> None:
+def _check(model: Any, start: int, row_length: int | None) -> None:
     name, config = type(model).__name__, model.config
     if getattr(config, "is_encoder_decoder", False):
         raise AssertionError(f"{_OP}: {name} has an encoder and a decoder, whose inputs are not packed. {_PADDED}")
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     if not isinstance(getattr(config, "vocab_size", None), int):
         raise TypeError(f"{_OP}: the config of {name} has no vocab_size. Pass a model that takes input_ids.")
+    _check_limits(name, config, start, row_length)
     rows, others = _sequences(config)
-    alone = torch.cat([_run(model, {"input_ids": torch.tensor([ids])})[0] for row in rows for ids in row[1::2]])
+    watched = [ids for row in rows for ids in row[1::2]]
+    alone = torch.cat([_run(model, {"input_ids": torch.tensor([ids])})[0].cpu().double() for ids in watched])
     if not alone.isfinite().all():
         raise ValueError(f"{_OP}: {name} gives NaN or inf for a single sequence. Check its weights and its dtype.")
     eps = _precision(model)
@@ -63,33 +69,64 @@ def _check(model: Any, start: int | None) -> None:
         """Relative to how much positions differ from each other. Logits may share a large offset."""
         return float(((a - b).square().mean() / alone.var(0).mean().clamp(min=1e-30)).sqrt().nan_to_num(torch.inf))
 
+    def as_alone(result: torch.Tensor) -> bool:
+        return difference(result, alone[: len(result)]) <= 3 * eps**0.5
+
     def matches(start: int) -> bool:
-        results = (_packed(model, rows[:count], start) for count in (1, 2))
-        return all(difference(result, alone[: len(result)]) <= 3 * eps**0.5 for result in results)
+        return all(as_alone(_short_ones(model, rows[:count], start)) for count in (1, 2))
 
     # Runs of the same shape round in the same way, so this finds a leak that is too small for the comparison below.
     for count in (1, 2):
-        leak = difference(_packed(model, rows[:count], start or 0), _packed(model, others[:count], start or 0))
+        leak = difference(_short_ones(model, rows[:count], start), _short_ones(model, others[:count], start))
         if leak > min(1000 * eps, 1e-3):
             hint = " A mixture of experts can differ so by rounding alone: check it in float32." * (eps > 1e-6)
             raise AssertionError(
                 f"{_OP}: {name} mixes packed sequences: in a batch of {count} row(s), a sequence's result changes by "
                 f"{leak:.2%} with its neighbours. {_PADDED}{hint}"
             )
-    if matches(start or 0):
-        return
-    pad = getattr(config, "pad_token_id", None)
-    for right in (0, *([pad + 1] if isinstance(pad, int) and 0 <= pad < 4 else [])):
-        if right != (start or 0) and matches(right):
-            message = f"{_OP}: {name} counts positions from {right}. Pass position_ids_start={right}"
-            if start is not None:
-                raise AssertionError(f"{message}, and not {start}.")
-            warnings.warn(f"{message} to transformers_inputs, or its results will be wrong.", stacklevel=3)
-            return
-    raise AssertionError(
-        f"{_OP}: {name} gives other results for packed sequences than for each alone, although they do not depend on "
-        f"their neighbours' tokens. It may ignore position_ids. {_PADDED}"
-    )
+    if not matches(start):
+        pad = getattr(config, "pad_token_id", None)
+        for right in (0, *([pad + 1] if isinstance(pad, int) and 0 <= pad < 4 else [])):
+            if right != start and matches(right):
+                raise AssertionError(
+                    f"{_OP}: {name} counts positions from {right}. Pass position_ids_start={right}, and not {start}, "
+                    "here and to transformers_inputs."
+                )
+        raise AssertionError(
+            f"{_OP}: {name} gives other results for packed sequences than for each alone, although they do not depend "
+            f"on their neighbours' tokens. It may ignore position_ids. {_PADDED}"
+        )
+
+    length = row_length or _LONG_ROW
+    if length > len(watched[0]) and not as_alone(_last_of_a_row(model, config, watched[0], start, length)):
+        raise AssertionError(
+            f"{_OP}: {name} gives another result for a sequence at the end of a row of {length}, or beside a long "
+            "sequence, than for it alone. Use shorter rows, and pass their length as row_length."
+        )
+
+
+def _check_limits(name: str, config: Any, start: int, row_length: int | None) -> None:
+    """Such limits lie at thousands of tokens, and what changes there can be too small to tell from rounding."""
+    setting, limit = min(_limits(config, start), key=lambda each: each[1], default=("", None))
+    if limit is not None and (row_length is None or row_length > limit):
+        raise AssertionError(
+            f"{_OP}: in rows of more than {limit} tokens, {name} gives a sequence another result than alone, because "
+            f"of its {setting}. Keep the rows within that, and pass their length as row_length."
+        )
+
+
+def _limits(config: Any, start: int) -> Iterator[tuple[str, int]]:
+    """Settings that go by the place in the row or by the batch's longest sequence, and the longest row that is safe."""
+    if getattr(config, "attn_temperature_tuning", False):
+        yield "floor_scale", config.floor_scale - 1
+    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    for rope in (given, *(each for each in given.values() if isinstance(each, dict))):  # one, or one by kind of layer
+        kind = rope.get("rope_type", rope.get("type"))
+        if kind == "longrope":
+            first = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            yield "longrope", first - start
+        if kind == "dynamic":
+            yield "dynamic rope", config.max_position_embeddings - start
 
 
 def _sequences(config: Any) -> tuple[Rows, Rows]:
@@ -106,29 +143,46 @@ def _sequences(config: Any) -> tuple[Rows, Rows]:
     return rows, others
 
 
-def _packed(model: Any, rows: Rows, start: int) -> torch.Tensor:
+def _short_ones(model: Any, rows: Rows, start: int) -> torch.Tensor:
     """The results for the short sequences, end to end."""
+    result, segments = _packed(model, rows, start, sum(_ROWS[0]))
+    return result[(segments > 0) & (segments % 2 == 0)].cpu().double()
+
+
+def _last_of_a_row(model: Any, config: Any, ids: list[int], start: int, length: int) -> torch.Tensor:
+    """The result for `ids` at the end of a full row. The other row has the longest sequence that the model takes."""
+    longest = min(length, (getattr(config, "max_position_embeddings", None) or start + length) - start)
+    if longest < 1:  # some configs have -1 for no limit
+        longest = length
+    count, rest = divmod(length - len(ids), longest)
+    neighbours = [ids[:1] * size for size in (*[longest] * count, rest)]
+    result, _ = _packed(model, [[*neighbours, ids], [ids[:1] * longest]], start, length)
+    return result[0, -len(ids) :].cpu().double()
+
+
+def _packed(model: Any, rows: Rows, start: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The model's result, and the segment ids."""
     samples = [{"input_ids": ids, "row_idx": index} for index, row in enumerate(rows) for ids in row]
-    batch = collate_rows(samples, length=sum(_ROWS[0]))
-    segments = torch.from_numpy(batch["segment_ids"].raw_tensor)
+    batch = collate_rows(samples, length=length)
     try:
         result = _run(model, transformers_inputs(batch, position_ids_start=start))
     except TypeError as error:
         raise AssertionError(f"{_OP}: {type(model).__name__} refuses packed inputs: {error}. {_PADDED}") from error
-    return result[(segments > 0) & (segments % 2 == 0)]
+    return result, torch.from_numpy(batch["segment_ids"].raw_tensor)
 
 
 def _run(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
-    """The logits or the hidden states, on the host."""
+    """The logits or the hidden states. A loss may come before them, such as that of a mixture of experts' router."""
     device = next(model.parameters()).device
     output = model(**{key: x.to(device) if isinstance(x, torch.Tensor) else x for key, x in inputs.items()})
-    result = output if isinstance(output, torch.Tensor) else output[0]
-    if result.shape[:2] != inputs["input_ids"].shape:
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
+    result = next((part for part in parts if isinstance(part, torch.Tensor) and part.ndim > 1), None)
+    if result is None or result.shape[:2] != inputs["input_ids"].shape:
         raise AssertionError(
             f"{_OP}: {type(model).__name__} gives one result for a whole row, so it mixes packed sequences. "
             "Check and run its base model, and pool each sequence yourself with Packing.reduce."
         )
-    return result.cpu().double()
+    return result
 
 
 def _precision(model: Any) -> float:

@@ -5,7 +5,7 @@ import transformers
 
 HOLD = ["llama", "qwen3", "gpt2", "bert", "xlm-roberta"]
 MIX = ["distilbert", "modernbert", "mpnet", "deberta-v2", "albert", "bloom", "mamba"]
-CAUSAL = {"llama", "qwen3", "gpt2", "mixtral", "bloom", "mamba"}
+CAUSAL = {"llama", "qwen3", "gpt2", "mixtral", "llama4_text", "phi3", "bloom", "mamba"}
 
 _SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _MORE = {"intermediate_size": 32, "max_position_embeddings": 32, "pad_token_id": 1}
@@ -13,13 +13,14 @@ _OWN = {
     "llama": {"num_key_value_heads": 1},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 16},
     "mixtral": {"num_key_value_heads": 1, "num_local_experts": 4},
+    "llama4_text": {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "modernbert": {"cls_token_id": 2, "sep_token_id": 3},
 }
 
 
-def tiny(family, auto=None, **options):
+def tiny(family, auto=None, config=(), **options):
     """A causal language model, or an encoder without a head. `options` go to `from_config`."""
-    settings = _SIZES | _MORE | {"bos_token_id": 2, "eos_token_id": 3} | _OWN.get(family, {})
+    settings = _SIZES | _MORE | {"bos_token_id": 2, "eos_token_id": 3} | _OWN.get(family, {}) | dict(config)
     auto = auto or (transformers.AutoModelForCausalLM if family in CAUSAL else transformers.AutoModel)
     torch.manual_seed(0)
     return auto.from_config(transformers.AutoConfig.for_model(family, **settings), **options).eval()

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import rfx
-from rfx.data import Batcher, Shard, Source, collate, collate_rows
+from rfx.data import Batcher, RowPacker, Shard, Source, collate, collate_rows
 from rfx_torch import transformers_inputs
 from tests.rfx_torch.tiny_models import CAUSAL, HOLD, tiny
 
@@ -68,7 +68,7 @@ def test_a_tokenizers_output_is_taken_with_or_without_padding():
     padded = {"input_ids": torch.tensor([[0, 7], [8, 9]]), "attention_mask": torch.tensor([[0, 1], [1, 1]])}
     samples = [{"input_ids": ids, "attention_mask": [1] * len(ids), "segment_ids": [0, 1]} for ids in ([7], [8, 9])]
     assert lists(transformers_inputs(rfx.from_attention_mask(padded, padded["attention_mask"]))) == expected
-    assert lists(transformers_inputs(collate(samples))) == expected
+    assert lists(transformers_inputs(collate(samples), ignore=["segment_ids"])) == expected
     assert "labels" not in expected
 
 
@@ -125,8 +125,112 @@ def test_a_rank_with_an_empty_batch_can_take_its_step(collate_fn):
         ),
         (collate([{"input_ids": [1, 0], "attention_mask": [1, 0]}]), ValueError, "the attention_mask has a 0"),
         (collate([{"input_ids": [1, 2], "position_ids": [0, 0]}]), ValueError, "the batch has position_ids that"),
+        (collate([{"input_ids": [1, 2], "attention_mask": [1, 2]}]), ValueError, "the attention_mask .* than 1"),
+        (collate([{"input_ids": [1], "completion_mask": [0.5]}]), ValueError, "'completion_mask' holds a value other"),
+        (
+            collate([{"input_ids": [1], "completion_mask": [1]}], meta_keys=["completion_mask"]),
+            ValueError,
+            "'completion_mask' is in the batch's .meta",
+        ),
+        (collate([{"input_ids": [1, 2], "seq_lengths": [1, 2]}]), ValueError, r"the 'seq_lengths' are \[\[1, 2\]\]"),
+        (collate([{"input_ids": [1, 2], "seq_lengths": [3, -1]}]), ValueError, "the 'seq_lengths' are"),
+        (collate_rows([{"input_ids": [1], "seq_lengths": [1]}], length=2), ValueError, "'seq_lengths' lies in the"),
+        (collate([{"input_ids": [1], "pixel_values": np.ones((4, 9))}]), ValueError, "the 'pixel_values' have the"),
     ],
 )
 def test_a_batch_that_would_train_on_something_else_is_refused(batch, error, message):
     with pytest.raises(error, match=f"transformers_inputs: {message}"):
         transformers_inputs(batch)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("key", ["completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("kind", [int, bool, float])
+def test_a_mask_for_the_loss_shapes_the_labels(kind, key, layout):
+    def labels(**more):
+        masked = [{"input_ids": [5, 6, 7], key: [0, 0, 1]}, {"input_ids": [8, 9], key: [1, 1]}]
+        samples = [
+            sample | {key: list(map(kind, sample[key]))} | {name: each[index] for name, each in more.items()}
+            for index, sample in enumerate(masked)
+        ]
+        inputs = transformers_inputs(layout(samples))
+        assert key not in inputs and (inputs["labels"].flatten()[5:] == -100).all()
+        return inputs["labels"].flatten()[:5].tolist()
+
+    assert labels() == [-100, -100, 7, -100, 9]
+    assert labels(labels=[[5, 6, 7], [8, -100]]) == [-100, -100, 7, -100, -100]
+
+
+@pytest.mark.parametrize("meta_keys", [[], ["seq_lengths"]])
+def test_seq_lengths_divide_a_sample_into_its_sequences(meta_keys):
+    joined = [
+        {"input_ids": [5, 6, 7, 8], "seq_lengths": [3, 0, 1]},
+        {"input_ids": [], "seq_lengths": []},
+        {"input_ids": [9, 10, 11, 12, 13, 14, 15], "seq_lengths": [4, 1, 2]},
+    ]
+    joined = [sample | {"labels": sample["input_ids"]} for sample in joined]
+    expected = transformers_inputs(collate([{"input_ids": ids, "labels": ids} for ids in TOKENS]))
+    assert lists(transformers_inputs(collate(joined, meta_keys=meta_keys))) == lists(expected)
+
+
+def test_seq_lengths_follow_their_samples_into_the_rows():
+    placed = [([5, 6, 7], [1, 2], 1), ([8, 9, 10], [2, 1], 0), ([11], [1], 1)]
+    samples = [{"input_ids": ids, "seq_lengths": lengths, "row_idx": row} for ids, lengths, row in placed]
+    inputs = lists(transformers_inputs(collate_rows(samples, length=5, meta_keys=["seq_lengths"])))
+    assert inputs["position_ids"] == [[0, 1, 0, 0, 0], [0, 0, 1, 0, 0]]
+    assert inputs["cu_seq_lens_q"] == [0, 2, 3, 5, 6, 8, 9, 10]
+
+
+@pytest.mark.parametrize("layout", ["one row", "rows"])
+def test_llava_gets_each_image_at_its_tokens(layout):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=4, patch_size=4, **sizes)
+    text = transformers.LlamaConfig(vocab_size=64, initializer_range=0.3, **sizes)
+    torch.manual_seed(0)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=63, image_seq_length=1)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    samples = [
+        {"input_ids": ids, "pixel_values": torch.randn(ids.count(63), 3, 4, 4), "row_idx": row}
+        for ids, row in [([63, 5, 63, 6], 1), ([7, 8], 0), ([63, 9], 0)]
+    ]
+    alone = [
+        model(torch.tensor([each["input_ids"]]), each["pixel_values"] if len(each["pixel_values"]) else None).logits[0]
+        for each in samples
+    ]
+    if layout == "rows":
+        batch, alone = collate_rows(samples, length=4, meta_keys=["pixel_values"]), [*alone[1:], alone[0]]
+    else:
+        batch = collate(samples)
+    torch.testing.assert_close(model(**transformers_inputs(batch)).logits.flatten(0, 1), torch.cat(alone))
+
+
+def test_a_sample_may_hold_one_image_as_lists():
+    images = torch.arange(24.0).view(2, 3, 2, 2)
+    batch = collate([{"input_ids": [1], "pixel_values": image.tolist()} for image in images])
+    torch.testing.assert_close(transformers_inputs(batch)["pixel_values"], images)
+
+
+@pytest.mark.parametrize(
+    "key, value, options",
+    [("loss_mask", [1, 0], {}), ("weight", 0.5, {}), ("image_sizes", [[4, 4]], {"meta_keys": ["image_sizes"]})],
+)
+def test_any_other_entry_is_refused_unless_it_is_named(key, value, options):
+    batch = collate([{"input_ids": [5, 6], key: value}], **options)
+    with pytest.raises(ValueError, match=rf"does not know what \['{key}'\] .* pass ignore=\['{key}'\]"):
+        transformers_inputs(batch)
+    expected = transformers_inputs(collate([{"input_ids": [5, 6]}]))
+    assert lists(transformers_inputs(batch, ignore=[key])) == lists(expected)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_what_the_stages_add_and_texts_need_no_naming(layout):
+    (samples,) = RowPacker(Source([{"input_ids": [5, 6], "text": "a", "words": ["a"]}]), length=5, overlong="split")
+    assert transformers_inputs(layout(samples))["input_ids"][0, :2].tolist() == [5, 6]
+
+
+def test_an_encoders_first_labels_are_kept_or_asked_about():
+    batch = collate_rows([{"input_ids": [5, 6], "labels": [1, 2]}, {"input_ids": [7], "labels": [0]}], length=4)
+    with pytest.raises(ValueError, match="starts with a label that is not its token.* causal=False for an encoder"):
+        transformers_inputs(batch)
+    assert transformers_inputs(batch, causal=False)["labels"].tolist() == [[1, 2, 0, -100]]
+    assert transformers_inputs(batch, causal=True)["labels"].tolist() == [[-100, 2, -100, -100]]

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from rfx_torch import assert_packing_safe
+from rfx.data import collate
+from rfx_torch import assert_packing_safe, transformers_inputs
 from tests.rfx_torch.tiny_models import HOLD, MIX, tiny
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -35,9 +36,8 @@ def test_rounding_under_autocast_is_not_taken_for_a_fault():
 
 
 def test_the_first_position_of_the_model_is_named():
-    with pytest.warns(UserWarning, match="Pass position_ids_start=2 to transformers_inputs") as caught:
+    with pytest.raises(AssertionError, match="Pass position_ids_start=2, and not 0, here and to transformers_inputs"):
         assert_packing_safe(tiny("xlm-roberta"))
-    assert caught[-1].filename == __file__
     with pytest.raises(AssertionError, match="Pass position_ids_start=2, and not 0"):
         assert_packing_safe(tiny("xlm-roberta"), position_ids_start=0)
     with pytest.raises(AssertionError, match="Pass position_ids_start=0, and not 2"):
@@ -100,3 +100,53 @@ def test_the_model_and_the_random_numbers_are_left_as_they_were():
         assert_packing_safe(mixes)
     assert [module.training for module in modules] == modes
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_a_loss_before_the_logits_is_not_taken_for_them(return_dict):
+    model = tiny("mixtral", config={"output_router_logits": True})
+    model.register_forward_hook(lambda _, args, output: output if return_dict else output.to_tuple())
+    assert model(torch.tensor([[4, 5]]))[0].ndim == 0
+    assert_packing_safe(model)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8}
+LIMITED = {
+    "floor_scale": ("llama4_text", {"floor_scale": 41, "no_rope_layers": [1, 0], "attn_scale": 2.0}),
+    "longrope": ("phi3", {"original_max_position_embeddings": 40, "rope_parameters": LONGROPE}),
+    "dynamic rope": (
+        "llama",
+        {"max_position_embeddings": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 9.0}},
+    ),
+}
+
+
+@pytest.mark.parametrize("setting", LIMITED)
+def test_a_model_that_changes_beyond_some_length_passes_only_for_rows_within_that(setting):
+    family, config = LIMITED[setting]
+    model = tiny(family, config={"max_position_embeddings": 99, "initializer_range": 0.3} | config)
+    for row_length in (None, 41):
+        with pytest.raises(AssertionError, match=f"more than 40 tokens, .* because of its {setting}.* as row_length"):
+            assert_packing_safe(model, row_length=row_length)
+    assert_packing_safe(model, row_length=40)
+
+    last, before = [9, 8, 7, 6, 5], 60
+    alone = model(torch.tensor([last])).logits
+    packed = model(**transformers_inputs(collate([{"input_ids": [4] * before}, {"input_ids": last}]))).logits
+    assert (packed[:, before:] - alone).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("limit, row_length", [(100, None), (200, 256)])
+@pytest.mark.parametrize("goes_by", ["the place in the row", "the longest sequence"])
+def test_a_limit_that_no_setting_tells_of_is_found_in_a_full_row(goes_by, limit, row_length):
+    def change(module, args, kwargs, output):
+        if goes_by == "the place in the row":
+            output.logits[:, limit:] *= 2
+        elif "position_ids" in kwargs and kwargs["position_ids"].max() >= limit:
+            output.logits *= 2
+
+    model = tiny("llama", config={"max_position_embeddings": 512})
+    model.register_forward_hook(change, with_kwargs=True)
+    assert_packing_safe(model, row_length=limit)
+    with pytest.raises(AssertionError, match=f"at the end of a row of {row_length or 128}, or beside a long"):
+        assert_packing_safe(model, row_length=row_length)
