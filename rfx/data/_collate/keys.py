@@ -10,9 +10,10 @@ import numpy as np
 
 from .._samples import METADATA_KEYS, Sample, check_sample, is_sequence
 from .._tables import by_rows, from_arrow
+from .axes import Axis
 from .columns import Column
 from .progress import PROGRESS_KEYS, progress
-from .values import Values, name_at
+from .values import Place, Values, name_at
 
 
 class Keys:
@@ -50,8 +51,8 @@ class Keys:
                 self.meta[key] = entries[: self.size]
         self.check("meta_keys", self._meta_keys, self._seen, "keys")
 
-    def name(self, index: int) -> str:
-        return name_at(self.samples, index)
+    def name(self, place: Place) -> str:
+        return name_at(self.samples, place)
 
     def check(self, option: str, keys: Iterable[str], known: Collection[str], what: str) -> None:
         """An option may name only keys that it has an effect on."""
@@ -60,6 +61,21 @@ class Keys:
                 raise ValueError(
                     f"{self._op}: {option} names the key {key!r}, but the {what} of {self.name(0)} are {list(known)}."
                 )
+
+    def lengths(self, axis: Axis, remedy: str) -> dict[Place, int]:
+        """The lengths along an axis, on which all keys that have it must agree."""
+        by_key = {key: column.lengths[axis] for key, column in self.columns.items() if axis in column.lengths}
+        known: dict[Place, int] = {}
+        for key, lengths in by_key.items():
+            for place in sorted(known.keys() & lengths.keys()) if known != lengths else ():
+                if known[place] != lengths[place]:
+                    first = next(first for first in by_key if place in by_key[first])
+                    raise ValueError(
+                        f"{self._op}: {first!r} and {key!r} are to share the Dim {axis.name!r}, but their lengths are "
+                        f"{known[place]} and {lengths[place]} in {self.name(place)}. {remedy}"
+                    )
+            known |= lengths
+        return known
 
     def _add(self, key: str, entries: list[Any]) -> None:
         types = set(map(type, entries))

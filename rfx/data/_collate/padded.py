@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 import rfx
+from rfx._backends import NUMPY
+from rfx._core.dim import full_dim
 
 from .._samples import Sample, check_ints
 from .axes import Axis, parse_time_dims
 from .columns import Column, check_bytes, read_numbers, read_sequences
 from .fill import Fill
 from .keys import Keys, for_key
-from .values import Place, Values, name_at
+from .values import Place, Values
 
 
 def collate(
@@ -66,33 +68,21 @@ def collate(
 
     lengths, widths = {}, {}
     for axis in dict.fromkeys(axis for column in sequences.values() for axis in column.lengths):
-        sharing = {key: column.lengths[axis] for key, column in sequences.items() if axis in column.lengths}
+        sharing = [key for key, column in sequences.items() if axis in column.lengths]
         multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in sharing))
-        lengths[axis] = _shared_lengths(keys, axis, sharing)
+        lengths[axis] = keys.lengths(axis, "Give them different names in time_dims.")
         widths[axis.name] = -(-max(lengths[axis].values(), default=0) // multiple) * multiple
     _check_budget(keys.size, sequences, widths, getattr(samples, "batch_size", None))
     size = sum(each.frame_bytes * math.prod(widths[axis.name] for axis in each.lengths) for each in sequences.values())
     size += sum(8 * math.prod(widths[name] for name in axis.within) for axis in lengths)
     check_bytes("collate", keys.size * size, "the lengths and pad_to_multiple")
 
-    batch, times = _dims(keys.size, lengths, widths)
+    batch = full_dim("batch", keys.size, NUMPY, True)
+    times: dict[Any, rfx.Dim] = {}
+    for (name, within), known in lengths.items():
+        times[name] = _time_dim(name, [batch, *(times[each] for each in within)], known, widths[name])
     tensors = {key: _padded(key, column, batch, times, fill) for key, column in keys.columns.items()}
     return rfx.TensorDict(tensors, meta=keys.meta)
-
-
-def _shared_lengths(keys: Keys, axis: Axis, sharing: Mapping[str, dict[Place, int]]) -> dict[Place, int]:
-    (_, known), *others = sharing.items()
-    for key, lengths in others:
-        for place, length in lengths.items():
-            if known.get(place, length) != length:
-                first = next(first for first in sharing if place in sharing[first])
-                raise ValueError(
-                    f"collate: {first!r} and {key!r} are to share the Dim {axis.name!r}, but their lengths are "
-                    f"{known[place]} and {length} in {name_at(keys.samples, place)}. "
-                    "Give them different names in time_dims."
-                )
-        known = known | lengths
-    return known
 
 
 def _check_budget(size: int, sequences: Mapping[str, Column], widths: Mapping[Any, int], budget: Any) -> None:
@@ -114,27 +104,11 @@ def _check_budget(size: int, sequences: Mapping[str, Column], widths: Mapping[An
         )
 
 
-def _dims(
-    size: int, lengths: Mapping[Axis, dict[Place, int]], widths: Mapping[Any, int]
-) -> tuple[rfx.Dim, dict[Any, rfx.Dim]]:
-    """The batch Dim, and those of the padded axes by name."""
-    batch: rfx.Dim | None = None
-    times: dict[Any, rfx.Dim] = {}
-    for (name, within), known in lengths.items():
-        if batch and within:
-            outer = [batch, *(times[each] for each in within)]
-            sizes = np.zeros([dim.get_dim_value() for dim in outer], np.int64)
-            for place, length in known.items():
-                sizes[place] = length
-            times[name] = rfx.Dim(rfx.Tensor(None, outer, raw_tensor=sizes), name=name, capacity=widths[name])
-        else:
-            batch, times[name] = _batch_and_time(batch, name, [known.get(n, 0) for n in range(size)], widths[name])
-    return batch or _batch_and_time(None, None, [0] * size, 0)[0], times
-
-
-def _batch_and_time(batch: rfx.Dim | None, name: Any, lengths: list[int], width: int) -> tuple[rfx.Dim, ...]:
-    blank = np.ndarray((len(lengths), width), bool, bytes(1), strides=(0, 0))  # a shape that takes no memory
-    return rfx.from_padded(blank, np.array(lengths, np.int64), batch=batch, time_name=name).dims
+def _time_dim(name: str | None, outer: list[rfx.Dim], lengths: dict[Place, int], width: int) -> rfx.Dim:
+    sizes = np.zeros([dim.get_dim_value() for dim in outer], np.int64)
+    for place, length in lengths.items():
+        sizes[place] = length
+    return rfx.Dim(rfx.Tensor(None, outer, raw_tensor=sizes), name=name, capacity=width)
 
 
 def _padded(key: str, column: Column, batch: rfx.Dim, times: Mapping[Any, rfx.Dim], fill: Fill) -> rfx.Tensor:

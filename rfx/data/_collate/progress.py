@@ -25,15 +25,12 @@ def progress(op: str, samples: Sequence[Sample], by_key: Mapping[str, list[Any]]
         samples = [sample for sample in samples if sample["epoch"] == epoch]
         fracs = [sample["complete_frac"] for sample in samples if sample.get("complete_frac") is not None]
     frac = float(max(fracs, default=-1))
-    num_seqs = int(counts[-1]) if counts else -1
-    known = frac if frac >= 0 else None
-    if known is None and num_seqs > 0:
-        known = max((each for each in map(progress_of, samples) if each is not None), default=None)
+    done = [frac] if frac >= 0 else map(progress_of, samples if counts else ())
     return {
         "epoch": epoch,
         "complete_frac": frac,
-        "epoch_continuous": epoch_continuous(epoch, known),
-        "num_seqs": num_seqs,
+        "epoch_continuous": epoch_continuous(epoch, max((each for each in done if each is not None), default=None)),
+        "num_seqs": int(counts[-1]) if counts else -1,
     }
 
 

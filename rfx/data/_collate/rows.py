@@ -53,8 +53,13 @@ def collate_rows(
             raise ValueError(
                 f"{_OP}: the samples have the key {key!r}, which it sets itself. Rename it, or name it in meta_keys."
             )
-    lengths = _lengths(keys, length)
-    row_idx = _row_idx(keys) if "row_idx" in keys.meta else _rows_in_order(lengths, length)
+    if keys.size and not keys.columns:
+        raise ValueError(f"{_OP}: {keys.name(0)} has no sequence. Give it an array or a list of numbers.")
+    known = keys.lengths(_POSITION, "A sample's sequences share their places in the row: name any other in meta_keys.")
+    lengths = [known.get(index, 0) for index in range(keys.size)]
+    row_idx = keys.meta["row_idx"] if "row_idx" in keys.meta else _rows_in_order(lengths, length)
+    if not all(type(row) is int and row >= 0 for row in row_idx):
+        row_idx = [check_int(_OP, f"the row_idx of {keys.name(index)}", row, 0) for index, row in enumerate(row_idx)]
     needed = max(row_idx, default=-1) + 1
     if rows is not None and needed > rows:
         raise ValueError(
@@ -75,7 +80,7 @@ def collate_rows(
         if used[row] > length:
             raise ValueError(
                 f"{_OP}: with {keys.name(index)}, row {row} needs {used[row]} positions, but length={length}. "
-                "Give it the same length as RowPacker, and one batch at a time."
+                "Give it one batch at a time from a RowPacker of that length, whose option overlong can cut a sample."
             )
         segment_ids[span], position_ids[span] = members[row], counting[:count]
         spans.append(span)
@@ -93,40 +98,10 @@ def collate_rows(
     return rfx.TensorDict(tensors, meta={**keys.meta, "row_idx": row_idx})
 
 
-def _lengths(keys: Keys, length: int) -> list[int]:
-    """Each sample's length, which all of its sequences share."""
-    if not keys.size:
-        return []
-    if not keys.columns:
-        raise ValueError(f"{_OP}: {keys.name(0)} has no sequence. Give it an array or a list of numbers.")
-    known: dict[int, int] = {}
-    for key, column in keys.columns.items():
-        for index, count in column.lengths[_POSITION].items():
-            if known.setdefault(index, count) != count:
-                first = next(first for first, other in keys.columns.items() if index in other.lengths[_POSITION])
-                raise ValueError(
-                    f"{_OP}: {first!r} and {key!r} have the lengths {known[index]} and {count} in {keys.name(index)}. "
-                    "A sample's sequences share their positions in the row: name any other in meta_keys."
-                )
-            if count > length:
-                raise ValueError(
-                    f"{_OP}: {key!r} has the length {count} in {keys.name(index)}, but a row has length={length}. "
-                    "Put a RowPacker of that length before it, and choose its option overlong."
-                )
-    return [known.get(index, 0) for index in range(keys.size)]
-
-
-def _row_idx(keys: Keys) -> list[int]:
-    given = keys.meta["row_idx"]
-    if set(map(type, given)) <= {int} and min(given, default=0) >= 0:
-        return given
-    return [check_int(_OP, f"the row_idx of {keys.name(index)}", row, 0) for index, row in enumerate(given)]
-
-
 def _rows_in_order(lengths: list[int], length: int) -> list[int]:
     row_idx, row, used = [], 0, 0
     for count in lengths:
-        if used + count > length:
+        if used and used + count > length:
             row, used = row + 1, 0
         row_idx.append(row)
         used += count

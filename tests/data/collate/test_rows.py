@@ -80,12 +80,12 @@ def test_an_empty_batch_is_all_tail(rows, count):
 @pytest.mark.parametrize(
     "samples, options, message",
     [
-        ([{"x": [1] * 4}], {}, "'x' has the length 4 in sample 0, but a row has length=3. Put a RowPacker"),
+        ([{"x": [1] * 4}], {}, "with sample 0, row 0 needs 4 positions, but length=3.* RowPacker .* overlong"),
         ([{"x": [1, 2], "row_idx": 0}] * 2, {}, "with sample 1, row 0 needs 4 positions, but length=3"),
         ([{"x": [1], "row_idx": 2}], {"rows": 2}, "the samples need 3 rows, but rows=2"),
         ([{"x": [1, 2]}] * 2, {"rows": 1}, "the samples need 2 rows, but rows=1"),
         ([{"x": [1], "row_idx": -1}], {}, "the row_idx of sample 0 must be at least 0"),
-        ([{"x": [1], "y": [1, 2]}], {}, "'x' and 'y' have the lengths 1 and 2 in sample 0.* meta_keys"),
+        ([{"x": [1], "y": [1, 2]}], {}, "'x' and 'y' .* lengths are 1 and 2 in sample 0.* meta_keys"),
         ([{"x": [1], "position_ids": [0]}], {}, "the samples have the key 'position_ids', which it sets itself"),
         ([{"text": "a"}], {}, "sample 0 has no sequence"),
         ([{"x": [1]}, {"y": [1]}], {}, "sample 1 has no key 'x'"),
