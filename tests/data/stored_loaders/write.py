@@ -1,4 +1,4 @@
-"""Writes the states and pickles of loaders that lie beside it. Run it in a checkout of the release that it is to record:
+"""Writes the states and pickles of loaders that lie beside it. Run it in a checkout of the release to record:
 
     PYTHONPATH=. python path/to/write.py NAME
 
@@ -22,14 +22,14 @@ LENGTHS = [1 + index * 7 % 13 for index in range(40)]
 SAMPLES = [{"x": [n] * length, "n": n} for n, length in enumerate(LENGTHS)]
 
 
-def loader_of(*, lengths=False, shard=False, ranks=1, **options):
-    """With `ranks`, the loader of rank 0 as Lightning builds it."""
+def loader_of(*, lengths=False, shard=False, rank=0, ranks=1, **options):
+    """With `ranks`, the loader of one rank as Lightning builds it."""
     source = Source(SAMPLES, shuffle=True, seed=7, **({"lengths": LENGTHS} if lengths else {}))
     batches = ShuffleBuffer(Batcher(source, batch_size=30), buffer_size=3)
-    loader = data_loader(Shard(batches, rank=0, world_size=2) if shard else batches, **options)
+    loader = data_loader(Shard(batches, rank=rank, world_size=2) if shard else batches, **options)
     if ranks == 1:
         return loader
-    sampler = type(loader.batch_sampler)(DistributedSampler(loader.dataset, ranks, 0))
+    sampler = type(loader.batch_sampler)(DistributedSampler(loader.dataset, ranks, rank))
     return type(loader)(loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn)
 
 
