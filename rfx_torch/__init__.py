@@ -7,12 +7,10 @@ from rfx import _versions
 _versions.require("rfx_torch", "torch", _torch.__version__, _versions.FLOORS["torch"])  # before the imports that fail
 
 from . import _backend  # noqa: F401  (rfx finds the backend here)
-from ._block_mask import block_mask
 from ._compile import compile
 from ._interop import from_nested, from_packed_sequence, to_nested, to_packed_sequence
+from ._language_models import assert_packing_safe, block_mask, transformers_inputs
 from ._loader import data_loader
-from ._packing_safe import assert_packing_safe
-from ._transformers import transformers_inputs
 
 __all__ = [
     "assert_packing_safe",
