@@ -6,8 +6,9 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ._batchers import Batcher, BucketBatcher
 from ._samples import Sample
+from .stages.batcher import Batcher
+from .stages.bucket_batcher import BucketBatcher
 
 _CLASSES = {"Batcher": Batcher, "BucketBatcher": BucketBatcher}
 _LIMITS = ("batch_size", "max_seqs", "packed_batch_size")

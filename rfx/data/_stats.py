@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import rfx
 
 from ._samples import Sample, check_sample, length_of, lengths_of
+from .state.pickles import stored
 
 
 class PaddingStats:
@@ -38,6 +40,9 @@ class PaddingStats:
     def ratio(self) -> dict[str, float]:
         """The share of the frames that is padding, per key; 0 where there are no frames."""
         return {key: (padded - self.packed[key]) / padded if padded else 0.0 for key, padded in self.padded.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stored("PaddingStats", vars(self))
 
     def __repr__(self) -> str:
         parts = (

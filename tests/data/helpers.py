@@ -44,12 +44,12 @@ def laplace(samples):
 
 
 def buckets(samples):
-    return BucketBatcher(samples, buckets=[(3, 4), (9, 2)], length_key="x")
+    return BucketBatcher(samples, buckets=[(3, 4), (9, 2)], length_key="x", overlong="drop")
 
 
 def everything(source):
     batches = Batcher(laplace(Chunker(source, size=5, step=4)), batch_size=12)
-    return Shard(ShuffleBuffer(batches, buffer_size=4, seed=1), rank=1, world_size=2)
+    return Shard(ShuffleBuffer(batches, buffer_size=4, seed=1), rank=1, world_size=2, drop_remainder=True)
 
 
 PIPELINES = {

@@ -67,8 +67,11 @@ class Dataset:
         return {"x": frames, "y": -frames, "n": index}
 
 
-def build(spec, *, lengths=None, hook=None):
-    """`lengths` is None, "array" or "dict". `hook` is called in each read, and in each function that a stage calls."""
+def build(spec, *, lengths=None, hook=None, overlong="drop"):
+    """`lengths` is None, "array" or "dict". `hook` is called in each read, and in each function that a stage calls.
+
+    `overlong` is for a BucketBatcher whose options lack it, and None leaves it out as the releases did.
+    """
 
     def hooked(function):
         return (lambda *args, **kwargs: (hook(), function(*args, **kwargs))[1]) if hook else function
@@ -78,6 +81,8 @@ def build(spec, *, lengths=None, hook=None):
     pipeline = Stream(pipeline) if data["stream"] else pipeline
     for name, options in stages:
         options = {key: hooked(growing_budget) if value == "growing" else value for key, value in options.items()}
+        if name == "BucketBatcher" and overlong:
+            options.setdefault("overlong", overlong)
         if name == "Map":
             options["fn"] = hooked(shortened)
         if name == "Source" and lengths and not data["stream"]:
@@ -88,7 +93,7 @@ def build(spec, *, lengths=None, hook=None):
 
 def shown(item):
     """All of a sample or a batch, in types that == compares."""
-    return {"empty": plain(item.like)} if hasattr(item, "like") else plain(item)
+    return {"empty": plain(item.like)} if getattr(item, "like", None) is not None and not item else plain(item)
 
 
 def digest(items):

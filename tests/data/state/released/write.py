@@ -30,7 +30,7 @@ def pieces(items):
 
 
 def interrupted(spec, lengths, random):
-    pipeline = specs.build(spec, lengths=lengths)
+    pipeline = specs.build(spec, lengths=lengths, overlong=None)
     pipeline.set_epoch(2)
     whole = list(pipeline)
     step = random.randint(0, len(whole))
@@ -45,7 +45,7 @@ def stages():
         spec = specs.random_spec(random, released=FIRST)
         lengths = None if FIRST else random.choice([None, "dict"])
         pipeline, case, whole = interrupted(spec, lengths, random)
-        loaded = specs.build(spec, lengths=lengths)
+        loaded = specs.build(spec, lengths=lengths, overlong=None)
         loaded.load_state_dict(case["state"])
         case = {**case, "whole": specs.digest(whole), "rest": specs.digest(whole[case["step"] :])}
         yield case, {"running": pickle.dumps(pipeline), "loaded": pickle.dumps(loaded)}

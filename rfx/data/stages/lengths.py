@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from ._nested import length_at, nested_lengths
-from ._plan import compact
-from ._samples import Sample, describe, lengths_of
+from .._samples import Sample, describe
 
 
 class Lengths:
@@ -20,20 +19,26 @@ class Lengths:
         if isinstance(given, Mapping) and not given:
             raise ValueError("Source: lengths names no key. Give an array, or a dict with an array for each key.")
         named = given.items() if isinstance(given, Mapping) else [(None, given)]
-        self._arrays: dict[str | None, np.ndarray] = {key: _array(_name(key), each) for key, each in named}
+        self.arrays: dict[str | None, np.ndarray] = {key: _array(_name(key), each) for key, each in named}
         self.check_count(num_samples)
 
+    @cached_property
     def digest(self) -> str:
         """Tells these lengths from others in a saved state."""
         digest = hashlib.sha256()
-        for key in sorted(self._arrays, key=str):
-            array = self._arrays[key]
+        for key in sorted(self.arrays, key=str):
+            array = self.arrays[key]
             digest.update(repr(key).encode())
             digest.update(array.astype(array.dtype.newbyteorder("<"), copy=False).data)
         return digest.hexdigest()[:16]
 
+    @cached_property
+    def tell_the_order(self) -> bool:
+        """Whether a dataset in another order would have other lengths in most places."""
+        return any(2 * np.count_nonzero(array != array[:1]) > len(array) for array in self.arrays.values())
+
     def check_count(self, num_samples: int) -> None:
-        for key, array in self._arrays.items():
+        for key, array in self.arrays.items():
             if len(array) != num_samples:
                 raise ValueError(
                     f"Source: {_name(key)} has {len(array)} entries, but the dataset has {num_samples} samples. "
@@ -42,34 +47,32 @@ class Lengths:
 
     def check_keys(self, stage: str, keys: Sequence[str]) -> None:
         for key in keys:
-            if key not in self._arrays and None not in self._arrays:
+            if key not in self.arrays and None not in self.arrays:
                 raise ValueError(
                     f"{stage}: it goes by the length of {key!r}, but Source has lengths only for "
-                    f"{list(self._arrays)}. Add that key to lengths."
+                    f"{list(self.arrays)}. Add that key to lengths."
                 )
 
     def by_key(self, named: Sequence[str]) -> dict[str | None, np.ndarray]:
         """A single array stands for the keys that the stages have `named`, or else for the longest sequence."""
-        return dict.fromkeys(named, self._arrays[None]) if named and None in self._arrays else self._arrays
+        return dict.fromkeys(named, self.arrays[None]) if named and None in self.arrays else self.arrays
 
-    def check(self, sample: Sample, index: int, named: Sequence[str]) -> str | None:
-        """Refuse a sample of another length. Return the key of a sequence that is longer than any in the plan."""
-        found, longest = {**lengths_of(sample), **nested_lengths(sample)}, 0
+    def check(self, sample: Sample, index: int, found: Mapping[str, int], named: Sequence[str] = ()) -> None:
+        """Refuse a sample whose sequences were `found` to have other lengths."""
         for key, array in self.by_key(named).items():
-            expected = int(array[index])
-            if key is None:
-                actual = max(found.values(), default=None)
-            else:
-                actual = found[key] if key in found else length_at(sample, key)
-            if actual != expected:
+            expected = array.item(index)
+            if expected != (max(found.values(), default=None) if key is None else found[key]):
                 what = "its longest sequence" if key is None else repr(key)
-                remedy = ", or give a dict of lengths by key" if None in self._arrays and len(found) > 1 else ""
+                remedy = ", or give a dict of lengths by key" if None in self.arrays and len(found) > 1 else ""
                 raise ValueError(
                     f"Source: lengths gives {expected} for {what} in {describe(sample, index)}, but its sequences have "
-                    f"the lengths {found}. Compute the lengths from the samples as the dataset returns them{remedy}."
+                    f"the lengths {found}. Compute the lengths from the samples as the dataset returns them{remedy}. "
+                    "If time is not the first axis, name it in time_axes."
                 )
-            longest = max(longest, expected)
-        return next((key for key, length in found.items() if length > longest), None)
+
+
+def compact(counts: np.ndarray) -> np.ndarray:
+    return counts.astype(np.int32 if counts.max(initial=0) < 2**31 else np.int64, copy=False)
 
 
 def _name(key: str | None) -> str:

@@ -2,62 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from ._items import Recipe, positions_in
-from ._state import Pass, StageState
+from .recipes import Recipe, positions_in
 
 
-def audit(loaded: Pass, layout: Sequence[dict[str, Any]], indexed: bool) -> None:
+def audit(state: dict[str, Any], indexed: bool) -> None:
     """Raise a ValueError that names the first contradiction."""
-    (worker, num_workers), count = loaded.worker, loaded.states[0].count
+    (worker, num_workers), layout = state["worker"], state["stages"]
+    for number in (state["epoch"] - 1, *(n for entry in layout for n in (entry["count"], *entry["dropped"]))):
+        if not isinstance(number, int) or number < 0:
+            raise ValueError(f"{number!r} is not a count")
+    count = layout[0]["count"]
     stamped = layout[0]["stage"] == "Source"
     length = layout[0]["settings"]["length"] if indexed or stamped else None  # nothing holds other streams to theirs
     share = None if length is None else len(range(worker, length, num_workers))
     if share is not None and count > share:
         raise ValueError(f"it has read {count} samples of {share}")
     read = range(worker, worker + count * num_workers, num_workers)
-    recipes = [recipe for state in loaded.states for buffer in state.buffers for recipe, _ in buffer]
+    recipes = [recipe for entry in layout for buffer in entry["buffers"] for recipe in buffer]
     positions = list(positions_in(recipes))
     if any(position not in read for position in positions):
         raise ValueError(f"its buffers hold a sample that is not among the {count} that it has read")
-    if not count and any(state.count or state.queue for state in loaded.states):
+    if not count and any(entry["count"] or entry["queue"] for entry in layout):
         raise ValueError("its stages have run, but it has read no sample")
     pieces = [piece for recipe in recipes for piece in _pieces(recipe)]
     if len(set(pieces)) < len(pieces):
         raise ValueError("its buffers hold a sample twice")
 
     within = share is not None and 0 < count < share
-    for number, (entry, state) in enumerate(zip(layout[1:], loaded.states[1:])):
+    for number, entry in enumerate(layout[1:]):
         first = number == 0 and bool(count)
-        problem = _problem(entry, state, read if first else None, within, stamped)
+        problem = _problem(entry, read if first else None, within, stamped)
         if problem:
             raise ValueError(f"its {entry['stage']} {problem}")
 
 
-def _problem(entry: dict[str, Any], state: StageState, read: range | None, within: bool, stamped: bool) -> str | None:
+def _problem(entry: dict[str, Any], read: range | None, within: bool, stamped: bool) -> str | None:
     """`read` is given for the stage that follows the dataset. `within` says that more samples are sure to come."""
-    name, settings = entry["stage"], entry["settings"]
-    held = [recipe for buffer in state.buffers for recipe, _ in buffer]
-    if name in ("LaplaceOrdering", "BucketBatcher", "Shard") and len(state.queue) != len(held):
-        return f"holds {len(held)} items, but the progress of {len(state.queue)}"
+    name, settings, count, queue = entry["stage"], entry["settings"], entry["count"], entry["queue"]
+    if len(entry["buffers"]) != len(settings.get("buckets", [None])):
+        return f"has {len(entry['buffers'])} buffers"
+    held = [recipe for buffer in entry["buffers"] for recipe in buffer]
+    if name in ("LaplaceOrdering", "BucketBatcher", "Shard") and len(queue) != len(held):
+        return f"holds {len(held)} items, but the progress of {len(queue)}"
     if name in ("Batcher", "Chunker", "BucketBatcher") and within and not held:
         return "holds no sample in the middle of an epoch"
     if name in ("Batcher", "Chunker") and (len(held) > 1 or (read and held and held != [read[-1]])):
         return "does not hold the one sample that it read last"
-    if name == "Chunker" and bool(held) != bool(state.count):
-        return f"holds {len(held)} samples, but has cut {state.count} chunks"
-    if name == "LaplaceOrdering" and read and state.count != -(-len(read) // settings["num_seqs_per_bin"]):
-        return f"has sorted {state.count} bins of {len(read)} samples"
+    if name == "Chunker" and bool(held) != bool(count):
+        return f"holds {len(held)} samples, but has cut {count} chunks"
+    if name == "LaplaceOrdering" and read and count != -(-len(read) // settings["num_seqs_per_bin"]):
+        return f"has sorted {count} bins of {len(read)} samples"
     if name == "LaplaceOrdering" and read and within and len(read) % settings["num_seqs_per_bin"]:
         return f"has read {len(read)} samples, which is no whole number of bins"
     if name == "ShuffleBuffer" and within and len(held) != settings["buffer_size"] - 1:
         return f"holds {len(held)} items of {settings['buffer_size'] - 1}"
-    if name == "ShuffleBuffer" and read and state.count + len(held) != len(read):
-        return f"has passed on or holds {state.count + len(held)} items of {len(read)}"
-    if name == "ShuffleBuffer" and stamped and len(state.queue) != sum(map(_num_samples, held)):
-        return f"holds {sum(map(_num_samples, held))} samples, but the progress of {len(state.queue)}"
+    if name == "ShuffleBuffer" and read and count + len(held) != len(read):
+        return f"has passed on or holds {count + len(held)} items of {len(read)}"
+    if name == "ShuffleBuffer" and stamped and len(queue) != sum(map(_num_samples, held)):
+        return f"holds {sum(map(_num_samples, held))} samples, but the progress of {len(queue)}"
     return None
 
 

@@ -1,0 +1,325 @@
+"""The driver of a chain of stages: its epoch, its state and its passes. This is what loaders are written against.
+
+Where `Source(lengths=)` allows, the stages' rules are applied to the lengths of a whole epoch, which gives a `Deal` of
+`Order`s that any process can `read`. From the first stage that has to see the data, they are applied as the data comes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+from ._samples import Batch, check_int, progress_in, with_progress
+from .drivers.deal import Deal, Planner
+from .drivers.flow import warn
+from .drivers.inputs import Indexed, Input, Planned, Streamed, check_order, fingerprints_of
+from .drivers.orders import Order, OrderReader
+from .drivers.passes import FlowingPass, Pass, PlannedPass
+from .drivers.pieces import ruler_of
+from .stages.base import Stage
+from .stages.batcher import Batcher
+from .stages.map import Map
+from .stages.shard import Shard
+from .stages.source import Reader, Source
+from .state import migrations, saved
+from .state.fingerprints import Fingerprints
+from .state.position import Held, Place, Position
+
+__all__ = [
+    "Deal",
+    "Fingerprints",
+    "Order",
+    "Pass",
+    "Pipeline",
+    "PlannedPass",
+    "check_int",
+    "pipeline_of",
+    "progress_in",
+    "with_progress",
+]
+
+#: Tells which of two calls of `set_epoch` came later.
+_CLOCK = itertools.count(1)
+
+
+def as_stage(batches: Iterable[Any], owner: str) -> Stage:
+    return batches if isinstance(batches, Stage) else Reader(batches, owner)
+
+
+def pipeline_of(batches: Iterable[Any], owner: str) -> Pipeline:
+    """The pipeline that ends with this stage, or one that reads this iterable. Errors name `owner`."""
+    return as_stage(batches, owner)._pipeline
+
+
+class Pipeline:
+    """Each stage has one, for when it is the last. So pipelines that share stages share no epoch and no position."""
+
+    def __init__(self, stages: list[Stage]) -> None:
+        self.stages, self._reader = stages, stages[0]._reader
+        self._num_planned = _num_planned(stages)
+        #: Whether all stages work on lengths alone.
+        self.planned = self._num_planned == len(stages)
+        if self.planned and self._reader._lengths:
+            self._reader._lengths.check_keys(stages[-1]._name, stages[-1]._keys)
+        self.shuffles = any(stage._shuffles for stage in stages)
+        #: Whether a limit of a Batcher can depend on the epoch.
+        self.scheduled = any(isinstance(stage, Batcher) and stage._goes_by_epoch() for stage in stages)
+        #: The rank and the world size of its Shard.
+        self.shard = next(((each._rank, each._world_size) for each in stages if isinstance(each, Shard)), None)
+        self._epoch = 1
+        #: Whether an epoch was set since the last pass began or the last state was loaded.
+        self.epoch_was_set = False
+        #: When this pipeline was last told an epoch, and which. Later stages follow that, unless they were told later.
+        self._told, self._heard = (0, 1), 0
+        #: The loaded position, the latest pass, and why that does not tell where the pipeline stands.
+        self._loaded: Position | None = None
+        self._pass: Pass | None = None
+        self._refusal: str | None = None
+        self._planners: dict[bool, Planner] = {}
+        self._probed: tuple[int, Fingerprints] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .state.pickles import stored
+
+        return stored("Pipeline", self.stages[-1])
+
+    @property
+    def dataset(self) -> Any:
+        return self._reader._dataset
+
+    def why_unplanned(self) -> str:
+        if self._reader._lengths is None:
+            return "the number of batches depends on the samples' lengths. Start it with Source(dataset, lengths=...)."
+        return (
+            f"its {self.stages[max(self._num_planned, 1)]._name} has to see the samples themselves, so lengths "
+            "cannot tell what it yields. Do that step in the dataset or in collate_fn."
+        )
+
+    def shares(self, num_workers: int) -> list[int] | None:
+        """How many samples each worker reads, if each reports progress through its own share."""
+        if self._num_planned or not isinstance(self._reader, Source):
+            return None
+        return [len(range(worker, self._reader._length() or 0, num_workers)) for worker in range(num_workers)]
+
+    @property
+    def epoch(self) -> int:
+        if self._pass is None or self._pass.complete:
+            self._follow()
+        return self._epoch
+
+    @property
+    def resuming(self) -> bool:
+        """Whether passes start at a loaded position. They do until one is complete, or another epoch is set."""
+        return self._loaded is not None and not (self._pass and self._pass.complete)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the latest pass, or the one whose state was loaded, has delivered the last batch of the epoch."""
+        return bool((self._pass and self._pass.complete) or (self._loaded and self._loaded.ended))
+
+    @property
+    def latest(self) -> Pass | None:
+        """The pass that `state_dict` reports on, unless an epoch was set or a state loaded since."""
+        return self._pass
+
+    def restart(self, epoch: int) -> None:
+        """Go to the start of `epoch`, also if a state was loaded for it."""
+        self._loaded = None
+        self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """The epoch of a loaded state keeps its position. Any other starts afresh."""
+        self._enter(epoch)
+        self._told = next(_CLOCK), epoch
+        self._heard = self._told[0]
+
+    def _enter(self, epoch: int) -> None:
+        if not self.resuming or epoch != self._epoch:
+            self._loaded = None
+        self._epoch, self._pass, self._refusal, self.epoch_was_set = epoch, None, None, True
+
+    def _follow(self) -> None:
+        time, epoch = max(stage._pipeline._told for stage in self.stages)
+        if time > self._heard and not self.resuming:
+            self._heard = time
+            self._enter(epoch)
+
+    def begin(
+        self,
+        *,
+        rank: int = 0,
+        ranks: int = 1,
+        steps: int | None = None,
+        worker: tuple[int, int] = (0, 1),
+        around_stream: Callable[[Any], Iterable[Any]] | None = None,
+    ) -> Any:
+        """Start the pass that `state_dict` reports on. One that shuffles moves on if the last pass was complete.
+
+        With lengths this is a `PlannedPass` of `rank` over `deal(epoch, ranks, steps)`, or over the rest of the epoch
+        if a loaded state was dealt otherwise. Without, it takes the share of `worker`, an `(index, count)`, and reads
+        an input without an index through `around_stream`.
+        """
+        self._follow()
+        if self._pass and self._pass.complete:
+            if self.shuffles and self.shard and self.shard[1] > 1:
+                raise ValueError(
+                    f"Shard: epoch {self._epoch} is complete. A shuffling pipeline of several ranks does not move on "
+                    "by itself, since an extra pass on one rank would lose samples. Call set_epoch() before each pass."
+                )
+            self._enter(self._epoch + self.shuffles)
+        start = self._loaded or self._fresh(worker)
+        if start.worker != worker:
+            if start.started:
+                raise ValueError(f"The loaded state is that of worker {start.worker}, but this pass is of {worker}.")
+            start = replace(start, worker=worker)
+        run = self._open(start, rank, ranks, steps) if self.planned else self._flow(start, around_stream)
+        self._pass, self._refusal, self.epoch_was_set = run, None, False
+        return run
+
+    def peek(self) -> Iterator[Any]:
+        """The current epoch from its start. It changes no state, but uses up an input that can be read only once."""
+        start = replace(self._fresh(), old_defaults=self._old_defaults(self.epoch))
+        return self._open(start, 0, 1, None) if self.planned else self._flow(start, None)
+
+    def _fresh(self, worker: tuple[int, int] = (0, 1)) -> Position:
+        return Position(self.epoch, [Place()] * len(self.stages), worker)
+
+    def _flow(self, start: Position, around_stream: Any) -> FlowingPass:
+        stages = migrations.under_old_defaults(self.stages) if start.old_defaults else self.stages
+        return FlowingPass(start, stages, max(self._num_planned, 1), partial(self._input, around_stream), self.labelled)
+
+    def _input(self, around_stream: Any, start: Position) -> Input:
+        if self._num_planned:
+            deal = self._planner(start.old_defaults).deal(start.epoch, 1, None)
+            self._announce(deal, start)
+            return Planned(self._reader, start, deal, self._orders)
+        return Indexed(self._reader, start) if self._reader._indexed else Streamed(self._reader, start, around_stream)
+
+    def _open(self, start: Position, rank: int, ranks: int, steps: int | None) -> PlannedPass:
+        planner, done = self._planner(start.old_defaults), start.places[0].count
+        draw, offset = start.dealt if start.dealt and done and not start.ended else (None, 0)
+        deal = None if offset else planner.deal(start.epoch, ranks, steps)
+        if deal is None or (draw is not None and (deal.plan.draw != draw or deal.step_after(done) is None)):
+            assert draw is not None
+            deal, offset = planner.rest(start.epoch, draw, ranks, dealt_from=offset, done=done)
+        self._announce(deal, start)
+        step = deal.steps if start.ended else deal.step_after(done - offset) or 0
+        return PlannedPass(start, deal, rank=rank, step=step, offset=offset, read=self.read)
+
+    def _announce(self, deal: Deal, start: Position) -> None:
+        """A planned pass has the counts and gives the warnings of its whole epoch at once."""
+        self._reader._open(start.epoch)
+        if start.fingerprints and not start.ended:
+            check_order(self._reader, start.fingerprints, self._probes())
+        for stage, tally in zip(self.stages, deal.tallies):
+            stage._latest = Held(Place(tally=tally))
+            warn(stage, stage._latest, start.epoch)
+
+    def _old_defaults(self, epoch: int) -> bool:
+        return bool(self._loaded and self._loaded.epoch == epoch and self._loaded.old_defaults)
+
+    def _planner(self, old_defaults: bool) -> Planner:
+        if old_defaults not in self._planners:
+            stages = migrations.under_old_defaults(self.stages) if old_defaults else self.stages
+            self._planners = {old_defaults: Planner(stages[: self._num_planned], self.shuffles, self.scheduled)}
+        return self._planners[old_defaults]
+
+    def steps(self, ranks: int = 1) -> int:
+        """A number of steps to which every epoch can be fitted. A last Shard's own number of ranks wins."""
+        return self._planner(self._old_defaults(self._epoch)).steps(ranks)
+
+    def deal(self, epoch: int, ranks: int = 1, steps: int | None = None) -> Deal:
+        """The epoch in so many `steps`, or in as few as hold it. This reads nothing and changes no state."""
+        return self._planner(self._old_defaults(epoch)).deal(epoch, ranks, steps)
+
+    @cached_property
+    def _orders(self) -> OrderReader:
+        return OrderReader(self.stages[: self._num_planned])
+
+    def read(self, order: Order) -> Any:
+        """The batch that an order of this pipeline, or of a copy of it, stands for."""
+        return self.labelled(self._orders.read(order))
+
+    @cached_property
+    def _batcher(self) -> Stage | None:
+        """The stage that made the batches, unless a Map has changed them since."""
+        makers = [stage for stage in self.stages if isinstance(stage, Map) or stage._yields in ("batches", "rows")]
+        return makers[-1] if makers and not isinstance(makers[-1], Map) else None
+
+    def labelled(self, value: Any) -> Any:
+        """A batch with what `collate` has to know of it. Anything else stays as it is."""
+        batcher = self._batcher
+        if batcher is None or not isinstance(value, list):
+            return value
+        batch = value if isinstance(value, Batch) else Batch(value)
+        batch.time_axes = self._reader._time_axes
+        if isinstance(batcher, Batcher):
+            batch.batch_size = budget = batcher._limits.batch_size
+            if callable(budget):  # of a schedule, only what was counted is known to be within it
+                ruler = ruler_of(batcher)
+                batch.batch_size = batcher._frames([ruler.lengths(sample, 0) for sample in batch])
+        return batch
+
+    def refuse_state(self, reason: str) -> None:
+        """Until the next pass, epoch or loaded state, `state_dict` raises a ValueError with this reason."""
+        self._refusal = reason
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest pass stood at its last delivery."""
+        if self._refusal:
+            raise ValueError(f"{self._caller('state_dict')}: {self._refusal}")
+        fresh = self._fresh()  # first, since an earlier stage may have been told another epoch
+        return self.state_of(self._pass.position() if self._pass else self._loaded or fresh)
+
+    def start_state(self) -> dict[str, Any]:
+        """The state at the start of the epoch."""
+        return self.state_of(self._fresh())
+
+    def state_of(self, snapshot: Position) -> dict[str, Any]:
+        """The state for what a pass's `snapshot` gave."""
+        lengths = self._reader._lengths
+        if self._num_planned and lengths and not lengths.tell_the_order and snapshot.started and not snapshot.ended:
+            if self._probed is None or self._probed[0] != snapshot.epoch:
+                self._probed = snapshot.epoch, snapshot.fingerprints or fingerprints_of(self._reader, self._probes())
+            snapshot = replace(snapshot, fingerprints=self._probed[1])
+        return saved.save(snapshot, self.stages)
+
+    def _probes(self) -> dict[int, int]:
+        """The samples by which to know a planned dataset, if its lengths say too little of its order."""
+        count = self._reader._length() or 0
+        return dict(enumerate(range(0, count, count // 6 + 1)))
+
+    def load_state_dict(self, state: Mapping[str, Any], *, worker: tuple[int, int] = (0, 1)) -> None:
+        position = self._position(state, worker)
+        self.set_epoch(position.epoch)
+        self._loaded, self.epoch_was_set = position, False
+
+    def restore(self, epoch: int, loaded: Position | None, latest: Pass | None) -> None:
+        """For unpickling."""
+        self._epoch, self._loaded, self._pass, self._heard = epoch, loaded, latest, next(_CLOCK)
+
+    def check_state(self, state: Mapping[str, Any], *, worker: tuple[int, int] = (0, 1)) -> int:
+        """Refuse what `load_state_dict` would, and give the state's epoch."""
+        return self._position(state, worker).epoch
+
+    def _position(self, state: Mapping[str, Any], worker: tuple[int, int]) -> Position:
+        return saved.load(self._caller("load_state_dict"), state, self, worker)
+
+    def _caller(self, method: str) -> str:
+        return f"{type(self.stages[-1]).__name__}.{method}"
+
+
+def _num_planned(stages: list[Stage]) -> int:
+    """How many stages, from the first, work on lengths alone."""
+    if stages[0]._reader._lengths is None:
+        return 0
+    batches = mixed = False
+    for number, stage in enumerate(stages[1:], 1):
+        if mixed or not stage._plans(batches):
+            return number if number > 1 else 0
+        mixed = isinstance(stage, Shard) and stage._drop is False and not batches  # an empty batch among samples
+        batches = batches or stage._yields in ("batches", "rows")
+    return len(stages)

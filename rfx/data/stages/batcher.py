@@ -1,0 +1,182 @@
+"""The stage that groups samples into batches within budgets."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._samples import Sample, check_ints, describe, epoch_continuous, is_number, progress_of
+from .base import Arrivals, Stage
+
+Budget = float | Mapping[str, float | None] | None
+_BUDGETS = ("batch_size", "packed_batch_size")
+
+
+class _Limits(NamedTuple):
+    batch_size: Any
+    max_seqs: Any
+    packed_batch_size: Any
+
+
+class Batcher(Stage[list[Sample]]):
+    """Group samples into lists, greedily and in order, within all the limits that are given.
+
+    `batch_size` limits count x longest length, that is, frames with padding. `packed_batch_size` limits the sum of the
+    lengths. Each is one number for every key, a dict for some keys, or None. `max_seqs` limits the count (None or -1:
+    no limit). A sample that is over a budget by itself forms a batch alone. With the `pad_to_multiple` that
+    `collate` is given, an int or a dict for some keys, `batch_size` counts that padding too.
+
+    Each limit may be a function. It is asked for every sample, with the keywords `epoch`, `seq_idx` and
+    `epoch_continuous` (None if the dataset has no length), and must take `**kwargs`, since more may be added.
+
+    >>> samples = [{"x": [0] * n} for n in (2, 2, 2, 9)]
+    >>> [[len(sample["x"]) for sample in batch] for batch in Batcher(samples, batch_size=12)]
+    [[2, 2, 2], [9]]
+    """
+
+    _name = "Batcher"
+    _yields = "batches"
+    _staying = ()
+
+    def __init__(
+        self,
+        samples: Iterable[Sample],
+        *,
+        batch_size: Budget | Callable[..., Budget] = None,
+        max_seqs: int | None | Callable[..., int | None] = None,
+        packed_batch_size: Budget | Callable[..., Budget] = None,
+        pad_to_multiple: int | Mapping[str, int] = 1,
+    ) -> None:
+        given = {"batch_size": batch_size, "max_seqs": max_seqs, "packed_batch_size": packed_batch_size}
+        limits = {
+            name: _check_function(name, limit) if callable(limit) else _check_limit(name, limit)
+            for name, limit in given.items()
+        }
+        self._limits = _Limits(**limits)
+        self._multiples = check_ints("Batcher", "pad_to_multiple", pad_to_multiple)
+        self._keys = [key for each in (*self._limits, self._multiples) if type(each) is dict for key in each]
+        self._every = any(type(limits[name]) is int or callable(limits[name]) for name in _BUDGETS)
+        super().__init__(samples, **limits, pad_to_multiple=self._multiples)
+
+    def _settings(self) -> dict[str, Any]:
+        settings = {name: "function" if callable(limit) else limit for name, limit in self._limits._asdict().items()}
+        return settings if self._multiples == 1 else {**settings, "pad_to_multiple": self._multiples}
+
+    def _rule(self, arrivals: Arrivals) -> Iterator[list[int]]:
+        limits, asks = self._limits, any(map(callable, self._limits))
+        first, number, load = 0, -1, _Load(self._multiples)
+        for number, (lengths, sample) in enumerate(arrivals.samples(metadata=asks)):
+            if asks:
+                limits = self._ask(lengths, sample, arrivals.epoch)
+                load.forget_limits()
+            if not lengths and limits.max_seqs is None and any(limits):
+                raise ValueError(
+                    f"Batcher: {describe(sample, 0)} has no sequence for the budget to count: its keys are all "
+                    "metadata. Give it an array or a list of numbers, or limit the count by max_seqs."
+                )
+            if not load.takes(lengths, limits):
+                yield list(range(first, number))
+                first, load = number, _Load(self._multiples)
+                load.takes(lengths, limits)
+        if number >= 0:
+            yield list(range(first, number + 1))
+
+    def _ask(self, lengths: Mapping[Any, int], sample: Sample, epoch: int) -> _Limits:
+        epoch = int(sample.get("epoch", epoch))
+        continuous = epoch_continuous(epoch, progress_of(sample))
+        keywords = {"epoch": epoch, "seq_idx": int(sample["seq_idx"]), "epoch_continuous": continuous}
+        where = f" for {describe(sample, 0)}"
+        limits = [
+            _check_limit(name, limit(**keywords), where) if callable(limit) else limit
+            for name, limit in zip(_Limits._fields, self._limits)
+        ]
+        for key in (key for limit in limits if type(limit) is dict for key in limit if key not in lengths):
+            raise ValueError(
+                f"Batcher: its function gives a budget for {key!r}{where}, but there are lengths only for "
+                f"{list(lengths)}. Name one of those, or add the key to the dict in Source(lengths=...)."
+            )
+        return _Limits(*limits)
+
+    def _goes_by_epoch(self) -> bool:
+        """Whether a limit is a function that can depend on the epoch."""
+        named = [list(inspect.signature(limit).parameters)[:-1] for limit in self._limits if callable(limit)]
+        return any(not names or "epoch" in names or "epoch_continuous" in names for names in named)
+
+    def _holds(self, batch: Sequence[Mapping[str, int]]) -> bool:
+        """Whether samples of these lengths are within the limits that are not functions."""
+        load, limits = _Load(self._multiples), _Limits(*(None if callable(each) else each for each in self._limits))
+        return all(load.takes(lengths, limits) for lengths in batch)
+
+    def _frames(self, batch: Sequence[Mapping[str, int]]) -> dict[str, int]:
+        """By key, the frames with padding that are counted for samples of these lengths."""
+        load = _Load(self._multiples)
+        for lengths in batch:
+            load.takes(lengths, _Limits(None, None, None))
+        return {key: len(batch) * longest for key, longest in load.longest.items()}
+
+
+class _Load:
+    """How full the batch is that is being gathered."""
+
+    __slots__ = ("_count", "_multiples", "_room", "_total", "longest")
+
+    def __init__(self, multiples: int | dict[str, int]) -> None:
+        self._multiples = multiples
+        self._count = 0
+        self.longest: dict[Any, int] = {}
+        self._total: dict[Any, int] = {}
+        #: How many samples `batch_size` and `max_seqs` allow. It is worked out again when a longer sample comes.
+        self._room: float | None = None
+
+    def forget_limits(self) -> None:
+        self._room = None
+
+    def takes(self, lengths: Mapping[Any, int], limits: _Limits) -> bool:
+        """Add a sample, and tell whether it fits. The first always does."""
+        longest, total, room = self.longest, self._total, self._room
+        for key, length in lengths.items():
+            total[key] = total.get(key, 0) + length
+            if length > longest.get(key, 0):
+                multiple = self._multiples if isinstance(self._multiples, int) else self._multiples.get(key, 1)
+                longest[key], room = -(-length // multiple) * multiple, None
+        if room is None:
+            room = self._room = _times(longest, limits.batch_size, limits.max_seqs or math.inf)
+        count = self._count = self._count + 1
+        if count == 1:
+            return True
+        return count <= room and (limits.packed_batch_size is None or _times(total, limits.packed_batch_size, 1) == 1)
+
+
+def _times(frames: Mapping[Any, int], budget: Any, most: float) -> float:
+    """How many times the budget holds these frames, up to `most`."""
+    for key, count in frames.items():
+        limit = budget.get(key) if type(budget) is dict else budget
+        if count and limit and limit // count < most:
+            most = limit // count
+    return most
+
+
+def _check_limit(name: str, limit: Any, where: str = "") -> Any:
+    """The limit in Python numbers, with None for no limit."""
+    if limit is None or (name == "max_seqs" and is_number(limit) and limit == -1):
+        return None
+    if isinstance(limit, Mapping) and name in _BUDGETS:
+        limits = {key: _check_limit(f"{name}[{key!r}]", entry, where) for key, entry in limit.items()}
+        return {key: entry for key, entry in limits.items() if entry is not None}
+    if isinstance(limit, bool) or not is_number(limit):
+        raise TypeError(f"Batcher: {name} must be a number or None, got {limit!r}{where}.")
+    if not limit >= 1:
+        raise ValueError(f"Batcher: {name} must be at least 1, got {limit}{where}. Pass None for no limit.")
+    return None if limit == math.inf else int(limit)
+
+
+def _check_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    parameters = inspect.signature(function).parameters.values()
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        raise TypeError(
+            f"Batcher: the function for {name} must accept unknown keywords, since more may be added. "
+            "Write it as def f(*, epoch_continuous, **kwargs)."
+        )
+    return function

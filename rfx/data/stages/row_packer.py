@@ -1,0 +1,89 @@
+"""The stage that fills rows of a fixed length with whole samples."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from .._samples import Sample, check_int
+from .base import Arrivals
+from .cutting import Limited, Overlong
+
+
+class RowPacker(Limited):
+    """Fill rows of `length` with whole samples, and yield a list of samples for every `rows` rows.
+
+    Each sample gets `row_idx`, its row within the list, which `collate_rows` follows. Of `buffer_size` waiting samples,
+    the oldest opens a row, and then the longest that fits is added until none does. `complete_frac` keeps its order.
+
+    A sample's sequences must all have one length, unless `length_key` names the one that counts. For a sample that is
+    longer than a row, `overlong` is `"error"`, `"split"` (into pieces with a `chunk_idx`), `"truncate"` or `"drop"`.
+
+    >>> samples = [{"x": [0] * n} for n in (3, 4, 2, 1, 5)]
+    >>> [[(s["row_idx"], len(s["x"])) for s in batch] for batch in RowPacker(samples, length=5, rows=2)]
+    [[(0, 3), (0, 2), (1, 4), (1, 1)], [(0, 5)]]
+    """
+
+    _name = "RowPacker"
+    _yields = "rows"
+
+    def __init__(
+        self,
+        samples: Iterable[Sample],
+        *,
+        length: int,
+        rows: int = 1,
+        buffer_size: int = 1000,
+        overlong: str = "error",
+        length_key: str | None = None,
+    ) -> None:
+        self._length = check_int("RowPacker", "length", length)
+        self._rows = check_int("RowPacker", "rows", rows)
+        self._size = check_int("RowPacker", "buffer_size", buffer_size)
+        self._cut = Overlong("RowPacker", overlong, key=length_key, limit=self._length, remedy="a greater length")
+        self._key = length_key
+        self._keys, self._every = ([], True) if length_key is None else ([length_key], False)
+        sizes = {"length": self._length, "rows": self._rows, "buffer_size": self._size}
+        super().__init__(samples, **sizes, overlong=overlong, length_key=length_key)
+
+    def _rule(self, arrivals: Arrivals) -> Iterator[list[list[int]]]:
+        rows = _best_fit(arrivals.lengths(self._key), self._length, self._size)
+        while batch := list(islice(rows, self._rows)):
+            yield batch
+
+
+def _best_fit(lengths: Iterator[int], room: int, buffer_size: int) -> Iterator[list[int]]:
+    """Rows, as the numbers of their samples. Of several samples of one length, the oldest goes first."""
+    coming = enumerate(lengths)
+    waiting: dict[int, int] = {}
+    by_length: dict[int, deque[int]] = {}
+    distinct: list[int] = []  # sorted
+
+    def admit(number: int, length: int) -> None:
+        waiting[number] = length
+        if length in by_length:
+            by_length[length].append(number)
+        else:
+            by_length[length] = deque([number])
+            insort(distinct, length)
+
+    for arrival in islice(coming, buffer_size):
+        admit(*arrival)
+    oldest = 0
+    while waiting:
+        while oldest not in waiting:
+            oldest += 1
+        row, left, place = [], room, bisect_left(distinct, waiting[oldest])
+        while place >= 0:
+            alike = by_length[distinct[place]]
+            row.append(alike.popleft())
+            left -= waiting.pop(row[-1])
+            if not alike:
+                del by_length[distinct.pop(place)]
+            for arrival in coming:
+                admit(*arrival)
+                break
+            place = bisect_right(distinct, left) - 1
+        yield row

@@ -1,0 +1,159 @@
+"""The first stage of every pipeline, which knows the user's data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import _hugging_face
+from .._samples import SOURCE_KEYS, check_int, check_sample, describe, taken_key
+from .._tables import by_rows
+from .base import Stage
+from .lengths import Lengths
+
+T = TypeVar("T")
+
+
+def permutation(seed: int, epoch: int, count: int) -> np.ndarray:
+    # Unlike Generator, RandomState promises the same numbers in every NumPy version, which saved states rely on.
+    return np.random.RandomState(np.random.MT19937([seed, epoch])).permutation(count)
+
+
+class Reader(Stage[T]):
+    """Stands before a stage that is given a plain sequence or iterable. It changes no item."""
+
+    _name = "iterable"
+    _lengths: Lengths | None = None
+    _time_axes: Mapping[str, int] = {}
+
+    def __init__(self, dataset: Any, owner: str) -> None:
+        self._take(dataset, owner)
+        super().__init__(None, owner=owner)
+
+    def _take(self, dataset: Any, owner: str) -> None:
+        self._given, self._owner = dataset, owner
+        self._dataset = dataset = by_rows(dataset)
+        # torch's and Hugging Face's streams have a __getitem__ that takes no index.
+        stream = any(cls.__name__ == "IterableDataset" for cls in type(dataset).__mro__)
+        self._indexed = hasattr(dataset, "__getitem__") and not stream and self._length() is not None
+        if isinstance(dataset, (Mapping, str, bytes)) or not (self._indexed or isinstance(dataset, Iterable)):
+            raise TypeError(
+                f"{owner}: expected a sequence or an iterable, got a {type(dataset).__name__}. "
+                "Pass a list of samples, one split of a dataset, or the stage before this one."
+            )
+        self._shuffles = isinstance(dataset, Stage) and dataset._pipeline.shuffles
+        self._opened = False
+        #: The epoch that the dataset was last told, and whether it is then read in batches.
+        self._told: int | None = None
+        self._in_batches = False
+
+    def _settings(self) -> dict[str, Any]:
+        return {"length": self._length()}
+
+    def _sets(self, key: str) -> bool:
+        return isinstance(self._dataset, Stage) and any(stage._sets(key) for stage in self._dataset._stages)
+
+    def _length(self) -> int | None:
+        if isinstance(self._dataset, Stage):  # its length changes with the epoch
+            return None
+        try:
+            return len(self._dataset)
+        except TypeError:  # tqdm, a DataLoader and a tf.data.Dataset have a __len__ even if they have no length
+            return None
+
+    def _order(self, draw: int) -> Any:
+        return range(len(self._dataset))
+
+    def _open(self, epoch: int) -> None:
+        """Make the dataset ready for being read in `epoch`."""
+        dataset = self._dataset
+        if isinstance(dataset, Iterator) and self._opened:
+            raise ValueError(
+                f"{self._owner}: its input is a {type(dataset).__name__}, which can be read only once. "
+                "Pass a sequence, or an object whose __iter__ starts afresh."
+            )
+        if isinstance(dataset, Stage):
+            dataset._pipeline.set_epoch(epoch)
+        elif hasattr(dataset, "set_epoch") and not _hugging_face.is_stream(dataset):
+            dataset.set_epoch(epoch)
+        self._opened, self._told, self._in_batches = True, epoch, _hugging_face.reads_in_batches(dataset)
+
+    def _values(self, indices: Sequence[int]) -> list[Any]:
+        if self._in_batches and indices:
+            return self._dataset.__getitems__(indices)
+        return [self._dataset[index] for index in indices]
+
+
+class Source(Reader[dict[str, Any]]):
+    """Yield the samples of a sequence or an iterable, each as a new dict that tells where in the epoch it stands.
+
+    The keys it sets are `epoch` (from 1), `seq_idx` (the place in this epoch's order), `dataset_idx` (the place in the
+    dataset), `num_seqs` and `complete_frac`. The last two are -1 if the dataset has no length.
+    `shuffle` needs a dataset that can be indexed; the order then depends only on `seed` and the epoch.
+
+    `lengths` is an array with each sample's length, or a dict of such arrays by key. The later stages then work on the
+    lengths alone: the pipeline has a `len()`, and a sample is read only when it is delivered.
+
+    `time_axes` names the time axis of each key in which it is not the first, such as `{"wave": -1}` for `[1, T]` audio.
+
+    >>> [sample["complete_frac"] for sample in Source([{"x": [1, 2]}, {"x": [3]}])]
+    [0.5, 1.0]
+    """
+
+    _name = "Source"
+
+    def __init__(
+        self,
+        dataset: Any,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        lengths: Any = None,
+        time_axes: Mapping[str, int] | None = None,
+    ) -> None:
+        self._take(dataset, "Source")
+        self._shuffle, self._seed = bool(shuffle), check_int("Source", "seed", seed, minimum=0)
+        self._shuffles = self._shuffles or self._shuffle
+        if shuffle and not self._indexed:
+            raise TypeError(
+                f"Source: shuffle=True needs a dataset with a length and an index, got a {type(dataset).__name__}. "
+                "Make it a list, or shuffle it in part with ShuffleBuffer(Source(dataset), buffer_size=...)."
+            )
+        if lengths is not None:
+            if not self._indexed:
+                raise TypeError(
+                    f"Source: lengths needs a dataset with a length and an index, got a {type(dataset).__name__}. "
+                    "A stream has to be read whole in any case, so leave lengths out."
+                )
+            self._lengths = Lengths(lengths, len(self._dataset))
+            lengths = self._lengths.arrays.get(None, self._lengths.arrays)
+        if not isinstance(time_axes, Mapping | None):
+            raise TypeError(f"Source: time_axes must be a dict such as {{'wave': -1}}, got {time_axes!r}.")
+        self._time_axes = {
+            key: check_int("Source", f"time_axes[{key!r}]", axis, minimum=-64)
+            for key, axis in (time_axes or {}).items()
+        }
+        Stage.__init__(self, None, shuffle=self._shuffle, seed=self._seed, lengths=lengths, time_axes=self._time_axes)
+
+    def _settings(self) -> dict[str, Any]:
+        digest = {"lengths": self._lengths.digest} if self._lengths else {}
+        return {"shuffle": self._shuffle, "seed": self._seed, **digest, "length": self._length()}
+
+    def _order(self, draw: int) -> Any:
+        if self._lengths:
+            self._lengths.check_count(len(self._dataset))
+        return permutation(self._seed, draw, len(self._dataset)) if self._shuffle else super()._order(draw)
+
+
+def stamped(value: Any, stamps: dict[str, Any]) -> dict[str, Any]:
+    """The sample that a Source makes of the dataset's `value`."""
+    if type(value) is not dict:
+        check_sample("Source", value, stamps["dataset_idx"])
+    sample = {**value, **stamps}
+    # A sample with all of these keys comes from another Source.
+    if len(value) < len(sample) < len(value) + len(stamps):
+        key = min(SOURCE_KEYS.intersection(value))
+        raise taken_key("Source", key, describe(sample, 0))
+    return sample
