@@ -94,8 +94,7 @@ def evaluate(model: Model, batches: Iterable[Any]) -> float:
     loss, stats = 0.0, PaddingStats()
     for batch in rfx_torch.data_loader(batches, collate_fn=collate_pairs):
         stats.update(batch)
-        if batch.meta["dataset_idx"]:  # nn.GRU refuses the empty batch that fills a rank's last step
-            loss += model(batch).item()
+        loss += model(batch).item()
     loss, tokens, _ = sum_over_ranks(loss, stats).tolist()
     return loss / tokens
 
@@ -110,7 +109,7 @@ def main(args: argparse.Namespace) -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     train_batches, dev_batches = pipelines(paragraphs()[: args.paragraphs])
     train = Shard(train_batches, rank=rank, world_size=world_size)
-    dev = Shard(dev_batches, rank=rank, world_size=world_size, drop_remainder=False)
+    dev = Shard(dev_batches, rank=rank, world_size=world_size)
     loader = rfx_torch.data_loader(train, collate_fn=collate_pairs)
 
     torch.manual_seed(0)

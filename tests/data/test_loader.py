@@ -12,6 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import rfx
 from rfx.data import Batcher, Map, Shard, Source
 from rfx_torch import data_loader
+from rfx_torch._loader.steps import Step
 from tests.data.helpers import Stream, dataset, everything, laplace, shuffled
 
 pytestmark = pytest.mark.filterwarnings(
@@ -62,7 +63,10 @@ def test_progress_is_the_share_of_the_samples_that_has_arrived(count, num_worker
 
 @pytest.mark.parametrize("count", [3, 23])
 def test_ranks_with_workers_agree_on_steps_and_progress_even_if_a_worker_has_no_batch(count):
-    shards = (Shard(Batcher(Source(dataset(count)), max_seqs=1), rank=rank, world_size=2) for rank in (0, 1))
+    shards = (
+        Shard(Batcher(Source(dataset(count)), max_seqs=1), rank=rank, world_size=2, drop_remainder=True)
+        for rank in (0, 1)
+    )
     first, second = (list(data_loader(shard, num_workers=2)) for shard in shards)
     progress = [batch.meta["complete_frac"] for batch in first]
     assert progress == [batch.meta["complete_frac"] for batch in second] == sorted(progress)
@@ -151,7 +155,7 @@ def test_the_pipelines_own_state_is_refused_where_workers_would_ignore_it():
     next(iter(pipeline))
     state = pipeline.state_dict()
     next(iter(data_loader(pipeline, num_workers=1)))
-    with pytest.raises(ValueError, match="runs in loader workers. Pass stateful=True"):
+    with pytest.raises(ValueError, match="runs in loader workers. Save and load the loader's state"):
         pipeline.state_dict()
     pipeline.load_state_dict(state)
     with pytest.raises(ValueError, match="workers cannot go on from a state loaded into the pipeline"):
@@ -170,8 +174,8 @@ def test_input_that_workers_cannot_split_safely_is_refused():
 def test_torchs_pinning_reaches_the_tensors_and_keeps_the_batch_whole(monkeypatch):
     pinned = []
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: pinned.append(tensor.clone()) or pinned[-1])
-    (step,) = data_loader(Batcher(Source(dataset(3)))).dataset
-    batch = torch.utils.data._utils.pin_memory.pin_memory(step).batch
+    (batch,) = data_loader(Batcher(Source(dataset(3))))
+    batch = torch.utils.data._utils.pin_memory.pin_memory(Step(batch, None)).batch
     assert isinstance(batch, rfx.TensorDict) and batch.meta["dataset_idx"] == [0, 1, 2]
     assert any(batch["x"].raw_tensor.data_ptr() == tensor.data_ptr() for tensor in pinned)
 
@@ -203,13 +207,51 @@ def test_a_stream_that_would_split_itself_among_workers_gives_every_sample_once(
     assert sorted(pair for batch in loader for pair in batch) == [(n, n % 2) for n in range(400)]
 
 
-def test_a_stream_whose_order_differs_among_workers_is_warned_of():
-    class Unseeded:
-        def __iter__(self):
-            return ({"n": n} for n in random.sample(range(100), 100))
+class Unseeded:
+    def __iter__(self):
+        return ({"n": n} for n in random.sample(range(100), 100))
 
-    with pytest.warns(UserWarning, match="the workers see different samples at the same place in the stream"):
-        list(data_loader(Batcher(Source(Unseeded()), max_seqs=50), num_workers=2))
+
+class Reshuffled(list):
+    def set_epoch(self, epoch):
+        random.shuffle(self)
+
+
+@pytest.mark.parametrize("data", [Unseeded(), Reshuffled({"n": n} for n in range(100))], ids=["stream", "indexed"])
+def test_an_input_whose_order_differs_among_workers_is_refused_before_any_batch(data):
+    running = iter(data_loader(Batcher(Source(data), max_seqs=10), num_workers=2))
+    for _ in range(2):
+        with pytest.raises(ValueError, match="the workers see different samples at the same place"):
+            next(running)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 2}, {"num_workers": 2, "stateful": True}])
+def test_resuming_on_a_reordered_dataset_is_refused(options):
+    data = [{"n": n} for n in range(60)]
+    first, second = (data_loader(Batcher(Source(each), max_seqs=4), **options) for each in (data, data[::-1]))
+    list(itertools.islice(first, 5))
+    with pytest.raises(ValueError, match="order"):
+        second.load_state_dict(first.state_dict())
+        next(iter(second))
+
+
+def test_batches_that_do_not_come_out_again_are_refused_and_stateful_resumes_them():
+    class Cropped:
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            return {"x": [0.5] * random.randint(1, 9), "n": index}
+
+    def resumed(**options):
+        first, second = (data_loader(Batcher(Source(Cropped()), batch_size=20), num_workers=2, **options) for _ in "12")
+        head = indices(itertools.islice(first, 30))
+        second.load_state_dict(first.state_dict())
+        return sorted(head + indices(second))
+
+    assert resumed(stateful=True) == list(range(200))
+    with pytest.raises(ValueError, match="do not come out as they did before.*stateful=True"):
+        resumed()
 
 
 def planned(count=40):
@@ -256,13 +298,117 @@ def test_a_loader_without_lengths_says_why_it_has_no_len():
         ),
     ],
 )
-def test_with_lengths_the_batches_and_the_len_are_the_pipelines_for_any_workers(options):
-    loader, reference = data_loader(everything(planned()), **options), everything(shuffled())
+def test_with_lengths_the_batches_and_the_len_are_the_same_for_any_workers(options):
+    loader, reference = (data_loader(Batcher(planned(), batch_size=30), **each) for each in (options, {}))
+    steps = len(loader)
+    for _ in range(3):
+        batches = contents(loader)
+        assert batches == contents(reference) and len(batches) == len(loader) == steps
+
+
+def test_with_lengths_no_epoch_repeats_the_batches_of_another():
+    loader = data_loader(Batcher(planned(60), batch_size=30), collate_fn=list)
+    epochs = [[[sample["dataset_idx"] for sample in batch] for batch in loader] for _ in range(40)]
+    assert all(sorted(itertools.chain(*epoch)) == list(range(60)) for epoch in epochs)
+    assert len({frozenset(map(frozenset, epoch)) for epoch in epochs}) == 40
+    assert set(map(len, epochs)) == {len(loader)}
+
+
+def test_a_limit_that_follows_the_epoch_takes_effect_and_leaves_no_len():
+    loader = data_loader(Batcher(planned(), max_seqs=lambda epoch, **_: 2 * epoch), collate_fn=len)
+    assert [max(loader) for _ in range(3)] == [2, 4, 6]
+    with pytest.raises(TypeError, match="a limit of its Batcher depends on the epoch"):
+        len(loader)
+
+
+KINDS = pytest.mark.parametrize(
+    "source, options",
+    [(source, {"num_workers": count}) for source in (shuffled, planned) for count in (0, 2)],
+    ids=["no lengths", "no lengths, workers", "lengths", "lengths, workers"],
+)
+
+
+@KINDS
+def test_each_complete_pass_has_a_new_order_and_a_look_at_one_batch_changes_nothing(source, options):
+    loader, orders = data_loader(Batcher(source(), batch_size=30), **options), []
     for epoch in (1, 2, 3):
-        loader.set_epoch(epoch)
-        reference.set_epoch(epoch)
-        expected = contents(map(rfx.data.collate, reference))
-        assert (len(loader), contents(loader)) == (len(expected), expected)
+        look = indices([next(iter(loader))])
+        orders.append(tuple(indices(loader)))
+        assert loader.epoch == epoch and sorted(orders[-1]) == list(range(40)) and [*orders[-1][: len(look)]] == look
+    assert len(set(orders)) == 3
+
+
+@KINDS
+@pytest.mark.parametrize("steps", [0, 1, 4, None])
+def test_any_loader_resumes_exactly_also_after_a_look_at_one_batch(source, options, steps):
+    first, second = (data_loader(Batcher(source(), batch_size=30), **options) for _ in range(2))
+    first.set_epoch(2)
+    running = iter(first)
+    list(itertools.islice(running, steps))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert second.state_dict() == first.state_dict()
+    if steps is not None:
+        next(iter(second))
+    assert contents(second) == contents(running)
+    assert contents(second) == contents(first) and second.epoch == 3
+
+
+def test_a_pass_that_stops_at_the_last_batch_is_complete():
+    loader = data_loader(Batcher(planned(), batch_size=30))
+    assert [{batch.meta["epoch"] for batch in itertools.islice(loader, len(loader))} for _ in "12"] == [{1}, {2}]
+
+
+class Damaged(list):
+    def __getitem__(self, index):
+        if index == 17:
+            raise OSError("damaged")
+        return super().__getitem__(index)
+
+
+def past_errors(running, limit=100):
+    batches, errors = [], 0
+    for _ in range(limit):
+        try:
+            batches.append(next(running))
+        except StopIteration:
+            break
+        except OSError:
+            errors += 1
+    return indices(batches), errors
+
+
+@KINDS
+def test_after_a_damaged_sample_the_other_batches_come_and_resume(source, options):
+    lengths = [len(sample["x"]) for sample in dataset()] if source is planned else None
+    first, second = (
+        data_loader(Batcher(Source(Damaged(dataset()), lengths=lengths), max_seqs=2), **options) for _ in range(2)
+    )
+    running = iter(first)
+    head, errors = past_errors(running, 14)
+    second.load_state_dict(first.state_dict())
+    rest, _ = past_errors(running)
+    assert errors == 1 and sorted(head + rest) == [n for n in range(40) if n != 17 and (n != 16 or not lengths)]
+    assert past_errors(iter(second))[0] == rest
+
+
+def on_ranks(rank, ranks):
+    """As Lightning builds it."""
+    loader = data_loader(Batcher(planned(), batch_size=30))
+    sampler = type(loader.batch_sampler)(torch.utils.data.DistributedSampler(loader.dataset, ranks, rank))
+    return type(loader)(loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn)
+
+
+@pytest.mark.parametrize("counts", [(2, 3, 1), (1, 2, 2), (3, 1, 2)])
+def test_with_lengths_other_numbers_of_ranks_get_the_rest_of_the_epoch_once(counts):
+    seen, state = [], None
+    for ranks, steps in zip(counts, (2, 1, None)):
+        loaders = [on_ranks(rank, ranks) for rank in range(ranks)]
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+        for step in zip(*(itertools.islice(loader, steps) for loader in loaders), strict=True):
+            seen += indices(step)
+        state = loaders[-1].state_dict()
+    assert sorted(seen) == list(range(40))
 
 
 def test_with_lengths_a_state_resumes_on_another_number_of_workers_or_in_the_pipeline():

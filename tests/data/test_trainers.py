@@ -1,20 +1,22 @@
-"""data_loader in the Trainer of transformers, in accelerate and in Lightning."""
+"""Under any trainer, each sample comes once in each epoch, in a new order, also across an interruption."""
 
 import itertools
 import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import accelerate
+import lightning
 import pytest
+from tqdm import tqdm
 
 import rfx
-from rfx.data import collate
-from rfx_torch import data_loader
+from rfx_torch import data_loader, for_accelerate, for_lightning
 from tests.data import trainers
-from tests.data.trainers import EPOCHS, loader, pipeline, with_accelerate, with_lightning, with_trainer
+from tests.data.trainers import EPOCHS, REFUSALS, ROWS, SAMPLES, loader, pipeline, with_lightning, with_trainer
 
 pytestmark = [
     pytest.mark.slow,
@@ -22,6 +24,7 @@ pytestmark = [
         "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated", "ignore:::lightning"
     ),
 ]
+ALL = list(range(len(SAMPLES)))
 
 
 @pytest.fixture(autouse=True)
@@ -31,142 +34,188 @@ def _no_state_is_left_behind(monkeypatch):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def steps_of(seen):
-    return [step for epoch in seen.values() for step in epoch]
-
-
-def own_epochs():
-    batches, epochs = pipeline(), {}
-    for epoch in range(1, EPOCHS + 1):
-        batches.set_epoch(epoch)
-        epochs[epoch] = [collate(batch)["n"].to_list() for batch in batches]
-    return epochs
-
-
-def check_whole(seen):
-    """Every epoch has each sample once, in an order of its own."""
-    assert list(map(int, seen)) == list(range(1, EPOCHS + 1))
-    assert all(sorted(itertools.chain(*epoch)) == list(range(40)) for epoch in seen.values())
-    assert len({str(epoch) for epoch in seen.values()}) == EPOCHS
-
-
-STEPS = len(pipeline())
-
-
-def test_the_epochs_here_differ_in_length():
-    lengths = [len(epoch) for epoch in own_epochs().values()]
-    assert min(lengths) < STEPS < max(lengths)
-
-
-@pytest.mark.parametrize("prepared, num_workers", [(True, 0), (False, 2)])
-def test_the_trainer_trains_and_resumes(prepared, num_workers, tmp_path):
-    options = {"prepared": prepared, "save_steps": 1}
-    seen = with_trainer(loader(num_workers=num_workers), tmp_path, **options)
-    check_whole(seen)
-    assert seen[1] == own_epochs()[1] and len(steps_of(seen)) == EPOCHS * STEPS
-    for step in (2 * STEPS, 2 * STEPS + 3):
-        resumed = with_trainer(loader(num_workers=num_workers), tmp_path, resume=step, **options)
-        assert steps_of(resumed) == steps_of(seen)[step:]
-
-
-def test_the_trainer_takes_a_loader_without_lengths_for_a_number_of_steps(tmp_path):
-    expected = steps_of(own_epochs())
-    assert steps_of(with_trainer(loader(None), tmp_path, max_steps=len(expected))) == expected
-    with pytest.raises(ValueError, match="accelerate can rebuild only a loader with a len"):
-        with_trainer(loader(None), tmp_path, max_steps=len(expected), resume=5)
-
-
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
-def test_a_prepared_loader_advances_by_itself_and_resumes(options):
-    seen = with_accelerate(loader(**options))
-    check_whole(seen)
-    assert steps_of(with_accelerate(loader(**options), epoch=2, skip=3)) == steps_of(seen)[2 * STEPS + 3 :]
-
-
-def test_a_prepared_loader_moves_batches_and_leaves_the_pipeline_no_false_state():
-    batches = loader()
-    prepared = accelerate.data_loader.prepare_data_loader(batches, device="meta", put_on_device=True)
-    assert next(iter(prepared))["x"].is_meta
-    with pytest.raises(ValueError, match="another loader was built from this one's parts"):
-        batches.state_dict()
-
-
-def test_a_loader_without_lengths_cannot_be_prepared():
-    with pytest.raises(ValueError, match=r"accelerate can rebuild only .* Source\(dataset, lengths="):
-        next(iter(accelerate.Accelerator(cpu=True).prepare(loader(None))))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"num_workers": 2},
-        {"lengths": None, "stateful": True},
-        {"lengths": None, "stateful": True, "num_workers": 2},
-    ],
-    ids=["lengths", "lengths and workers", "stateful", "stateful with workers"],
-)
-def test_lightning_trains_and_resumes(options, tmp_path):
-    seen = with_lightning(loader(**options), tmp_path)
-    check_whole(seen)
-    two = len(seen[1]) + len(seen[2])
-    for name, step in [(f"step-{two + 3}", two + 3), (f"step-{two}", two), ("epoch-1", two)]:
-        assert steps_of(with_lightning(loader(**options), tmp_path, resume=name)) == steps_of(seen)[step:], name
-
-
-@pytest.mark.parametrize("options", [{}, {"lengths": None, "stateful": True}], ids=["lengths", "stateful"])
-def test_lightning_resumes_around_a_validation(options, tmp_path):
-    seen = with_lightning(loader(**options), tmp_path, validation=loader(**options))
-    two = len(seen[1]) + len(seen[2])
-    for name in (f"step-{two}", "epoch-1"):
-        resumed = with_lightning(loader(**options), tmp_path, validation=loader(**options), resume=name)
-        assert resumed == {3: seen[3], 4: seen[4]}, name
-
-
-def test_lightning_resumes_a_loader_without_a_state_at_the_right_epoch(tmp_path):
-    assert with_lightning(loader(None), tmp_path) == own_epochs()
-    assert with_lightning(loader(None), tmp_path, resume="epoch-1") == {n: own_epochs()[n] for n in (3, 4)}
-
-
-@pytest.mark.parametrize("options", [{}, {"lengths": None}])
-def test_lightning_predicts(options):
-    trainer = trainers.lightning_trainer(enable_checkpointing=False)
-    assert trainer.predict(trainers.Module(), loader(**options)) == own_epochs()[1]
-
-
-def test_two_ranks_see_each_sample_once_and_resume_with_or_without_a_shard(tmp_path):
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    """What each rank of one pair of processes saw, by the name of the row."""
+    folder = tmp_path_factory.mktemp("two_ranks")
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1", "-m", "tests.data.trainers", tmp_path]
+    command = [sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1", "-m", "tests.data.trainers", folder]
     with subprocess.Popen(
         command, cwd=Path(__file__).parents[2], env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as run:
         try:
-            log, _ = run.communicate(timeout=300)
+            log, _ = run.communicate(timeout=400)
         finally:
             run.terminate()  # torchrun passes this on to its ranks
     assert run.returncode == 0, log[-6000:]
-    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert len(first) == 8
-    for name in first:
-        ours, theirs = first[name]["whole"], second[name]["whole"]
-        check_whole({epoch: ours[epoch] + theirs[epoch] for epoch in ours})
-        assert [len(epoch) for epoch in ours.values()] == [len(epoch) for epoch in theirs.values()], name
-        assert "shard=False" not in name or all(steps_of(ours) + steps_of(theirs)), name
-        for runs in (first[name], second[name]):
-            done = len(runs["whole"]["1"]) + 2 if "accelerate" in name else 10
-            assert steps_of(runs["resumed"]) == steps_of(runs["whole"])[done:], name
+    first, second = (json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    return {name: [first[name], second[name]] for name in first}
 
 
-def test_default_batches_move_to_the_device_under_accelerate_and_lightning():
-    prepared = accelerate.data_loader.prepare_data_loader(data_loader(pipeline()), device="meta", put_on_device=True)
-    batch = next(iter(prepared))
-    assert type(batch) is rfx.TensorDict and batch["x"].device == "meta"
+def by_epoch(steps):
+    return [[samples for _, samples in group] for _, group in itertools.groupby(steps, lambda step: step[0])]
 
+
+def check_epochs(*steps_of_ranks):
+    epochs = list(zip(*map(by_epoch, steps_of_ranks), strict=True))
+    orders = [[n for step in zip(*epoch, strict=True) for batch in step for n in batch] for epoch in epochs]
+    assert [sorted(order) for order in orders] == [ALL] * EPOCHS
+    assert len(set(map(tuple, orders))) == EPOCHS
+
+
+@pytest.mark.parametrize(
+    "name, ranks",
+    [
+        pytest.param(name, ranks, marks=[pytest.mark.tf] if name == "Keras" else [])
+        for name, row in ROWS.items()
+        for ranks in row[2]
+    ],
+)
+def test_each_sample_comes_once_an_epoch_in_a_new_order_also_across_an_interruption(name, ranks, tmp_path, request):
+    outcomes = request.getfixturevalue("two_ranks")[name] if ranks == 2 else [trainers.outcome(name, tmp_path)]
+    for outcome in outcomes:
+        assert isinstance(outcome, dict), outcome
+        assert outcome["resumed"] == outcome["whole"][outcome["done"] :]
+    check_epochs(*(outcome["whole"] for outcome in outcomes))
+    assert sorted(n for outcome in outcomes for n in outcome["evaluated"]) == ALL
+
+
+@pytest.mark.parametrize("words", REFUSALS)
+def test_what_would_lose_or_repeat_samples_on_two_ranks_is_refused_on_both(words, two_ranks):
+    for error in two_ranks[words]:
+        assert error.splitlines()[-1].startswith("ValueError") and words in error.splitlines()[-1], error
+
+
+def test_lightning_predicts_each_sample_once_on_two_ranks(two_ranks):
+    assert [n for step in zip(*two_ranks["predictions"], strict=True) for batch in step for n in batch] == ALL
+
+
+def test_the_epochs_here_differ_in_length():
+    batches, lengths = pipeline(), set()
+    for epoch in range(1, EPOCHS + 1):
+        batches.set_epoch(epoch)
+        lengths.add(len(batches))
+    assert len(lengths) > 1
+
+
+def test_the_trainer_gets_a_new_order_through_a_progress_bar(tmp_path):
+    check_epochs(with_trainer(loader, tmp_path, wrap=partial(tqdm, disable=True), save_strategy="no").steps)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_the_trainer_resumes_between_epochs(prepared, tmp_path):
+    steps, done = with_trainer(loader, tmp_path, prepared=prepared).steps, len(loader())
+    assert steps[0][0] == prepared  # its epoch 0 is the pipeline's 1 only by way of the sampler
+    assert with_trainer(loader, tmp_path, done, prepared=prepared).steps == steps[done:]
+
+
+def test_the_trainer_takes_a_loader_without_lengths_for_a_number_of_steps_but_cannot_skip_in_it(tmp_path):
+    make = partial(loader, lengths=None)
+    batches = make()
+    batches.set_epoch(0)
+    total = sum(1 for _ in range(EPOCHS) for _ in batches)
+    check_epochs(with_trainer(make, tmp_path, max_steps=total).steps)
+    with pytest.raises(ValueError, match="accelerate can rebuild only a loader with a len"):
+        with_trainer(make, tmp_path, 5, max_steps=total)
+
+
+def growing(**_):
+    return data_loader(pipeline(max_seqs=lambda epoch, **_: 4 * epoch), collate_fn=trainers.as_dict)
+
+
+def test_a_limit_that_follows_the_epoch_takes_effect_in_lightning_and_is_refused_by_accelerate(tmp_path):
+    steps = with_lightning(growing, tmp_path).steps
+    check_epochs(steps)
+    assert [len(epoch[0]) for epoch in by_epoch(steps)] == [4, 8, 12]
+    assert with_lightning(growing, tmp_path, 13).steps == steps[13:]
+    with pytest.raises(ValueError, match="a limit of its Batcher depends on the epoch"):
+        next(iter(accelerate.Accelerator(cpu=True).prepare(growing())))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
+def test_accelerates_state_without_its_epoch_is_refused(options, tmp_path):
+    make = partial(loader, **options)
+    trainers.with_accelerates_states(make, tmp_path)
+    with pytest.raises(ValueError, match="accelerate does not save the epoch.* Here that is 1,"):
+        trainers.with_accelerates_states(make, tmp_path, len(make()) + 3, set_epoch=False)
+
+
+def test_a_prepared_loader_goes_on_from_a_loaded_state_and_leaves_no_false_one():
+    first, second = loader(), loader()
+    first.set_epoch(2)
+    running = iter(first)
+    next(running)
+    second.load_state_dict(first.state_dict())
+    prepared = accelerate.Accelerator(cpu=True).prepare(second)
+    next(iter(prepared))
+    for expected in (running, first):
+        assert [batch["labels"].tolist() for batch in prepared] == [batch["labels"].tolist() for batch in expected]
+    with pytest.raises(ValueError, match="another loader was built from this one's parts"):
+        second.state_dict()
+
+
+def test_a_loader_without_lengths_cannot_be_prepared():
+    with pytest.raises(ValueError, match=r"accelerate can rebuild only .* Source\(dataset, lengths="):
+        next(iter(accelerate.Accelerator(cpu=True).prepare(loader(lengths=None))))
+
+
+@pytest.mark.parametrize(
+    "options, how",
+    [
+        ({}, {}),
+        ({}, {"hook": 1}),
+        ({}, {"same": True, "val_check_interval": 4, "limit_val_batches": 2}),
+        ({"lengths": None}, {"adapter": True}),
+        ({"lengths": None}, {"adapter": True, "same": True, "val_check_interval": 4}),
+        ({"lengths": None, "stateful": True, "num_workers": 2}, {"adapter": True, "hook": 1}),
+    ],
+    ids=["lengths", "hook", "one loader", "no lengths", "no lengths, one loader", "workers"],
+)
+def test_lightning_resumes_from_every_kind_of_checkpoint(options, how, tmp_path):
+    make = partial(loader, **options)
+    steps = with_lightning(make, tmp_path, **how).steps
+    check_epochs(steps)
+    first, second, _ = map(len, by_epoch(steps))
+    for done, kind in itertools.product((first + 4, first + second), ("", "validated-", "ended-")):
+        if (tmp_path / f"{kind}{done}.ckpt").exists():
+            assert with_lightning(make, tmp_path, f"{kind}{done}", **how).steps == steps[done:], (kind, done)
+
+
+def test_lightning_names_the_adapter_where_it_took_a_batch_of_the_wrong_epoch(tmp_path):
+    make = partial(loader, lengths=None)
+    done = len(by_epoch(with_lightning(make, tmp_path).steps)[0])
+    for name in (done, f"ended-{done}"):
+        with pytest.raises(ValueError, match=r"epoch 2 was set after a batch of epoch 1 .*rfx_torch\.for_lightning"):
+            with_lightning(make, tmp_path, name)
+
+
+def test_fabric_follows_an_epoch_that_the_user_sets():
+    batches = loader()
+    wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(batches)
+    batches.set_epoch(5)
+    assert [{int(batch["epoch"][0]) for batch in wrapped} for _ in range(2)] == [{5}, {6}]
+
+
+@pytest.mark.parametrize("adapter", [for_accelerate, for_lightning])
+def test_an_adapter_takes_only_a_loader(adapter):
+    with pytest.raises(TypeError, match="expected what rfx_torch.data_loader returns, got a Batcher"):
+        adapter(pipeline(), None)
+
+
+@pytest.mark.parametrize("lengths", [trainers.LENGTHS, None], ids=["lengths", "no lengths"])
+def test_default_batches_reach_lightning_whole(lengths):
     class Module(trainers.Module):
         def predict_step(self, batch):
             assert type(batch) is rfx.TensorDict and batch["x"].dims[0] is batch["n"].dims[0]
             return batch["n"].to_list()
 
     trainer = trainers.lightning_trainer(enable_checkpointing=False)
-    assert trainer.predict(Module(), data_loader(pipeline())) == own_epochs()[1]
+    predicted = trainer.predict(Module(), data_loader(pipeline(lengths=lengths, shuffle=False)))
+    assert list(itertools.chain(*predicted)) == ALL
+
+
+def test_default_batches_move_to_the_device_under_accelerate():
+    prepared = accelerate.data_loader.prepare_data_loader(data_loader(pipeline()), device="meta", put_on_device=True)
+    batch = next(iter(prepared))
+    assert type(batch) is rfx.TensorDict and batch["x"].device == "meta"

@@ -1,76 +1,203 @@
-"""Runs of the real trainers on tiny models. Each returns the samples of each step, by the epoch that they report.
+"""Runs of the real trainers on a tiny model, which notes the samples that it is given.
 
-Under torchrun, `python -m tests.data.trainers FOLDER` runs them all, and writes what each rank saw.
+A run takes a function that makes a loader, and a folder. It trains for `EPOCHS`, and saves after every step. With
+`resume=k` it goes on from what step k saved. Under torchrun, `python -m tests.data.trainers FOLDER` does the runs for
+two ranks, and writes what each rank saw.
 """
 
+import itertools
 import json
 import os
 import sys
-from collections import defaultdict
+import traceback
+from functools import partial
 from pathlib import Path
 
 import accelerate
 import lightning
 import torch
 import transformers
+from tqdm import tqdm
 
 from rfx.data import Batcher, Shard, Source, collate
-from rfx_torch import data_loader
+from rfx_torch import data_loader, for_accelerate, for_lightning
 
-LENGTHS = [1 + index * 7 % 13 for index in range(40)]
+LENGTHS = [1 + index * 7 % 13 for index in range(41)]
 SAMPLES = [{"x": [float(n)] * length, "n": n} for n, length in enumerate(LENGTHS)]
-EPOCHS = 4
+EPOCHS = 3
+
+
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
+def ranks():
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def as_dict(samples):
     batch = collate(samples).to("torch")
-    return {"x": batch["x"].raw_tensor.float(), "n": batch["n"].raw_tensor, "epoch": torch.tensor(batch.meta["epoch"])}
+    numbers = batch["n"].raw_tensor
+    return {
+        "x": batch["x"].raw_tensor.float(),
+        "labels": numbers,
+        "epoch": torch.full_like(numbers, samples[0]["epoch"]),
+    }
 
 
-def pipeline(lengths=LENGTHS, shard=False):
-    batches = Batcher(Source(SAMPLES, shuffle=True, seed=7, lengths=lengths), batch_size=30)
-    if shard:
-        return Shard(batches, rank=int(os.environ["RANK"]), world_size=2, drop_remainder=False)
-    return batches
+def pipeline(*, lengths=LENGTHS, shard=False, shuffle=True, **limits):
+    batches = Batcher(Source(SAMPLES, shuffle=shuffle, seed=7, lengths=lengths), **limits or {"batch_size": 30})
+    return Shard(batches, rank=rank(), world_size=ranks()) if shard else batches
 
 
-def loader(lengths=LENGTHS, shard=False, **options):
-    return data_loader(pipeline(lengths, shard), collate_fn=as_dict, **options)
+def loader(*, lengths=LENGTHS, shard=False, shuffle=True, **options):
+    return data_loader(pipeline(lengths=lengths, shard=shard, shuffle=shuffle), collate_fn=as_dict, **options)
 
 
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), defaultdict(list)
+        self.weight = torch.nn.Parameter(torch.ones(()))
+        #: [epoch, samples] for each step, and the samples of the latest evaluation.
+        self.steps, self.evaluated = [], []
 
-    def forward(self, x, n, epoch):
-        self.seen[int(epoch)].append(n.tolist())
-        return {"loss": (self.weight * x).sum() * 1e-4}
+    def forward(self, x, labels, epoch):
+        if self.training:
+            self.steps.append([int(epoch[0]), labels.tolist()])
+        else:
+            self.evaluated += labels.tolist()
+        return {"loss": (self.weight * x).sum() * 1e-4, "logits": labels.float()}
+
+    def evaluate(self, batches):
+        self.eval()
+        for batch in batches:
+            self(**batch)
+        return self
 
 
-def with_trainer(batches, folder, *, prepared=False, resume=None, **options):
-    class Trainer(transformers.Trainer):
-        def get_train_dataloader(self):
-            return self.accelerator.prepare(batches) if prepared else batches
+class Proxy:
+    """Passes everything on, as wrappers that time or prefetch do."""
 
-    options = {"num_train_epochs": EPOCHS, "save_steps": 5, "use_cpu": True, "disable_tqdm": True, **options}
-    trainer = Trainer(model := Model(), transformers.TrainingArguments(str(folder), report_to="none", **options))
-    trainer.train(resume_from_checkpoint=resume and str(Path(folder) / f"checkpoint-{resume}"))
-    assert trainer.state.global_step == trainer.state.max_steps
-    return dict(model.seen)
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __iter__(self):
+        yield from self.inner
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
 
 
-def with_accelerate(batches, *, epoch=0, skip=0):
-    accelerator, model = accelerate.Accelerator(cpu=True), Model()
-    batches = accelerator.prepare(batches)
-    if epoch:
-        batches.set_epoch(epoch)
-    for number in range(epoch, EPOCHS):
-        steps = accelerator.skip_first_batches(batches, skip) if skip and number == epoch else batches
-        if skip:
-            steps.set_epoch(number)
+def loop_with_states(batches, wrap, folder, resume, *, set_epoch=False):
+    model, path = Model(), str(folder / f"rank{rank()}-{{}}.pt")
+    folder.mkdir(exist_ok=True)
+    if resume:
+        batches.load_state_dict(torch.load(path.format(resume)))
+    first, wrapped = batches.epoch, wrap(batches)
+    next(iter(wrapped))  # a look at one batch must change nothing
+    for epoch in range(first, EPOCHS + 1):
+        if set_epoch:
+            batches.set_epoch(epoch)
+        for batch in wrapped:
+            model(**batch)
+            if not resume:
+                torch.save(batches.state_dict(), path.format(len(model.steps)))
+    return model
+
+
+def plain(make, folder, resume=None):
+    model = loop_with_states(make(), partial(tqdm, disable=True), folder, resume, set_epoch=ranks() > 1)
+    return model.evaluate(make(shuffle=False))
+
+
+def plain_by_skipping(make, folder, resume=None):
+    batches, model = make(), Model()
+    first, skip = divmod(resume or 0, len(batches))
+    for epoch in range(first, EPOCHS):
+        batches.set_epoch(epoch + 1)
+        steps = accelerate.skip_first_batches(batches, skip) if skip and epoch == first else batches
         assert len(steps) == len([model(**batch) for batch in steps])
-    return dict(model.seen)
+    return model.evaluate(make(shuffle=False))
+
+
+def with_fabric(make, folder, resume=None):
+    fabric = lightning.Fabric(accelerator="cpu", devices=ranks(), strategy="ddp" if ranks() > 1 else "auto")
+    fabric.launch()
+    model = loop_with_states(make(), fabric.setup_dataloaders, folder, resume)
+    return model.evaluate(fabric.setup_dataloaders(make(shuffle=False)))
+
+
+def with_accelerate(make, folder, resume=None):
+    accelerator, model = accelerate.Accelerator(cpu=True), Model()
+    batches = accelerator.prepare(make())
+    first, skip = divmod(resume or 0, len(batches))
+    for epoch in range(first, EPOCHS):
+        if resume:
+            batches.set_epoch(epoch)
+        steps = accelerator.skip_first_batches(batches, skip) if skip and epoch == first else batches
+        assert len(steps) == len([model(**batch) for batch in steps])
+    evaluation = for_accelerate(make(shuffle=False), accelerator)
+    gathered = [n for batch in evaluation for n in accelerator.gather_for_metrics(batch["labels"]).tolist()]
+    assert gathered == list(range(len(SAMPLES)))
+    return model.evaluate(accelerator.prepare(make(shuffle=False)))
+
+
+def with_accelerates_states(make, folder, resume=None, *, set_epoch=True):
+    config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=True)
+    accelerator, model = accelerate.Accelerator(cpu=True, dataloader_config=config), Model()
+    batches = accelerator.prepare(make())
+    first = (resume or 0) // len(batches)
+    if resume:
+        accelerator.load_state(folder / f"rank{rank()}-{resume}")
+        if set_epoch:
+            batches.set_epoch(first)
+    for _ in range(first, EPOCHS):
+        for batch in batches:
+            model(**batch)
+            if not resume:
+                accelerator.save_state(folder / f"rank{rank()}-{len(model.steps)}")
+    return model.evaluate(accelerator.prepare(make(shuffle=False)))
+
+
+class OwnEpochs(transformers.Trainer):
+    """A subclass that sets the epoch itself, as those with an epoch loop of their own do."""
+
+    def _run_epoch(self, *, epoch, train_dataloader, **more):
+        train_dataloader.set_epoch(epoch)
+        return super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **more)
+
+
+def with_trainer(make, folder, resume=None, *, prepared=False, wrap=None, base=transformers.Trainer, **options):
+    class Trainer(base):
+        def get_train_dataloader(self):
+            batches = self.accelerator.prepare(make()) if prepared else make()
+            return wrap(batches) if wrap else batches
+
+        def get_eval_dataloader(self, _):
+            return for_accelerate(make(shuffle=False, lengths=LENGTHS), self.accelerator)
+
+    def metrics(prediction):
+        assert prediction.predictions.tolist() == prediction.label_ids.tolist() == list(range(len(SAMPLES)))
+        return {"count": len(prediction.label_ids)}
+
+    options = {"num_train_epochs": EPOCHS, "save_steps": 1, "use_cpu": True, "disable_tqdm": True, **options}
+    options |= {"ddp_backend": "gloo"} if ranks() > 1 else {}
+    options |= {"save_strategy": "no"} if resume else {}
+    arguments = transformers.TrainingArguments(str(folder), report_to="none", **options)
+    trainer = Trainer(model := Model(), arguments, compute_metrics=metrics)
+    trainer.train(resume_from_checkpoint=resume and str(folder / f"checkpoint-{resume}"))
+    assert trainer.state.global_step == trainer.state.max_steps
+    assert trainer.evaluate(SAMPLES)["eval_count"] == len(SAMPLES)
+    return model
 
 
 class Module(lightning.LightningModule):
@@ -81,11 +208,14 @@ class Module(lightning.LightningModule):
     def training_step(self, batch):
         return self.model(**batch)["loss"]
 
+    def on_validation_start(self):
+        self.model.evaluated = []
+
     def validation_step(self, batch):
-        return batch["x"].sum()
+        self.log("loss", self.model(**batch)["loss"], batch_size=len(batch["labels"]))
 
     def predict_step(self, batch):
-        return batch["n"].tolist()
+        return batch["labels"].tolist()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
@@ -93,53 +223,149 @@ class Module(lightning.LightningModule):
 
 def lightning_trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options |= {"devices": ranks(), "strategy": "ddp"} if ranks() > 1 else {}
     return lightning.Trainer(accelerator="cpu", max_epochs=EPOCHS, **quiet, **options)
 
 
-def with_lightning(batches, folder, *, resume=None, validation=None, **options):
-    """Saves after every step as `step-N`, and after every epoch as `epoch-N`. `batches` may be a function."""
-    common = {"dirpath": folder, "save_top_k": -1, "auto_insert_metric_name": False, "enable_version_counter": False}
-    savers = [
-        lightning.pytorch.callbacks.ModelCheckpoint(filename="step-{step}", every_n_train_steps=1, **common),
-        lightning.pytorch.callbacks.ModelCheckpoint(filename="epoch-{epoch}", every_n_epochs=1, **common),
-    ]
-    trainer = lightning_trainer(callbacks=[] if resume else savers, enable_checkpointing=not resume, **options)
-    module = Module()
-    if callable(batches):  # Lightning rebuilds a loader that is made inside its hook in another way
-        module.train_dataloader, batches = batches, None
-    trainer.fit(module, batches, validation, ckpt_path=resume and Path(folder) / f"{resume}.ckpt")
-    return dict(module.model.seen)
+def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=False, adapter=False, inside=False, **more):
+    """It also saves after each validation, as `validated-STEP`, and at the end of each epoch, as `ended-STEP`."""
+
+    class Saver(lightning.pytorch.callbacks.Checkpoint):
+        def save(self, trainer, name):
+            if not resume and not trainer.sanity_checking:
+                trainer.save_checkpoint(folder / f"{name}{trainer.global_step}.ckpt")
+
+        def on_train_batch_end(self, trainer, *_):
+            self.save(trainer, "")
+
+        def on_validation_end(self, trainer, _):
+            self.save(trainer, "validated-")
+
+        def on_train_epoch_end(self, trainer, _):
+            self.save(trainer, "ended-")
+
+    trainer, module, batches = lightning_trainer(callbacks=[Saver()], **more), Module(), make()
+    if hook is not None:
+        module.on_train_epoch_start = lambda: batches.set_epoch(module.current_epoch + hook)
+    training = for_lightning(batches, trainer) if adapter else wrap(batches) if wrap else batches
+    if inside:  # Lightning rebuilds a loader that is made inside its hook in another way
+        module.train_dataloader, training = lambda: make(), None
+    validation = batches if same else make(shuffle=False)
+    trainer.fit(module, training, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
+    return module.model
+
+
+def with_keras(make, folder, resume=None):
+    import keras
+
+    import rfx_tf
+
+    seen, batches, path = Model(), pipeline(), str(folder / "{}.json")
+
+    class Noting(keras.Model):
+        def call(self, x):
+            return x
+
+        def train_step(self, pair):
+            seen.steps.append([batches.epoch, pair[1].numpy().tolist()])
+            Path(path.format(len(seen.steps) + (resume or 0))).write_text(json.dumps(batches.state_dict()))
+            return {}
+
+        def test_step(self, pair):
+            seen.evaluated += pair[1].numpy().tolist()
+            return {}
+
+    def pairs(stage):
+        return rfx_tf.dataset(stage).map(lambda batch: (batch["x"].raw_tensor, batch["n"].raw_tensor))
+
+    if resume:
+        batches.load_state_dict(json.loads(Path(path.format(resume)).read_text()))
+    model = Noting()
+    model.compile(run_eagerly=True)
+    model.fit(pairs(batches), epochs=EPOCHS, initial_epoch=batches.epoch - 1, shuffle=False, verbose=0)
+    model.evaluate(pairs(pipeline(shuffle=False)), verbose=0)
+    return seen
+
+
+SHARD, STREAM, WORKERS = {"shard": True}, {"shard": True, "lengths": None}, {"num_workers": 2}
+#: By name: the run, the loader's options, and on how many ranks.
+ROWS = {
+    "plain loop": (plain, SHARD, (1, 2)),
+    "plain loop, workers": (plain, {**WORKERS, "persistent_workers": True}, (1,)),
+    "plain loop, no lengths": (plain, STREAM, (1, 2)),
+    "plain loop, no lengths, workers": (plain, {"lengths": None, **WORKERS}, (1,)),
+    "plain loop, skipping": (plain_by_skipping, SHARD, (1, 2)),
+    "Trainer": (with_trainer, SHARD, (1, 2)),
+    "Trainer, workers": (with_trainer, WORKERS, (1,)),
+    "Trainer, prepared": (partial(with_trainer, prepared=True), {}, (1, 2)),
+    "Trainer, prepared, Shard": (partial(with_trainer, prepared=True), SHARD, (2,)),
+    "Trainer subclass, proxy": (partial(with_trainer, wrap=Proxy, base=OwnEpochs), SHARD, (1, 2)),
+    "accelerate": (with_accelerate, {}, (1, 2)),
+    "accelerate, workers": (with_accelerate, {**WORKERS, "persistent_workers": True}, (1,)),
+    "accelerate, Shard": (with_accelerate, SHARD, (2,)),
+    "accelerate, its states": (with_accelerates_states, {}, (1,)),
+    "accelerate, its states, workers": (with_accelerates_states, WORKERS, (1,)),
+    "Lightning": (with_lightning, {}, (1, 2)),
+    "Lightning, workers": (with_lightning, {**WORKERS, "persistent_workers": True}, (1,)),
+    "Lightning, Shard": (with_lightning, SHARD, (2,)),
+    "Lightning, made in its hook": (partial(with_lightning, inside=True), {}, (1, 2)),
+    "Lightning, set_epoch in a hook": (partial(with_lightning, hook=0), {}, (1, 2)),
+    "Lightning, proxy": (partial(with_lightning, wrap=Proxy), SHARD, (1, 2)),
+    "Lightning, validating on it": (partial(with_lightning, same=True, val_check_interval=3), {}, (1, 2)),
+    "Lightning, no lengths": (with_lightning, STREAM, (1, 2)),
+    "Lightning, no lengths, proxy": (partial(with_lightning, wrap=Proxy), STREAM, (1,)),
+    "Lightning, no lengths, workers": (with_lightning, {"lengths": None, **WORKERS}, (1,)),
+    "Lightning, no lengths, adapter": (partial(with_lightning, adapter=True), STREAM, (1, 2)),
+    "Fabric": (with_fabric, {}, (1, 2)),
+    "Fabric, no lengths": (with_fabric, STREAM, (1, 2)),
+    "Keras": (with_keras, {}, (1,)),
+}
+
+
+def outcome(name, folder):
+    """What the model saw in an unbroken run, and in one that resumed within the second epoch."""
+    run, options, _ = ROWS[name]
+    make = partial(loader, **options)
+    whole = run(make, folder)
+    if ranks() > 1:
+        torch.distributed.barrier()
+    done = len(next(list(group) for _, group in itertools.groupby(whole.steps, lambda step: step[0]))) + 2
+    return {"whole": whole.steps, "evaluated": whole.evaluated, "done": done, "resumed": run(make, folder, done).steps}
+
+
+def prepared_with(**config):
+    accelerator = accelerate.Accelerator(cpu=True, dataloader_config=accelerate.DataLoaderConfiguration(**config))
+    return list(accelerator.prepare(loader()))
+
+
+#: What must be refused on two ranks, by the words of the error.
+REFUSALS = {
+    "dispatch_batches=True joins": lambda _: prepared_with(dispatch_batches=True),
+    "split_batches=True cannot": lambda _: prepared_with(split_batches=True),
+    "2 ranks would get all batches": partial(with_trainer, loader),
+    "neither the pipeline nor the trainer divides": partial(with_lightning, partial(loader, lengths=None)),
+    "drop_remainder": lambda _: list(accelerate.Accelerator(cpu=True).prepare(data_loader(pipeline(max_seqs=1)))),
+    "but Shard has world_size=3": lambda _: len(
+        accelerate.Accelerator(cpu=True).prepare(data_loader(Shard(pipeline(), rank=0, world_size=3)))
+    ),
+}
+
+
+def predictions(_):
+    return lightning_trainer(enable_checkpointing=False).predict(Module(), loader(shuffle=False))
 
 
 def main(folder):
-    def both(name, run, resumed):
-        seen[name], path = {}, folder / name
-        seen[name]["whole"] = run(path)
-        torch.distributed.barrier()
-        seen[name]["resumed"] = run(path, **resumed)
-
-    seen, ddp = {}, {"devices": 2, "strategy": "ddp"}
-    for shard in (False, True):
-
-        def trainer(path, shard=shard, **options):
-            return with_trainer(loader(shard=shard), path, prepared=True, ddp_backend="gloo", **options)
-
-        def by_lightning(path, shard=shard, **options):
-            return with_lightning(loader(shard=True) if shard else lambda: loader(), path, **ddp, **options)
-
-        def by_accelerate(_, shard=shard, **options):
-            return with_accelerate(loader(shard=shard), **options)
-
-        both(f"prepared trainer, shard={shard}", trainer, {"resume": 10})
-        both(f"lightning, shard={shard}", by_lightning, {"resume": "step-10"})
-        both(f"accelerate, shard={shard}", by_accelerate, {"epoch": 1, "skip": 2})
-    both("trainer", lambda path, **kw: with_trainer(loader(shard=True), path, ddp_backend="gloo", **kw), {"resume": 10})
-    both(
-        "lightning without lengths",
-        lambda path, **options: with_lightning(loader(None, True, stateful=True), path, **ddp, **options),
-        {"resume": "step-10"},
-    )
-    (folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(seen))
+    accelerate.PartialState(cpu=True)  # starts the process group
+    jobs = {name: partial(outcome, name) for name, row in ROWS.items() if 2 in row[2]}
+    results = {}
+    for number, (name, job) in enumerate({**jobs, "predictions": predictions, **REFUSALS}.items()):
+        try:
+            results[name] = job(folder / str(number))
+        except Exception:
+            results[name] = traceback.format_exc()
+        accelerate.state.AcceleratorState._reset_state()
+        (folder / f"rank{rank()}.json").write_text(json.dumps(results, default=str))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
