@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -15,12 +15,12 @@ from rfx._core.tensor_dict import Withheld
 from rfx._display import header
 from rfx._interop.boundary import Flat, Key, Rebuilt
 from rfx.data import collate
-from rfx.data._passes import Advancing, one_pass
-from rfx.data._stage import Reader, Stage
+from rfx.data.pipeline import pipeline_of
 
 from ._backend import TF
 from ._function import array_specs
 from ._hooks import CompositeTensor
+from ._passes import Passes
 
 _OP = "rfx_tf.dataset"
 
@@ -36,54 +36,68 @@ else:
 
 
 def dataset(
-    batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate, advance_epoch: bool = False
+    batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate, advance_epoch: bool | None = None
 ) -> Batches:
     """A ``tf.data.Dataset`` of a pipeline's batches, as TensorDicts that all reach one trace of a :func:`function`.
 
-    Each pass gives the pipeline's current epoch: call ``set_epoch`` and ``state_dict`` on the pipeline itself. One
-    batch is read at once to learn the keys and dtypes, which all others must share.
+    Call ``set_epoch`` and ``state_dict`` on the pipeline itself. One batch is read at once to learn the keys and
+    dtypes, which all others must share.
 
-    With ``advance_epoch=True`` each pass gives the next epoch, as Keras's ``fit`` needs. If the pipeline has lengths,
-    every pass then has the number of batches of the first epoch, and the dataset knows that number.
+    A pass that follows a complete one gives the next epoch if the pipeline shuffles. With ``advance_epoch=True`` it
+    always does, and with False never. If the pipeline has lengths, all epochs have one number of batches, as Keras's
+    ``fit`` needs, and the dataset knows that number.
 
     >>> from rfx.data import Batcher, Source
     >>> batches = dataset(Batcher(Source([{"x": [1, 2]}, {"x": [3]}, {"x": [4]}]), max_seqs=2))
     >>> [(batch["x"].to_list(), batch.meta["dataset_idx"]) for batch in batches.prefetch(2)]
     [([[1, 2], [3]], [0, 1]), ([[4]], [2])]
     """
-    pipeline = batches if isinstance(batches, Stage) else Reader(batches, _OP)
-    once = isinstance(pipeline._reader._dataset, Iterator)
-    # A pass of its own leaves the pipeline's position as it is. Of data that can be read once, that pass is kept.
-    probe: Iterator[Any] = one_pass(pipeline) if once else pipeline._marked(pipeline._fresh())
-    head = list(itertools.islice(probe, 1))
-    if not head:
+    passes = Passes(pipeline_of(batches, _OP), None if advance_epoch is None else bool(advance_epoch))
+    if (head := passes.first_batch()) is None:
         raise ValueError(f"{_OP}: the pipeline has no batch to learn the keys and dtypes from. Check its input.")
-    first, flat = _collated(collate_fn, head[0][0])
+    first, flat = _collated(collate_fn, head)
     spec, layout = _BatchSpec(flat.key), _layout(first)
-    started = [itertools.chain(head, probe)] if once else []
-    advancing = Advancing(pipeline) if advance_epoch else None
 
-    def elements() -> Iterator[tuple[Raw, ...]]:
-        steps = started.pop() if started else advancing or one_pass(pipeline)
-        for number, (samples, current, mark) in enumerate(steps):
-            batch, flat = _collated(collate_fn, samples)
-            if flat.key != spec.key:
-                raise ValueError(
-                    f"{_OP}: batch {number} is {_layout(batch)}, but the first was {layout}. "
-                    "Give all samples the same keys, dtypes and feature shapes."
-                )
-            element = (*flat.arrays, pickle.dumps(dict(batch.meta)))
-            current.delivered = mark
-            yield element
+    def element(number: int, samples: Any) -> tuple[Raw, ...]:
+        batch, flat = _collated(collate_fn, samples)
+        if flat.key != spec.key:
+            raise ValueError(
+                f"{_OP}: batch {number} is {_layout(batch)}, but the first was {layout}. "
+                "Give all samples the same keys, dtypes and feature shapes."
+            )
+        return (*flat.arrays, pickle.dumps(dict(batch.meta)))
 
+    # Either would read ahead of the loop, so that a saved state would count batches that no model has seen.
     options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False  # it would move the pipeline's state ahead of the loop
-    arrays = tf.data.Dataset.from_generator(elements, output_signature=spec._component_specs)
-    if advancing and advancing.steps is not None:
-        arrays = arrays.apply(tf.data.experimental.assert_cardinality(advancing.steps))
-    return arrays.map(tf.autograph.experimental.do_not_convert(lambda *raws: _Element(spec, raws))).with_options(
-        options
-    )
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    arrays = _generated(partial(passes.one, element), spec._component_specs, passes.steps)
+    wrap = tf.autograph.experimental.do_not_convert(lambda *raws: _Element(spec, raws))
+    return arrays.map(wrap).with_options(options)
+
+
+def _generated(one_pass: Callable[[], Iterator[Any]], specs: Any, steps: int | None) -> tf.data.Dataset:
+    """A Dataset whose cardinality is `steps`, although a pass that resumes has fewer.
+
+    `assert_cardinality` would refuse that pass. But `repeat().take(steps)` has that cardinality too, and it ends early
+    if a repetition is empty. So the call that follows a short pass gives nothing.
+    """
+    if steps is None:
+        return tf.data.Dataset.from_generator(one_pass, output_signature=specs)
+    was_short = False
+
+    def elements() -> Iterator[Any]:
+        nonlocal was_short
+        if was_short:
+            was_short = False
+            return
+        count = 0
+        for element in one_pass():
+            count += 1
+            yield element
+        was_short = 0 < count < steps
+
+    return tf.data.Dataset.from_generator(elements, output_signature=specs).repeat().take(steps)
 
 
 def _collated(collate_fn: Callable[[Any], TensorDict], samples: Any) -> tuple[TensorDict, Flat]:

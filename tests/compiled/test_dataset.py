@@ -52,12 +52,22 @@ def test_elements_are_tensor_dicts_in_map_and_in_a_traced_loop():
     assert float(epoch()) == sum(map(float, mapped)) == sum(4 * n * (n % 5) for n in range(11))
 
 
+@pytest.mark.parametrize(
+    "shuffle, advance, epochs",
+    [(True, None, [1, 2, 3]), (False, None, [1, 1, 1]), (False, True, [1, 2, 3]), (True, False, [1, 1, 1])],
+)
+def test_a_complete_pass_moves_the_epoch_if_the_pipeline_shuffles_or_the_caller_says_so(shuffle, advance, epochs):
+    dataset = rfx_tf.dataset(pipeline(shuffle=shuffle), advance_epoch=advance)
+    next(iter(dataset))
+    assert [{batch.meta["epoch"] for batch in dataset} for _ in epochs] == [{epoch} for epoch in epochs]
+
+
 def test_each_pass_follows_the_pipelines_epoch():
     batches, reference = pipeline(), pipeline()
     dataset = rfx_tf.dataset(batches)
     first = contents(dataset)
     for stage in (batches, reference):
-        stage.set_epoch(2)
+        stage.set_epoch(5)
     assert contents(dataset) == contents(map(collate, reference)) != first
 
 
