@@ -11,6 +11,8 @@ _TABLE_FORMATS = ("pandas", "arrow", "polars")
 
 def by_rows(dataset: Any) -> Any:
     """A table as something whose items are dicts. Any other dataset is returned as it is."""
+    if type(dataset) is list:
+        return dataset
     if _is(dataset, "pandas", "DataFrame"):
         return Rows([(name, column.array) for name, column in dataset.items()], len(dataset))
     if _is(dataset, "pyarrow", "Table") or _is(dataset, "pyarrow", "RecordBatch"):

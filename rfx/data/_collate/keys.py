@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._samples import METADATA_KEYS, Sample, check_sample, is_sequence
+from .._samples import METADATA_KEYS, Batch, Sample, check_sample, is_sequence
 from .._tables import by_rows, from_arrow
 from .axes import Axis
 from .columns import Column
@@ -34,10 +34,9 @@ class Keys:
         if isinstance(samples, Mapping):
             stage = "Batcher" if op == "collate" else "RowPacker"
             raise TypeError(f"{op}: expected a list of samples, got a single dict. Put a {stage} before it.")
-        given = list(samples if isinstance(samples, list) else by_rows(samples))
-        self.samples, self.size = given or getattr(samples, "like", []), len(given)
+        self.batch = samples if isinstance(samples, Batch) else Batch(by_rows(samples))
+        self.samples, self.size = self.batch or self.batch.like, len(self.batch)
         self._op, self._read, self._named = op, read, named
-        self._time_axes = getattr(samples, "time_axes", {})
         self._meta_keys = _check_meta_keys(op, meta_keys)
 
         by_key = _by_key(op, self.samples)
@@ -84,7 +83,7 @@ class Keys:
             return
         if any(each.__module__.startswith("pyarrow") for each in types):
             entries = list(map(from_arrow, entries))
-        time_axis = for_key(self._time_axes, key) or 0
+        time_axis = self.batch.time_axes.get(key, 0)
         if column := self._read(Values(self._op, self.samples, key, entries, range(len(entries)), time_axis)):
             self.columns[key] = column if self.size else column.emptied()
         else:
@@ -114,11 +113,6 @@ class Keys:
                     raise
                 self.meta[path] = entries[: self.size]
                 warnings.warn(f"{error} It is only in .meta; accept this with meta_keys=[{path!r}].", stacklevel=1)
-
-
-def for_key(settings: Mapping[str, Any], key: str) -> Any:
-    """A stage's setting for a key, or for the dict that the key lies in."""
-    return settings.get(key, settings.get(str(key).partition(".")[0]))
 
 
 def _is_named(key: str, names: Iterable[str]) -> bool:

@@ -16,7 +16,7 @@ from .._samples import Sample, check_ints
 from .axes import Axis, parse_time_dims
 from .columns import Column, check_bytes, read_numbers, read_sequences
 from .fill import Fill
-from .keys import Keys, for_key
+from .keys import Keys
 from .values import Place, Values
 
 
@@ -72,7 +72,7 @@ def collate(
         multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in sharing))
         lengths[axis] = keys.lengths(axis, "Give them different names in time_dims.")
         widths[axis.name] = -(-max(lengths[axis].values(), default=0) // multiple) * multiple
-    _check_budget(keys.size, sequences, widths, getattr(samples, "batch_size", None))
+    _check_budget(keys.size, sequences, widths, keys.batch.batch_size)
     size = sum(each.frame_bytes * math.prod(widths[axis.name] for axis in each.lengths) for each in sequences.values())
     size += sum(8 * math.prod(widths[name] for name in axis.within) for axis in lengths)
     check_bytes("collate", keys.size * size, "the lengths and pad_to_multiple")
@@ -90,7 +90,7 @@ def _check_budget(size: int, sequences: Mapping[str, Column], widths: Mapping[An
     if budget is None or size < 2:
         return
     for key, column in sequences.items():
-        limit = for_key(budget, key) if isinstance(budget, Mapping) else budget
+        limit = budget.get(key, budget.get(str(key).partition(".")[0])) if isinstance(budget, Mapping) else budget
         time = min((axis for axis in column.lengths if not axis.within), key=lambda axis: widths[axis.name])
         if limit is None or size * widths[time.name] <= limit:
             continue

@@ -1,1 +1,0 @@
-from ._language_models import block_mask  # noqa: F401

@@ -1,1 +1,0 @@
-from ._language_models import transformers_inputs  # noqa: F401
