@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rfx.data.pipeline import pipeline_of
 from rfx.data.state.pickles import old_module
 
-from .base import OPTIONS
+from .base import OPTIONS, Loader
 from .build import loader_of
 from .states import Saved, of_torchdata
 from .steps import collated, unchanged
@@ -26,7 +26,7 @@ class _Position(NamedTuple):
     workers: Any = None
 
 
-class _Loader:
+class _Loader(Loader):
     def __setstate__(self, old: dict[str, Any]) -> None:
         pipeline, sampler = pipeline_of(old["dataset"].pipeline, "data_loader"), old["batch_sampler"]
         options = {name: old[name] for name in OPTIONS if name in old}

@@ -180,7 +180,7 @@ class Merged:
         self._position = start._replace(since=())
         self._to_repeat = deque(start.since)
         self._prints: list[Fingerprints] = []
-        self._refusal: ValueError | None = None
+        self._refusal: str | None = None
 
     def __iter__(self) -> Merged:
         return self
@@ -191,9 +191,9 @@ class Merged:
                 report = next(self._reports)
             except StopIteration:
                 if self._to_repeat:
-                    self._refusal = ValueError(_NOT_AS_BEFORE)
+                    self._refusal = _NOT_AS_BEFORE
                 elif self._running:
-                    self._refusal = ValueError(_STOPPED)
+                    self._refusal = _STOPPED
                 else:
                     raise
                 continue
@@ -209,8 +209,9 @@ class Merged:
             if not self._to_repeat:
                 return Step(self._stamped(report), self._position)
             if self._to_repeat.popleft() not in (None, report.digest):
-                self._refusal = ValueError(_NOT_AS_BEFORE)
-        raise self._refusal
+                self._refusal = _NOT_AS_BEFORE
+        self._reports = iter(())  # ends the workers
+        raise ValueError(self._refusal)
 
     def _note(self, report: Report) -> None:
         if report.progress is not None and (self._shares or report.prints is None):
@@ -232,7 +233,7 @@ class Merged:
 
     def _compare(self, prints: Fingerprints) -> None:
         if not all(prints.agrees(other) for other in self._prints):
-            self._refusal = ValueError(
+            self._refusal = (
                 "data_loader: the workers see different samples at the same place in the input, so samples would be "
                 "lost and repeated. Seed its order by the epoch alone, do random changes to samples in a Map, or use "
                 "num_workers=1."

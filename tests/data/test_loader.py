@@ -3,6 +3,7 @@ import io
 import itertools
 import pickle
 import random
+import traceback
 
 import datasets
 import pytest
@@ -132,6 +133,7 @@ def test_a_foreign_loader_state_is_refused_and_changes_nothing():
 
     loader = data_loader(everything(shuffled()), stateful=True)
     whole = contents(loader)
+    loader.set_epoch(1)
     for foreign, message in [
         (state(everything(shuffled()), num_workers=1), "saved within an epoch with num_workers=1"),
         (state(Batcher(shuffled())), "from another pipeline"),
@@ -230,9 +232,10 @@ def test_resuming_on_a_reordered_dataset_is_refused(options):
     data = [{"n": n} for n in range(60)]
     first, second = (data_loader(Batcher(Source(each), max_seqs=4), **options) for each in (data, data[::-1]))
     list(itertools.islice(first, 5))
-    with pytest.raises(ValueError, match="order"):
+    with pytest.raises(ValueError, match="another order") as error:
         second.load_state_dict(first.state_dict())
         next(iter(second))
+    traceback.clear_frames(error.tb)  # or torch's workers wait for the garbage collector
 
 
 def test_batches_that_do_not_come_out_again_are_refused_and_stateful_resumes_them():
@@ -266,6 +269,7 @@ def test_a_loader_may_be_built_and_run_under_torchs_modes(mode, source):
     with mode():
         loader = data_loader(everything(source()))
         batches = list(loader)
+    loader.set_epoch(1)
     assert contents(batches) == contents(loader) == expected
 
 
