@@ -39,7 +39,7 @@ class Input:
         self._stamps = isinstance(reader, Source)
         self._ruler = Ruler("Source", reader._time_axes, [key for key in _arrays(reader) if key is not None])
         self.count, self.drained = start.places[0].count, start.drained
-        self.fingerprints = start.fingerprints
+        self.fingerprints, self.failures = start.fingerprints, start.failures
 
     def past(self, wanted: Collection[int]) -> dict[int, Any]:
         """The items at these positions, which were read before the state was saved."""
@@ -136,8 +136,8 @@ class Streamed(Input):
         if _hugging_face.is_stream(stream):
             stream = _hugging_face.stream_in_epoch(stream, start.epoch - (0 if start.from_format_1 else 1))
         self._stream = iter(around(stream) if around else stream)
-        #: How many items the stream has been asked for, and whether the last of them raised.
-        self._asked, self._failed = 0, False
+        #: How many items the stream has been asked for.
+        self._asked = 0
 
     def past(self, wanted: Collection[int]) -> dict[int, Any]:
         if self._start.ended:
@@ -145,18 +145,14 @@ class Streamed(Input):
         read, found = {}, Fingerprints()
         for place in range(self.count):
             position = self._first + place * self._step
-            try:
-                value = self._advance_to(position)
-            except Exception:
-                if position in wanted or not self._failed:
-                    raise
-                continue  # the run that saved the state went past this damaged sample too
+            value = self._advance_to(position)
             if value is _END:
                 raise ValueError(
                     f"{self._reader._owner}: the loaded state had read {self.count} items, but the input ends before "
                     "that. It must give the same items as when the state was saved."
                 )
-            found.add(place, value)
+            if position not in self.failures:
+                found.add(place, value)
             if position in wanted:
                 read[position] = self._sample(value, position, position)
         if not self.fingerprints.agrees(found):
@@ -168,6 +164,9 @@ class Streamed(Input):
             position = self._first + self.count * self._step
             try:
                 value = self._advance_to(position)
+            except Exception:
+                self.failures += (self._asked - 1,)
+                raise
             finally:
                 self.count += self._asked > position
             if value is _END:
@@ -179,20 +178,27 @@ class Streamed(Input):
     def _advance_to(self, position: int) -> Any:
         value = _END
         while self._asked <= position:
-            after_failure, self._failed = self._failed, True
             self._asked += 1
-            value = next(self._stream, _END)
-            self._failed = False
-            if value is _END:
+            if self._asked - 1 in self.failures:
+                value = self._fail_again()
+            elif (value := next(self._stream, _END)) is _END:
                 self._asked -= 1
-                self._end(after_failure)
+                self._end()
                 break
             if self._stamps and self._length is not None and self._asked > self._length:
-                self._end(False)
+                self._end()
         return value
 
-    def _end(self, after_failure: bool) -> None:
-        if after_failure and self._asked != self._length:
+    def _fail_again(self) -> None:
+        """Go past an error that the run which saved the state went past. Without it, the places would be unsure."""
+        try:
+            next(self._stream, None)
+        except Exception:
+            return
+        raise other_order(self._reader._owner)
+
+    def _end(self) -> None:
+        if self._asked - 1 in self.failures and self._asked != self._length:
             raise StreamDied(
                 f"{self._reader._owner}: the stream ended at the error in its item {self._asked - 1}, as a generator "
                 "does, so the rest of the epoch cannot be read. Catch the error inside it, or decode in a Map."

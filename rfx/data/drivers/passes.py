@@ -121,7 +121,8 @@ class FlowingPass(Pass):
             raise
         except Exception as error:
             # The generators are dead, but all that they knew is held. So new ones can go on, unless they get nowhere.
-            reached = self._input and (self._input.count, [len(held.waiting) for held in self._held])
+            source = self._input
+            reached = source and (source.count, source.failures, [len(held.waiting) for held in self._held])
             self._dead = reached is None or reached == self._failed_at or isinstance(error, StreamDied)
             self._items, self._failed_at = None, reached
             raise
@@ -144,15 +145,16 @@ class FlowingPass(Pass):
     def snapshot(self, mark: Any) -> Position:
         if mark is None:
             return self.start
-        _, count, drained, fingerprints, marks = mark
+        _, count, drained, fingerprints, failures, marks = mark
         places = [Place(count=count), *self.start.places[1 : self._first], *map(place_at, marks)]
-        return replace(self.start, places=places, drained=drained, fingerprints=fingerprints)
+        return replace(self.start, places=places, drained=drained, fingerprints=fingerprints, failures=failures)
 
     def _mark(self) -> tuple[Any, ...]:
         source = self._input
         assert source
         ended = source.drained and not any(held.waiting or held.cutting for held in self._held)
-        return ended, source.count, source.drained, source.fingerprints, [held.mark() for held in self._held]
+        marks = [held.mark() for held in self._held]
+        return ended, source.count, source.drained, source.fingerprints, source.failures, marks
 
     def _connect(self) -> Iterator[Item]:
         if self._input is None:

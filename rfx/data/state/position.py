@@ -47,6 +47,8 @@ class Position:
     #: Whether the input has been read to its end.
     drained: bool = False
     fingerprints: Fingerprints = field(default_factory=Fingerprints)
+    #: The positions at which a stream raised, and the pass went on.
+    failures: tuple[int, ...] = ()
     #: Of a planned pipeline: which draw of the epoch it is, and from which of its samples on the batches were dealt.
     dealt: tuple[int, int] | None = None
     #: Whether the epoch began under format 1, when a Hugging Face stream was one epoch ahead.

@@ -38,7 +38,8 @@ def save(position: Position, stages: Sequence[Stage]) -> dict[str, Any]:
         }
         for entry, place in zip(_layout(stages), position.places)
     ]
-    entries[0]["queue"] = _text([position.drained, position.old_defaults, list(position.fingerprints.items())])
+    fingerprints = list(position.fingerprints.items())
+    entries[0]["queue"] = _text([position.drained, position.old_defaults, fingerprints, position.failures])
     return sealed(
         {
             "version": VERSION,
@@ -59,13 +60,14 @@ def position_in(state: Mapping[str, Any]) -> Position:
         waiting, cutting, piece = json.loads(entry["buffers"])
         tally = Tally(*entry["dropped"][:2], entry["cut"])
         places.append(Place(waiting, json.loads(entry["queue"]), cutting, piece, entry["count"], tally))
-    drained, old_defaults, fingerprints = json.loads(first["queue"])
+    drained, old_defaults, fingerprints, failures = json.loads(first["queue"])
     return Position(
         state["epoch"],
         places,
         tuple(state["worker"]),
         drained=drained,
         fingerprints=Fingerprints(fingerprints),
+        failures=tuple(failures),
         dealt=tuple(state["fitted"]) if state["fitted"] else None,
         from_format_1=state["from_format_1"],
         old_defaults=old_defaults,
