@@ -1,4 +1,4 @@
-"""Reading a batch for a language model. Each entry is used, or refused, or named by the caller as one to leave out."""
+"""Reading a batch for a language model. Each array in it is used, or refused, or named as one to leave out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import rfx
-from rfx.data._samples import METADATA_KEYS, is_sequence
+from rfx.data import collate
+from rfx.data._samples import is_sequence
 
 OP = "transformers_inputs"
 #: Masks that are 1 for the tokens to learn, as TRL's datasets and a tokenizer's chat template name them.
@@ -16,12 +17,18 @@ LOSS_MASKS = ("completion_mask", "assistant_masks")
 _INTEGERS = ("input_ids", "labels", "token_type_ids", "position_ids")
 _PER_TOKEN = (*_INTEGERS, "attention_mask", *LOSS_MASKS)
 _PER_SAMPLE = ("seq_lengths", "pixel_values")
+#: These are checked and not passed on, so they may as well be in `.meta`.
+_CHECKED = ("attention_mask", "position_ids")
+#: What a tokenizer returns for its caller, and no model reads.
+_NOT_FOR_MODELS = ("special_tokens_mask", "offset_mapping", "length")
 
 
 class Entries(NamedTuple):
     tokens: dict[str, torch.Tensor]  # each is [rows, length]
     segments: torch.Tensor  # which sample of its row each position belongs to, from 1, or 0 in the tail
-    samples: dict[str, list[torch.Tensor]]  # each in the order in which the samples lie in the rows
+    samples: dict[
+        str, list[torch.Tensor]
+    ]  # one for each sample that has it, in the order in which they lie in the rows
 
 
 def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
@@ -30,33 +37,45 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
             f"{OP}: expected a batch of rfx Tensors, got a {type(batch).__name__} without them. Pass the result of "
             "collate or collate_rows, or for a tokenizer's padded output that of rfx.from_attention_mask."
         )
-    meta = {key: value for key, value in getattr(batch, "meta", {}).items() if key not in ignore}
-    row_idx = getattr(batch, "meta", {}).get("row_idx")
-    kept = {key: x for key, x in batch.items() if key not in ignore and key != "row_idx"}
-    if "input_ids" not in kept:
-        raise ValueError(f"{OP}: the batch has no 'input_ids', only {list(kept)}. Put the tokens under that key.")
-    in_rows = "segment_ids" in kept and all(dim.dimension is not None for dim in kept["input_ids"].dims)
-    _check_keys(kept, meta, in_rows)
+    tensors = {key: x for key, x in batch.items() if _counts(key, ignore) and not _is_a_number(key, x)}
+    meta = {key: entries for key, entries in getattr(batch, "meta", {}).items() if _counts(key, ignore)}
+    if "input_ids" not in tensors:
+        raise ValueError(f"{OP}: the batch has no 'input_ids', only {list(batch)}. Put the tokens under that key.")
+    in_rows = "segment_ids" in batch and all(dim.dimension is not None for dim in batch["input_ids"].dims)
+    if in_rows:
+        tensors.pop("segment_ids", None)  # collate_rows' own, which count even if the samples' are ignored
+    _check_keys(tensors, meta, in_rows)
 
-    moved = rfx.TensorDict(kept).to("torch")
+    moved = rfx.TensorDict(tensors).to("torch")
     per_token = {key: _checked(key, x) for key, x in moved.items() if key not in _PER_SAMPLE}
     if in_rows:
-        tokens = {key: x.to_raw(*moved["input_ids"].dims) for key, x in per_token.items()}
-        segments = tokens.pop("segment_ids")
+        dims = moved["input_ids"].dims
+        tokens = {key: x.to_raw(*dims) for key, x in per_token.items()}
+        segments = batch["segment_ids"].to("torch").to_raw(*dims)
     else:
         tokens, segments = _one_row(per_token)
     tokens |= {key: tokens[key].long() for key in _INTEGERS if key in tokens}
 
     samples = {key: _each_sample(moved[key]) for key in _PER_SAMPLE if key in moved}
-    for key in meta.keys() & _PER_SAMPLE:
-        order = sorted(range(len(meta[key])), key=row_idx.__getitem__ if in_rows and row_idx else None)
-        samples[key] = [torch.as_tensor(meta[key][index]) for index in order if meta[key][index] is not None]
+    for key in meta.keys() & {*_PER_SAMPLE, *_CHECKED}:
+        row_idx = getattr(batch, "meta", {}).get("row_idx") if in_rows else None
+        order = sorted(range(len(meta[key])), key=row_idx.__getitem__ if row_idx else None)
+        samples[key] = [_on_torch(key, meta[key][index]) for index in order if meta[key][index] is not None]
     return Entries(tokens, segments.long(), samples)
+
+
+def _counts(key: str, ignore: Collection[str]) -> bool:
+    return key not in ignore and key not in _NOT_FOR_MODELS
+
+
+def _is_a_number(key: str, x: rfx.Tensor) -> bool:
+    """Whether it is one number for each sample, such as an id or a score. collate_rows has those in `.meta`."""
+    return len(x.dims) < 2 and key not in (*_PER_TOKEN, *_PER_SAMPLE)
 
 
 def _check_keys(tensors: Mapping[str, rfx.Tensor], meta: Mapping[str, Any], in_rows: bool) -> None:
     for key in _PER_TOKEN:
-        if key in meta and key not in tensors:
+        if key in meta and key not in tensors and key not in _CHECKED:
             raise ValueError(
                 f"{OP}: {key!r} is in the batch's .meta, and not a sequence. Give one for each token, and name the "
                 "key in pad_value if it is sometimes None. A result for each sequence needs a loss of your own."
@@ -67,14 +86,23 @@ def _check_keys(tensors: Mapping[str, rfx.Tensor], meta: Mapping[str, Any], in_r
                 f"{OP}: {key!r} lies in the rows as if it were tokens. Name it in collate_rows' meta_keys."
             )
     # A model takes any keyword, and says nothing of one that it does not use. So passing these on would hide them too.
-    known = {*_PER_TOKEN, *_PER_SAMPLE, *(["segment_ids"] if in_rows else [])}
-    arrays = [key for key, entries in meta.items() if key not in METADATA_KEYS and _holds_arrays(entries)]
-    if unknown := [key for key in (*tensors, *arrays) if key not in known]:
+    arrays = [key for key, entries in meta.items() if _holds_arrays(entries)]
+    if unknown := [key for key in (*tensors, *arrays) if key not in (*_PER_TOKEN, *_PER_SAMPLE)]:
         raise ValueError(
             f"{OP}: it does not know what {unknown} would mean for packed sequences. If the model is not to get them, "
             f"pass ignore={unknown}. To keep tokens out of the loss, give 'labels' or a 'completion_mask'. "
             "A model that needs other inputs is trained on padded batches."
         )
+
+
+def _on_torch(key: str, entry: Any) -> torch.Tensor:
+    """An entry of `.meta`, which is still in the form that its sample had."""
+    if isinstance(entry, torch.Tensor):  # it may be on a device
+        return entry
+    alone = collate([{key: entry}])
+    if key not in alone:
+        raise TypeError(f"{OP}: a sample's {key!r} is a {type(entry).__name__}. Give an array of numbers.")
+    return alone[key].to("torch").raw_tensor[0]
 
 
 def _holds_arrays(entries: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,8 @@ def transformers_inputs(
 
     A batch from ``collate`` becomes one row without padding, and one from ``collate_rows`` keeps its rows. It must have
     ``input_ids``. ``labels``, ``token_type_ids`` and ``pixel_values`` are passed on, a ``completion_mask`` or
-    ``assistant_masks`` shapes the labels, and ``seq_lengths`` divides a sample into sequences. Any other entry is an
-    error, unless ``ignore`` names it.
+    ``assistant_masks`` shapes the labels, and ``seq_lengths`` divides a sample into sequences. Any other array is an
+    error, unless ``ignore`` names it. Texts and single numbers are left out.
 
     Labels are -100 in a row's tail. For a ``causal`` loss they are so at each sequence's start too, which the token
     before it must not learn to predict. That is the default, if no label at a start differs from its token. RoBERTa
@@ -55,7 +55,7 @@ def transformers_inputs(
     if "seq_lengths" in samples:
         starts = _divided(starts, used, samples["seq_lengths"])
     positions = _positions(starts) * used  # a tail may be longer than the model's table of positions
-    _check_unpacked(tokens, used, positions, in_sample)
+    _check_unpacked(tokens, samples, used, (positions, in_sample))
 
     # One pad value may have been given for all keys: -100 is no token, and a token's id is no type.
     inputs: dict[str, Any] = {"input_ids": tokens["input_ids"] * (used | (tokens["input_ids"] >= 0))}
@@ -135,16 +135,25 @@ def _stacked(images: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _check_unpacked(
-    tokens: Mapping[str, torch.Tensor], used: torch.Tensor, positions: torch.Tensor, in_sample: torch.Tensor
+    tokens: Mapping[str, torch.Tensor],
+    samples: Mapping[str, list[torch.Tensor]],
+    used: torch.Tensor,
+    positions: Sequence[torch.Tensor],
 ) -> None:
     """A sample's own mask and positions are not passed on, which is right only if they say nothing new."""
-    if "attention_mask" in tokens and (used & (tokens["attention_mask"] != 1)).any():
+
+    def says_more(key: str, known: Sequence[torch.Tensor]) -> bool:
+        given = [tokens[key].float()[used]] if key in tokens else []
+        if samples.get(key):
+            given.append(torch.cat([each.flatten().float().to(used.device) for each in samples[key]]))
+        return not all(any(torch.equal(x, each[used].float()) for each in known) for x in given)
+
+    if says_more("attention_mask", [used]):
         raise ValueError(
             f"{OP}: the attention_mask has a 0, or another value than 1, so the samples hold padding or several "
             "sequences. Tokenize without padding, and give a sample of several sequences their 'seq_lengths'."
         )
-    given = tokens.get("position_ids")
-    if given is not None and (used & (given != positions) & (given != in_sample)).any():
+    if says_more("position_ids", positions):
         raise ValueError(
             f"{OP}: the batch has position_ids that do not count from 0 through each sequence. Leave that key out, "
             "and give a sample of several sequences their 'seq_lengths'. position_ids_start= moves the first position."

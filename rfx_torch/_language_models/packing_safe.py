@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _OP = "assert_packing_safe"
 #: The sequences that are looked at are the short ones, each between two long ones. The second row has a tail.
 _ROWS = ((6, 2, 5, 3, 6), (5, 4, 6))
 _LONG_ROW = 128
+_END = 4  # so many of a sequence's last positions are looked at in a full row
 _PADDED = "Train this model on padded batches; rfx.data's LaplaceOrdering keeps their padding low."
 
 Rows = Sequence[Sequence[list[int]]]
@@ -25,7 +27,7 @@ Rows = Sequence[Sequence[list[int]]]
 def assert_packing_safe(model: Any, *, position_ids_start: int | None = 0, row_length: int | None = None) -> None:
     """Raise an AssertionError unless ``model(**transformers_inputs(batch))`` gives what each sequence gives alone.
 
-    It runs a few dozen tokens, in one row and in two, and then two rows of ``row_length``, or else of 128. No result
+    It runs a few dozen tokens, in one row and in two, and then two rows of ``row_length``, or of up to 128. No result
     may change with the neighbours in its row, and each must equal that of the sequence alone, up to rounding. Check the
     model as you will train it: the answer depends on its attention implementation, its device and the version of
     transformers. The model is left as it was.
@@ -69,11 +71,11 @@ def _check(model: Any, start: int, row_length: int | None) -> None:
         """Relative to how much positions differ from each other. Logits may share a large offset."""
         return float(((a - b).square().mean() / alone.var(0).mean().clamp(min=1e-30)).sqrt().nan_to_num(torch.inf))
 
-    def as_alone(result: torch.Tensor) -> bool:
-        return difference(result, alone[: len(result)]) <= 3 * eps**0.5
+    def close(result: torch.Tensor, expected: torch.Tensor) -> bool:
+        return difference(result, expected[: len(result)]) <= 3 * eps**0.5
 
     def matches(start: int) -> bool:
-        return all(as_alone(_short_ones(model, rows[:count], start)) for count in (1, 2))
+        return all(close(_short_ones(model, rows[:count], start), alone) for count in (1, 2))
 
     # Runs of the same shape round in the same way, so this finds a leak that is too small for the comparison below.
     for count in (1, 2):
@@ -97,8 +99,8 @@ def _check(model: Any, start: int, row_length: int | None) -> None:
             f"on their neighbours' tokens. It may ignore position_ids. {_PADDED}"
         )
 
-    length = row_length or _LONG_ROW
-    if length > len(watched[0]) and not as_alone(_last_of_a_row(model, config, watched[0], start, length)):
+    length = row_length or min(_LONG_ROW, _longest(config, start))
+    if length >= sum(_ROWS[0]) and not close(*_in_a_full_row(model, config, start, length)):
         raise AssertionError(
             f"{_OP}: {name} gives another result for a sequence at the end of a row of {length}, or beside a long "
             "sequence, than for it alone. Use shorter rows, and pass their length as row_length."
@@ -129,11 +131,20 @@ def _limits(config: Any, start: int) -> Iterator[tuple[str, int]]:
             yield "dynamic rope", config.max_position_embeddings - start
 
 
+def _longest(config: Any, start: int) -> int:
+    """The longest sequence that the model has positions for. Some configs have -1 for no limit."""
+    count = getattr(config, "max_position_embeddings", None) or 0
+    return count - start if count > start else sys.maxsize
+
+
+def _plain_tokens(config: Any) -> list[int]:
+    special = {value for key, value in vars(config).items() if key.endswith("_token_id") and isinstance(value, int)}
+    return [token for token in range(min(config.vocab_size, 5000)) if token not in special]
+
+
 def _sequences(config: Any) -> tuple[Rows, Rows]:
     """Two sets of rows that differ in every token of the long sequences. Those repeat one token, to leak the most."""
-    special = {value for key, value in vars(config).items() if key.endswith("_token_id") and isinstance(value, int)}
-    tokens = [token for token in range(min(config.vocab_size, 5000)) if token not in special]
-    generator = random.Random(0)
+    tokens, generator = _plain_tokens(config), random.Random(0)
     rows, others = [], []
     for lengths in _ROWS:
         first, second = generator.sample(tokens, 2)
@@ -149,15 +160,21 @@ def _short_ones(model: Any, rows: Rows, start: int) -> torch.Tensor:
     return result[(segments > 0) & (segments % 2 == 0)].cpu().double()
 
 
-def _last_of_a_row(model: Any, config: Any, ids: list[int], start: int, length: int) -> torch.Tensor:
-    """The result for `ids` at the end of a full row. The other row has the longest sequence that the model takes."""
-    longest = min(length, (getattr(config, "max_position_embeddings", None) or start + length) - start)
-    if longest < 1:  # some configs have -1 for no limit
-        longest = length
-    count, rest = divmod(length - len(ids), longest)
-    neighbours = [ids[:1] * size for size in (*[longest] * count, rest)]
-    result, _ = _packed(model, [[*neighbours, ids], [ids[:1] * longest]], start, length)
-    return result[0, -len(ids) :].cpu().double()
+def _in_a_full_row(model: Any, config: Any, start: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The results at the ends of a full row's last two sequences, a long and a short one, and those of each alone.
+
+    The other row has the longest sequence that the model takes.
+    """
+    longest = min(length, _longest(config, start))
+    ids = random.Random(0).choices(_plain_tokens(config), k=longest)
+    watched = [ids[: min(longest, length - 2 * _END)], ids[-_END:]]
+    count, rest = divmod(length - sum(map(len, watched)), longest)
+    before = [ids[::-1]] * count + [ids[:rest]]
+    result, _ = _packed(model, [[*before, *watched], [ids]], start, length)
+    packed = result[0, -2 * _END :].cpu().double()
+    del result  # a row of logits can take gigabytes
+    alone = [_run(model, {"input_ids": torch.tensor([each])})[0, -_END:].cpu().double() for each in watched]
+    return packed, torch.cat(alone)
 
 
 def _packed(model: Any, rows: Rows, start: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -166,7 +183,7 @@ def _packed(model: Any, rows: Rows, start: int, length: int) -> tuple[torch.Tens
     batch = collate_rows(samples, length=length)
     try:
         result = _run(model, transformers_inputs(batch, position_ids_start=start))
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise AssertionError(f"{_OP}: {type(model).__name__} refuses packed inputs: {error}. {_PADDED}") from error
     return result, torch.from_numpy(batch["segment_ids"].raw_tensor)
 

@@ -5,13 +5,14 @@ import transformers
 
 HOLD = ["llama", "qwen3", "gpt2", "bert", "xlm-roberta"]
 MIX = ["distilbert", "modernbert", "mpnet", "deberta-v2", "albert", "bloom", "mamba"]
-CAUSAL = {"llama", "qwen3", "gpt2", "mixtral", "llama4_text", "phi3", "bloom", "mamba"}
+CAUSAL = {"llama", "qwen3", "gpt2", "gpt_neo", "mistral", "mixtral", "llama4_text", "phi3", "bloom", "mamba"}
 
 _SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _MORE = {"intermediate_size": 32, "max_position_embeddings": 32, "pad_token_id": 1}
 _OWN = {
     "llama": {"num_key_value_heads": 1},
     "qwen3": {"num_key_value_heads": 1, "head_dim": 16},
+    "mistral": {"num_key_value_heads": 1},
     "mixtral": {"num_key_value_heads": 1, "num_local_experts": 4},
     "llama4_text": {"num_key_value_heads": 1, "head_dim": 16, "intermediate_size_mlp": 32, "num_local_experts": 2},
     "modernbert": {"cls_token_id": 2, "sep_token_id": 3},

@@ -1,4 +1,8 @@
+import functools
+
+import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -135,6 +139,7 @@ def test_a_rank_with_an_empty_batch_can_take_its_step(collate_fn):
         (collate([{"input_ids": [1, 2], "seq_lengths": [1, 2]}]), ValueError, r"the 'seq_lengths' are \[\[1, 2\]\]"),
         (collate([{"input_ids": [1, 2], "seq_lengths": [3, -1]}]), ValueError, "the 'seq_lengths' are"),
         (collate_rows([{"input_ids": [1], "seq_lengths": [1]}], length=2), ValueError, "'seq_lengths' lies in the"),
+        (collate([{"input_ids": [1], "pixel_values": "a.png"}]), TypeError, "a sample's 'pixel_values' is a str"),
         (collate([{"input_ids": [1], "pixel_values": np.ones((4, 9))}]), ValueError, "the 'pixel_values' have the"),
     ],
 )
@@ -212,20 +217,71 @@ def test_a_sample_may_hold_one_image_as_lists():
 
 @pytest.mark.parametrize(
     "key, value, options",
-    [("loss_mask", [1, 0], {}), ("weight", 0.5, {}), ("image_sizes", [[4, 4]], {"meta_keys": ["image_sizes"]})],
+    [
+        ("loss_mask", [1, 0], {}),
+        ("shift_labels", [6, -100], {}),
+        ("seq_idx", [0, 1], {}),
+        ("image_sizes", [[4, 4]], {"meta_keys": ["image_sizes"]}),
+        ("segment_ids", [1, 2], {"meta_keys": ["segment_ids"]}),
+    ],
 )
-def test_any_other_entry_is_refused_unless_it_is_named(key, value, options):
-    batch = collate([{"input_ids": [5, 6], key: value}], **options)
+@pytest.mark.parametrize("layout", [collate, functools.partial(collate_rows, length=3)], ids=LAYOUTS)
+def test_any_other_array_is_refused_unless_it_is_named(layout, key, value, options):
+    batch = layout([{"input_ids": [5, 6], key: value}], **options)
     with pytest.raises(ValueError, match=rf"does not know what \['{key}'\] .* pass ignore=\['{key}'\]"):
         transformers_inputs(batch)
-    expected = transformers_inputs(collate([{"input_ids": [5, 6]}]))
+    expected = transformers_inputs(layout([{"input_ids": [5, 6]}]))
     assert lists(transformers_inputs(batch, ignore=[key])) == lists(expected)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_what_the_stages_add_and_texts_need_no_naming(layout):
-    (samples,) = RowPacker(Source([{"input_ids": [5, 6], "text": "a", "words": ["a"]}]), length=5, overlong="split")
-    assert transformers_inputs(layout(samples))["input_ids"][0, :2].tolist() == [5, 6]
+def test_what_no_model_reads_needs_no_naming(layout):
+    columns = {"text": "a", "words": ["a"], "id": 7, "score": 0.5}
+    tokenizers = {"special_tokens_mask": [1, 0], "offset_mapping": [(0, 0), (0, 1)]}
+    (samples,) = RowPacker(Source([{"input_ids": [5, 6], **columns, **tokenizers}]), length=5, overlong="split")
+    assert lists(transformers_inputs(layout(samples))) == lists(transformers_inputs(layout([{"input_ids": [5, 6]}])))
+
+
+@pytest.mark.parametrize(
+    "key, plain, telling", [("position_ids", [0, 1, 2], [0, 1, 0]), ("attention_mask", [1, 1, 1], [1, 1, 2])]
+)
+@pytest.mark.parametrize("layout", [collate, functools.partial(collate_rows, length=3)], ids=LAYOUTS)
+def test_a_samples_own_positions_and_mask_are_checked_in_meta_too(layout, key, plain, telling):
+    def inputs(values):
+        samples = [
+            {"input_ids": [5, 6, 7], key: values, "row_idx": 1},
+            {"input_ids": [8], key: plain[:1], "row_idx": 0},
+        ]
+        return transformers_inputs(layout(samples, meta_keys=[key]))
+
+    assert inputs(plain)["position_ids"].sum() == 3
+    with pytest.raises(ValueError, match=f"{key} .* 'seq_lengths'"):
+        inputs(telling)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "float16"])
+def test_masks_may_have_any_dtype(dtype, layout):
+    masks = {"attention_mask": np.ones(3, dtype), "completion_mask": np.array([0, 0, 1], dtype)}
+    assert transformers_inputs(layout([{"input_ids": [5, 6, 7], **masks}]))["labels"][0, :3].tolist() == [-100, -100, 7]
+
+
+IMAGE_FORMS = {
+    "arrays in a list": list,
+    "tensors in a list": lambda images: list(torch.tensor(images)),
+    "bfloat16": lambda images: images.astype(ml_dtypes.bfloat16),
+    "a reversed view": lambda images: images[..., ::-1].copy()[..., ::-1],
+    "Arrow": lambda images: pa.array([images.tolist()])[0],
+    "pandas": lambda images: pa.array([images.tolist()]).to_pandas()[0],
+}
+
+
+@pytest.mark.parametrize("form", IMAGE_FORMS.values(), ids=IMAGE_FORMS)
+def test_images_in_meta_may_have_any_form_and_be_missing(form):
+    images = np.arange(24, dtype=np.float32).reshape(2, 3, 2, 2)
+    samples = [{"input_ids": [1], "pixel_values": each} for each in (None, form(images))]
+    inputs = transformers_inputs(collate_rows(samples, length=2, meta_keys=["pixel_values"]))
+    assert inputs["pixel_values"].tolist() == images.tolist()
 
 
 def test_an_encoders_first_labels_are_kept_or_asked_about():

@@ -72,6 +72,15 @@ def test_a_model_that_refuses_the_arguments_is_caught():
     with pytest.raises(AssertionError, match="refuses packed inputs: .*position_ids"):
         assert_packing_safe(model)
 
+    def refuse(module, args, kwargs):
+        if "seq_idx" in kwargs:
+            raise ValueError("a kernel is missing")
+
+    model = tiny("llama")
+    model.register_forward_pre_hook(refuse, with_kwargs=True)
+    with pytest.raises(AssertionError, match="refuses packed inputs: a kernel is missing"):
+        assert_packing_safe(model)
+
 
 def test_an_encoder_with_a_decoder_is_caught():
     with pytest.raises(AssertionError, match="T5Model has an encoder and a decoder"):
@@ -150,3 +159,18 @@ def test_a_limit_that_no_setting_tells_of_is_found_in_a_full_row(goes_by, limit,
     assert_packing_safe(model, row_length=limit)
     with pytest.raises(AssertionError, match=f"at the end of a row of {row_length or 128}, or beside a long"):
         assert_packing_safe(model, row_length=row_length)
+
+
+def test_a_model_that_differs_only_for_long_sequences_is_caught():
+    def forget_the_window(module, args, kwargs):
+        module.config.sliding_window = None if "position_ids" in kwargs else 16
+
+    model = tiny("mistral", config={"max_position_embeddings": 64, "initializer_range": 0.3, "sliding_window": 16})
+    assert_packing_safe(model)
+    model.register_forward_pre_hook(forget_the_window, with_kwargs=True)
+    with pytest.raises(AssertionError, match="at the end of a row of 64"):
+        assert_packing_safe(model)
+
+
+def test_by_default_no_row_is_longer_than_the_model_takes():
+    assert_packing_safe(tiny("gpt_neo", config={"attention_types": [[["global", "local"], 1]]}))
