@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-
-def _is(cls: type, name: str) -> bool:
-    return cls.__name__ == name and cls.__module__.startswith("datasets.")
+from ._tables import is_instance
 
 
 def is_stream(dataset: Any) -> bool:
-    return any(_is(cls, "IterableDataset") for cls in type(dataset).__mro__)
+    return is_instance(dataset, "datasets", "IterableDataset")
+
+
+def shuffles(dataset: Any) -> bool:
+    """Whether it is a stream on which `shuffle` was called."""
+    steps = [dataset._ex_iterable] if is_stream(dataset) else []
+    for step in steps:
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    return any("Shuffled" in type(step).__name__ for step in steps)
 
 
 def stream_in_epoch(stream: Any, epoch: int) -> Any:
@@ -24,7 +30,7 @@ def stream_in_epoch(stream: Any, epoch: int) -> Any:
 
 def reads_in_batches(dataset: Any) -> bool:
     """Whether `dataset.__getitems__` gives just what single reads give. It is then several times as fast."""
-    if not _is(type(dataset), "Dataset"):
+    if type(dataset).__name__ != "Dataset" or not is_instance(dataset, "datasets", "Dataset"):  # nor a subclass
         return False
     form = dataset.format["type"]  # a transform sees the whole batch, and one None turns a batch of ints into floats
     if form in ("numpy", "torch"):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ._samples import METADATA_KEYS, SCALAR_TYPES, Sample, check_sample, describe, is_sequence, length_of
+from ._samples import METADATA_KEYS, SCALAR_TYPES, Sample, check_sample, describe, is_sequence
 from ._tables import from_arrow
 
 #: A longer list is a run of like entries, not a record such as `(wave, rate)`.
@@ -30,20 +30,24 @@ class Ruler:
         self, owner: str, time_axes: Mapping[str, int], keys: Collection[str] = (), *, every: bool = False
     ) -> None:
         self._owner, self._time_axes, self._keys, self._every = owner, time_axes, keys, every
-        #: The keys whose first axis is known to be time.
-        self._time_first: set[str] = set()
+        #: The keys whose first axis is taken for time from now on, with the type of their values.
+        self._settled: dict[str, type] = {}
         #: For each key of which that is not yet known: its first shape, and how many samples have had that first axis.
         self._shapes: dict[str, tuple[tuple[int, ...], int]] = {}
+        #: The keys that have been seen with another length than the one that a cut goes by.
+        self._unaligned: set[str] = set()
 
     def lengths(self, sample: Sample, position: int, keys: Collection[str] = ()) -> dict[str, int]:
         """The lengths of all sequences, and those under `keys`, which by default are the owner's."""
         if type(sample) is not dict:
             check_sample(self._owner, sample, position)
-        found = {}
+        found, settled = {}, self._settled
         for key, value in sample.items():
-            if type(value) is np.ndarray and key in self._time_first and value.ndim:
+            if key in METADATA_KEYS:
+                continue
+            if type(value) is settled.get(key) and getattr(value, "ndim", 1):
                 found[key] = len(value)
-            elif type(value) not in SCALAR_TYPES and key not in METADATA_KEYS:
+            elif type(value) not in SCALAR_TYPES:
                 for path, sequence in _sequences(key, value):
                     found[path] = self._measure(path, sequence, sample, position)
         for key in keys or self._keys:
@@ -51,40 +55,42 @@ class Ruler:
                 found[key] = self._named(key, found, sample, position)
         return found
 
-    def length(self, sample: Sample, position: int, key: str) -> int:
-        """The length under one of the owner's keys."""
-        if type(sample) is dict and key in self._time_first:
-            value = sample.get(key)
-            if type(value) is np.ndarray and value.ndim:
-                return len(value)
-        return self.lengths(sample, position)[key]
+    def equal_by_chance(self, lengths: Mapping[str, int], key: str) -> set[str]:
+        """The keys that have the length of `key`, although in an earlier sample they had not."""
+        self._unaligned.update(other for other, length in lengths.items() if 0 < length != lengths[key])
+        return {other for other in self._unaligned if lengths.get(other) == lengths[key]}
 
     def cut(self, sample: Sample, lengths: Mapping[str, int], spans: Mapping[str, Sequence[int]]) -> Sample:
         """The sample with each key cut to its `(start, stop)`. Lists such as words go with a key of their length."""
         by_length = {lengths[key]: slice(*span) for key, span in spans.items() if key in lengths}
+        keys = [key for key in sample if key not in METADATA_KEYS]
+        return {**sample, **{key: self._cut(key, sample[key], None, spans, by_length) for key in keys}}
 
-        def cut(path: str, value: Any, span: slice | None) -> Any:
-            span = slice(*spans[path]) if path in spans else span
-            if type(value) in SCALAR_TYPES or path in METADATA_KEYS:
-                return value
-            if _is_frames(value):
-                axis = self._axis(path, _shape(value))
-                if span is not None and (path in spans or _shape(value)[axis] in by_length):
-                    return _sliced(from_arrow(value), axis, span)
-                return value
-            if _is_entries(value) and len(value) in by_length:
-                return from_arrow(value)[by_length[len(value)]]
-            parts = {name: cut(f"{path}.{name}", part, span) for name, part in _parts(value).items()}
-            return _rebuilt(value, parts)
-
-        return {key: cut(key, value, None) for key, value in sample.items()}
+    def _cut(self, path: str, value: Any, span: slice | None, spans: Any, by_length: Mapping[int, slice]) -> Any:
+        """`span` is that of an outer key."""
+        if type(value) in SCALAR_TYPES:
+            return value
+        span = slice(*spans[path]) if path in spans else span
+        if _is_frames(value):
+            shape = _shape(value)
+            axis = self._axis(path, shape)
+            if span is not None and (path in spans or shape[axis] in by_length):
+                return _sliced(from_arrow(value), axis, span)
+            return value
+        if _is_entries(value) and len(value) in by_length:
+            return from_arrow(value)[by_length[len(value)]]
+        parts = _parts(value).items()
+        return _rebuilt(
+            value, {name: self._cut(f"{path}.{name}", part, span, spans, by_length) for name, part in parts}
+        )
 
     def _named(self, key: str, found: Mapping[str, int], sample: Sample, position: int) -> int:
         if inner := [length for path, length in found.items() if str(path).startswith(f"{key}.")]:
             return max(inner)
         if key not in METADATA_KEYS and _is_entries(sample.get(key)):
             return len(sample[key])
-        return length_of(self._owner, sample, key, position)
+        problem = f"holds metadata, not a sequence, under {key!r}" if key in sample else f"has no key {key!r}"
+        raise ValueError(f"{self._owner}: {describe(sample, position)} {problem}. Its sequences are {list(found)}.")
 
     def _axis(self, path: str, shape: tuple[int, ...]) -> int:
         if not self._time_axes:
@@ -98,18 +104,18 @@ class Ruler:
         if path in self._time_axes:
             shape = _shape(sequence)
             return shape[self._axis(path, shape)]
-        if path not in self._time_first and len(sequence):
-            if self._every or any(path == key or str(path).startswith(f"{key}.") for key in self._keys):
-                self._watch(path, sequence, describe(sample, position))
+        if path not in self._settled and len(sequence):
+            counts = self._every or any(path == key or str(path).startswith(f"{key}.") for key in self._keys)
+            if not counts or self._starts_with_time(path, sequence, describe(sample, position)):
+                self._settled[path] = type(sequence)
         return len(sequence)
 
-    def _watch(self, path: str, sequence: Any, name: str) -> None:
-        """Refuse a sequence such as `[1, T]` audio, until its first axis has shown itself to be the one that varies."""
+    def _starts_with_time(self, path: str, sequence: Any, name: str) -> bool:
+        """Whether the first axis has shown itself to be the one that varies. Such as `[1, T]` audio is refused."""
         shape = _shape(sequence)
         first, count = self._shapes.get(path, (shape, 0))
         if len(shape) == 1 or shape[0] != first[0]:
-            self._time_first.add(path)
-            return
+            return True
         self._shapes[path] = first, count + 1
         channels = shape[0] <= _CHANNELS
         # The inner lists of a list may differ in length, and a few larger first axes may agree by chance.
@@ -119,6 +125,7 @@ class Ruler:
                 f"{self._owner}: {path!r} has the shape {shape} in {name}, and its first axis does not look like time. "
                 f"Name the time axis with Source(dataset, time_axes={{{path!r}: -1}}), or with 0 if it is the first."
             )
+        return False
 
 
 def aligned(lengths: Mapping[str, int], sample: Sample, size: int) -> Mapping[str, int]:

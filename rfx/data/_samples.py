@@ -81,21 +81,6 @@ def describe(sample: Sample, position: int) -> str:
     return f"{name} (seq_tag {str(sample['seq_tag'])!r})" if "seq_tag" in sample else name
 
 
-def lengths_of(sample: Sample) -> dict[str, int]:
-    return {key: len(value) for key, value in sample.items() if key not in METADATA_KEYS and is_sequence(value)}
-
-
-def length_of(stage: str, sample: Sample, key: str, position: int) -> int:
-    """The length under a key that the user named, so it has to be a sequence."""
-    check_sample(stage, sample, position)
-    if key in METADATA_KEYS or not is_sequence(sample.get(key)):
-        problem = f"holds metadata, not a sequence, under {key!r}" if key in sample else f"has no key {key!r}"
-        raise ValueError(
-            f"{stage}: {describe(sample, position)} {problem}. Its sequences are {list(lengths_of(sample))}."
-        )
-    return len(sample[key])
-
-
 def progress_of(sample: Sample) -> float | None:
     """The fraction of the epoch that is done with this sample, or None if that is unknown."""
     frac = sample.get("complete_frac")

@@ -8,7 +8,8 @@ from typing import Any
 
 import rfx
 
-from ._samples import Sample, check_sample, length_of, lengths_of
+from ._ruler import Ruler
+from ._samples import Sample
 from .state.pickles import stored
 
 
@@ -55,13 +56,13 @@ class PaddingStats:
 def _count_samples(batch: Iterable[Sample]) -> Iterator[tuple[str, int, int]]:
     if isinstance(batch, Mapping):
         raise TypeError("PaddingStats: expected a list of samples or a TensorDict, got a single dict.")
+    ruler = Ruler("PaddingStats", getattr(batch, "time_axes", {}))
     samples = list(batch)
-    for index, sample in enumerate(samples):
-        check_sample("PaddingStats", sample, index)
-    for key in dict.fromkeys(key for sample in samples for key in lengths_of(sample)):
-        if any(isinstance(sample.get(key), (list, tuple)) and key not in lengths_of(sample) for sample in samples):
+    found = [ruler.lengths(sample, index) for index, sample in enumerate(samples)]
+    for key in dict.fromkeys(key for each in found for key in each):
+        if any(isinstance(sample.get(key), (list, tuple)) and key not in each for sample, each in zip(samples, found)):
             continue  # lists of strings, of which one is empty
-        lengths = [length_of("PaddingStats", sample, key, index) for index, sample in enumerate(samples)]
+        lengths = [ruler.lengths(sample, index, [key])[key] for index, sample in enumerate(samples)]
         yield key, sum(lengths), len(lengths) * max(lengths)
 
 

@@ -13,13 +13,15 @@ def by_rows(dataset: Any) -> Any:
     """A table as something whose items are dicts. Any other dataset is returned as it is."""
     if type(dataset) is list:
         return dataset
-    if _is(dataset, "pandas", "DataFrame"):
+    if is_instance(dataset, "pandas", "DataFrame"):
         return Rows([(name, column.array) for name, column in dataset.items()], len(dataset))
-    if _is(dataset, "pyarrow", "Table") or _is(dataset, "pyarrow", "RecordBatch"):
+    if is_instance(dataset, "pandas", "Series"):
+        return dataset.array  # by position, whatever its index is
+    if is_instance(dataset, "pyarrow", "Table") or is_instance(dataset, "pyarrow", "RecordBatch"):
         return Rows(list(zip(dataset.column_names, dataset.columns)), len(dataset))
-    if _is(dataset, "datasets", "Dataset") and dataset.format["type"] in _TABLE_FORMATS:
+    if is_instance(dataset, "datasets", "Dataset") and dataset.format["type"] in _TABLE_FORMATS:
         return dataset.with_format(None, dataset.format["columns"], dataset.format["output_all_columns"])
-    if _is(dataset, "datasets", "IterableDataset"):
+    if is_instance(dataset, "datasets", "IterableDataset"):
         if getattr(dataset._formatting, "format_type", None) in _TABLE_FORMATS:
             return dataset.with_format(None)
     return dataset
@@ -48,11 +50,11 @@ def from_arrow(value: Any) -> Any:
     """An Arrow list of numbers as a NumPy array, and any other Arrow value in Python's types."""
     if not type(value).__module__.startswith("pyarrow"):
         return value
-    if _is(value, "pyarrow", "ListScalar") and value.is_valid:
+    if is_instance(value, "pyarrow", "ListScalar") and value.is_valid:
         value = value.values
-    if _is(value, "pyarrow", "Scalar"):
+    if is_instance(value, "pyarrow", "Scalar"):
         return value.as_py()
-    if _is(value, "pyarrow", "NumericArray") and not value.null_count:  # NumPy would make NaN of a missing int
+    if is_instance(value, "pyarrow", "NumericArray") and not value.null_count:  # NumPy would make NaN of a missing int
         return value.to_numpy()
     return value.to_pylist()
 
@@ -61,5 +63,5 @@ def _cell(value: Any) -> Any:
     return None if type(value).__name__ == "NAType" else from_arrow(value)
 
 
-def _is(value: Any, package: str, name: str) -> bool:
+def is_instance(value: Any, package: str, name: str) -> bool:
     return any(cls.__name__ == name and cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)

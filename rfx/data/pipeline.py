@@ -35,6 +35,7 @@ __all__ = [
     "Pass",
     "Pipeline",
     "PlannedPass",
+    "Position",
     "check_int",
     "pipeline_of",
     "progress_in",
@@ -79,6 +80,8 @@ class Pipeline:
         self._pass: Pass | None = None
         self._refusal: str | None = None
         self._planners: dict[bool, Planner] = {}
+        #: JSON data of a loader's, which is saved and loaded with the state.
+        self.note: Any = None
         self._probed: tuple[int, Fingerprints] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,6 +139,11 @@ class Pipeline:
         self._told = next(_CLOCK), epoch
         self._heard = self._told[0]
 
+    def offer_epoch(self, epoch: int) -> None:
+        """Follow a pipeline that reads this one through an iterable, unless the user sets this one's epochs."""
+        if not any(stage._pipeline._told[0] for stage in self.stages):
+            self._enter(epoch)
+
     def _enter(self, epoch: int) -> None:
         if not self.resuming or epoch != self._epoch:
             self._loaded = None
@@ -162,6 +170,22 @@ class Pipeline:
         if a loaded state was dealt otherwise. Without, it takes the share of `worker`, an `(index, count)`, and reads
         an input without an index through `around_stream`.
         """
+        start = self.next_start()
+        if start.workers is not None:
+            raise ValueError(
+                "The loaded state was saved within an epoch by a loader with workers. The batches depend on their "
+                "number, so resume it in such a loader."
+            )
+        if start.worker != worker:
+            if start.started:
+                raise ValueError(f"The loaded state is that of worker {start.worker}, but this pass is of {worker}.")
+            start = replace(start, worker=worker)
+        run = self._open(start, rank, ranks, steps) if self.planned else self._flow(start, around_stream)
+        self.report_on(run)
+        return run
+
+    def next_start(self) -> Position:
+        """Where the next pass starts. A pipeline that shuffles moves on if the last pass was complete."""
         self._follow()
         if self._pass and self._pass.complete:
             if self.shuffles and self.shard and self.shard[1] > 1:
@@ -170,14 +194,17 @@ class Pipeline:
                     "by itself, since an extra pass on one rank would lose samples. Call set_epoch() before each pass."
                 )
             self._enter(self._epoch + self.shuffles)
-        start = self._loaded or self._fresh(worker)
-        if start.worker != worker:
-            if start.started:
-                raise ValueError(f"The loaded state is that of worker {start.worker}, but this pass is of {worker}.")
-            start = replace(start, worker=worker)
-        run = self._open(start, rank, ranks, steps) if self.planned else self._flow(start, around_stream)
+        return self._loaded or self._fresh()
+
+    def report_on(self, run: Pass) -> None:
+        """Make `run` the pass whose position `state_dict` gives."""
         self._pass, self._refusal, self.epoch_was_set = run, None, False
-        return run
+
+    def at(self, epoch: int) -> Pipeline:
+        """Another pipeline of the same stages, at the start of `epoch`. It shares no position with this one."""
+        other = Pipeline(self.stages)
+        other.set_epoch(epoch)
+        return other
 
     def peek(self) -> Iterator[Any]:
         """The current epoch from its start. It changes no state, but uses up an input that can be read only once."""
@@ -224,7 +251,7 @@ class Pipeline:
     def _planner(self, old_defaults: bool) -> Planner:
         if old_defaults not in self._planners:
             stages = migrations.under_old_defaults(self.stages) if old_defaults else self.stages
-            self._planners = {old_defaults: Planner(stages[: self._num_planned], self.shuffles, self.scheduled)}
+            self._planners = {old_defaults: Planner(stages[: self._num_planned], self.shuffles)}
         return self._planners[old_defaults]
 
     def steps(self, ranks: int = 1) -> int:
@@ -285,7 +312,7 @@ class Pipeline:
             if self._probed is None or self._probed[0] != snapshot.epoch:
                 self._probed = snapshot.epoch, snapshot.fingerprints or fingerprints_of(self._reader, self._probes())
             snapshot = replace(snapshot, fingerprints=self._probed[1])
-        return saved.save(snapshot, self.stages)
+        return saved.save(replace(snapshot, note=self.note), self.stages)
 
     def _probes(self) -> dict[int, int]:
         """The samples by which to know a planned dataset, if its lengths say too little of its order."""
@@ -293,19 +320,16 @@ class Pipeline:
         return dict(enumerate(range(0, count, count // 6 + 1)))
 
     def load_state_dict(self, state: Mapping[str, Any], *, worker: tuple[int, int] = (0, 1)) -> None:
-        position = self._position(state, worker)
+        position = self.position_in(state, worker=worker)
         self.set_epoch(position.epoch)
-        self._loaded, self.epoch_was_set = position, False
+        self._loaded, self.epoch_was_set, self.note = position, False, position.note
 
     def restore(self, epoch: int, loaded: Position | None, latest: Pass | None) -> None:
         """For unpickling."""
         self._epoch, self._loaded, self._pass, self._heard = epoch, loaded, latest, next(_CLOCK)
 
-    def check_state(self, state: Mapping[str, Any], *, worker: tuple[int, int] = (0, 1)) -> int:
-        """Refuse what `load_state_dict` would, and give the state's epoch."""
-        return self._position(state, worker).epoch
-
-    def _position(self, state: Mapping[str, Any], worker: tuple[int, int]) -> Position:
+    def position_in(self, state: Mapping[str, Any], *, worker: tuple[int, int] = (0, 1)) -> Position:
+        """What a state of any format says. It refuses what `load_state_dict` would, and changes nothing."""
         return saved.load(self._caller("load_state_dict"), state, self, worker)
 
     def _caller(self, method: str) -> str:

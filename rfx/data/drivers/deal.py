@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..stages.base import Stage
+from ..stages.batcher import Batcher
 from ..stages.shard import Shard, halved, in_steps, too_few
 from ..stages.source import permutation
 from ..state.position import Tally
@@ -121,11 +122,11 @@ def _cut_for(plan: Plan, ranks: int, drop: bool | None, steps: int | None) -> Pl
 class Planner:
     """Plans for stages that all work on lengths. It keeps the latest plan, and never two at once."""
 
-    def __init__(self, stages: Sequence[Stage], shuffles: bool, scheduled: bool) -> None:
+    def __init__(self, stages: Sequence[Stage], shuffles: bool) -> None:
         self.shard = stages[-1] if isinstance(stages[-1], Shard) else None
         # A last Shard is set aside, so that all ranks decide on the same batches.
         self._stages = stages[:-1] if self.shard else stages
-        self._shuffles, self._scheduled = shuffles, scheduled
+        self._shuffles = shuffles
         self._plan: Plan | None = None
         self._deal: tuple[Any, Deal] | None = None
         self._most: int | None = None
@@ -174,7 +175,8 @@ class Planner:
     def _fitting(self, epoch: int, ranks: int, steps: int) -> Plan:
         if any(isinstance(stage, Shard) for stage in self._stages):
             raise ValueError("A trainer needs the same number of steps on all ranks and in all epochs. Put Shard last.")
-        if self._scheduled and epoch != 1 and len(self.plan(1, epoch)) != len(self.plan(epoch, epoch)):
+        asks = any(isinstance(stage, Batcher) and any(map(callable, stage._limits)) for stage in self._stages)
+        if asks and epoch != 1 and len(self.plan(1, epoch)) != len(self.plan(epoch, epoch)):
             raise ValueError(
                 f"A trainer takes {steps} steps in every epoch, but a limit of the Batcher gives epoch {epoch} another "
                 "number of batches. Let no limit change with the epoch, or write the loop over epochs yourself."

@@ -71,25 +71,24 @@ class _Arrivals:
         ruler, name = self._ruler, self._stage._name
 
         def measure(sample: Sample, position: int) -> int:
+            found = ruler.lengths(sample, position)
             if key is not None:
-                return ruler.length(sample, position, key)
-            return single_length(name, aligned(ruler.lengths(sample, position), sample, 2**62), sample, position)
+                return found[key]
+            return single_length(name, aligned(found, sample, 2**62), sample, position)
 
         return self._measured(measure)
 
-    def samples(self, *, metadata: bool) -> Iterator[tuple[Mapping[Any, int], Sample]]:
-        lengths = self._ruler.lengths
+    def by_key(self) -> Iterator[Mapping[Any, int]]:
+        return self._measured(self._ruler.lengths)
 
-        def measure(sample: Sample, position: int) -> tuple[Mapping[Any, int], Sample]:
-            found = lengths(sample, position)
-            return found, ({"seq_idx": position, **sample} if metadata or not found else sample)
-
-        return self._measured(measure)
+    def metadata(self, number: int) -> Sample:
+        recipe, sample = self._held.waiting[number]
+        return {"seq_idx": position_of(recipe), **sample}
 
     def _measured(self, measure: Callable[[Any, int], Any]) -> Iterator[Any]:
         stage, held = self._stage, self._held
-        staying, rows = stage._staying, stage._yields == "rows"
-        for recipe, value in list(held.waiting.values()):
+        waiting, staying, rows = held.waiting, stage._staying, stage._yields == "rows"
+        for recipe, value in list(waiting.values()):
             yield measure(value, position_of(recipe))
         for item in self._items:
             recipe, value = item
@@ -99,7 +98,8 @@ class _Arrivals:
                 check_free(stage, "row_idx", value, position)
             if staying:
                 held.queue += [_staying_values(stage, sample, position) for sample in samples_in(value)]
-            held.add(item)
+            waiting[held.arrived] = item
+            held.arrived += 1
             self.at_newest = True
             yield measured
             self.at_newest = False

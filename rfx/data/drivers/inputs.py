@@ -11,7 +11,7 @@ from typing import Any
 from .. import _hugging_face
 from .._ruler import Ruler
 from ..stages.source import Reader, Source, stamped
-from ..state.fingerprints import PROBED, Fingerprints
+from ..state.fingerprints import PROBED, RECENT, Fingerprints
 from ..state.position import Position
 from ..state.recipes import Item
 from .deal import Deal
@@ -47,10 +47,6 @@ class Input:
 
     def items(self) -> Iterator[Item]:
         raise NotImplementedError
-
-    def _probe(self, value: Any) -> None:
-        self.fingerprints = Fingerprints(self.fingerprints)  # a copy, since marks refer to the old one
-        self.fingerprints.add(self.count - 1, value)
 
     def _sample(self, value: Any, position: int, index: int) -> Any:
         if not self._stamps:
@@ -90,15 +86,14 @@ class Indexed(Input):
     def items(self) -> Iterator[Item]:
         dataset, order, ahead = self._reader._dataset, self._order, dict[int, Any]()
         positions = range(self._first, len(order), self._step)
-        for position in positions[self.count :]:
+        for place, position in enumerate(() if self.drained else positions[self.count :], self.count):
             index = int(order[position])
             if self._reader._in_batches and index not in ahead:
-                ahead = self._read_ahead(positions[self.count : self.count + _READ_AHEAD])
-            self.count += 1
-            self.drained = self.count == self._share
+                ahead = self._read_ahead(positions[place : place + _READ_AHEAD])
+            self.count, self.drained = place + 1, place + 1 == self._share
             value = ahead.pop(index) if index in ahead else dataset[index]
-            if self.count - 1 in PROBED:
-                self._probe(value)
+            if place in PROBED or not place % RECENT:
+                self.fingerprints = self.fingerprints.up_to(place, value)
             yield position, self._sample(value, position, index) if self._stamps else value
         self.drained = True
 
@@ -113,9 +108,9 @@ class Indexed(Input):
 def fingerprints_of(reader: Reader, indices: dict[int, int]) -> Fingerprints:
     """Of the samples with these indices, by their places."""
     found = Fingerprints()
-    for place, index in indices.items():
+    for place, index in sorted(indices.items()):
         try:
-            found.add(place, reader._dataset[index])
+            found = found.up_to(place, reader._dataset[index])
         except Exception:  # a damaged sample raises when its turn comes
             continue
     return found
@@ -151,8 +146,8 @@ class Streamed(Input):
                     f"{self._reader._owner}: the loaded state had read {self.count} items, but the input ends before "
                     "that. It must give the same items as when the state was saved."
                 )
-            if position not in self.failures:
-                found.add(place, value)
+            if place in self.fingerprints:
+                found = found.up_to(place, value)
             if position in wanted:
                 read[position] = self._sample(value, position, position)
         if not self.fingerprints.agrees(found):
@@ -161,7 +156,8 @@ class Streamed(Input):
 
     def items(self) -> Iterator[Item]:
         while not self.drained:
-            position = self._first + self.count * self._step
+            place = self.count
+            position = self._first + place * self._step
             try:
                 value = self._advance_to(position)
             except Exception:
@@ -171,8 +167,8 @@ class Streamed(Input):
                 self.count += self._asked > position
             if value is _END:
                 return
-            if self.count - 1 in PROBED:
-                self._probe(value)
+            if place in PROBED or not place % RECENT:
+                self.fingerprints = self.fingerprints.up_to(place, value)
             yield position, self._sample(value, position, position)
 
     def _advance_to(self, position: int) -> Any:
@@ -227,7 +223,7 @@ class Planned(Input):
         return {step: self._read(step) for step in sorted(wanted)}
 
     def items(self) -> Iterator[Item]:
-        for step in range(self._first, self._deal.steps, self._step)[self.count :]:
+        for step in () if self.drained else range(self._first, self._deal.steps, self._step)[self.count :]:
             self.count += 1
             self.drained = self.count == self._share
             yield step, self._read(step)

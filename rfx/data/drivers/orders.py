@@ -37,7 +37,7 @@ class OrderReader:
         self._source = source = stages[0]._reader
         assert source._lengths
         self._lengths, self._named = source._lengths, [key for stage in stages for key in stage._keys]
-        keys = [key for key in self._lengths.by_key(self._named) if key is not None]
+        self._keys = keys = [key for key in self._lengths.by_key(self._named) if key is not None]
         self._ruler = Ruler("Source", source._time_axes, keys, every=any(stage._every for stage in stages))
         self._cutters = [(number, stage, ruler_of(stage)) for number, stage in enumerate(stages) if stage._cut]
         self._packers = [stage for stage in stages if stage._yields == "rows"]
@@ -49,7 +49,7 @@ class OrderReader:
         if order.single and order.empty:
             return empty_batch(())
         values, columns = self._values(order), order.columns
-        samples, lengths = [], []
+        samples, unplanned = [], set[str]()
         for place, index in enumerate(order):
             stamps = {
                 "epoch": order.epoch,
@@ -61,18 +61,17 @@ class OrderReader:
             sample: Sample = stamped(values[index], stamps)
             found = self._ruler.lengths(sample, index)
             self._lengths.check(sample, index, found, self._named)
+            unplanned |= found.keys() - self._keys
             if self._cutters:
                 sample = self._cut(sample, index, columns, place)
-                found = self._ruler.lengths(sample, index) if self._batchers else found
             for packer in self._packers:
                 if "row_idx" in sample:
                     check_free(packer, "row_idx", sample, index)
                 # A batch that was cut in two begins with a later row.
                 sample = {**sample, "row_idx": columns["row_idx"][place] - columns["row_idx"][0]}
             samples.append(sample)
-            lengths.append(found)
-        for batcher in self._batchers:
-            self._check_budget(batcher, lengths, samples[0])
+        if unplanned:
+            self._check_budgets(samples, unplanned)
         return samples[0] if order.single else empty_batch(samples) if order.empty else samples
 
     def _values(self, order: Order) -> dict[int, Any]:
@@ -103,14 +102,13 @@ class OrderReader:
             sample = pieces.piece(columns[f"piece{number}"][place] if was_cut else 0)[1]
         return sample
 
-    def _check_budget(self, batcher: Batcher, lengths: Sequence[Mapping[str, int]], first: Sample) -> None:
-        planned = self._lengths.by_key(self._named)
-        others = {key for found in lengths for key in found if key not in planned}
-        if others and not batcher._holds(lengths):
-            raise ValueError(
-                f"Batcher: the batch of {describe(first, 0)} exceeds its budget, since lengths does not cover "
-                f"{sorted(others)}. Add those keys to the dict of lengths, or give the budget as a dict by key."
-            )
+    def _check_budgets(self, samples: Sequence[Sample], unplanned: set[str]) -> None:
+        for batcher in self._batchers:
+            if not batcher._holds([self._ruler.lengths(sample, 0) for sample in samples]):
+                raise ValueError(
+                    f"Batcher: the batch of {describe(samples[0], 0)} exceeds its budget, since lengths does not cover "
+                    f"{sorted(unplanned)}. Add those keys to the dict of lengths, or give the budget as a dict by key."
+                )
 
 
 class _Kept:

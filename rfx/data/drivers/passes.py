@@ -122,7 +122,8 @@ class FlowingPass(Pass):
         except Exception as error:
             # The generators are dead, but all that they knew is held. So new ones can go on, unless they get nowhere.
             source = self._input
-            reached = source and (source.count, source.failures, [len(held.waiting) for held in self._held])
+            within = [(len(held.waiting), held.piece, held.count) for held in self._held]
+            reached = source and (source.count, source.failures, within)
             self._dead = reached is None or reached == self._failed_at or isinstance(error, StreamDied)
             self._items, self._failed_at = None, reached
             raise

@@ -33,6 +33,12 @@ class Pieces:
         self._numbered = cut.numbers_pieces
         self.long, self.count = cut.is_long(self._lengths), 1
         self._windows: dict[str, tuple[Any, Any]] = {}
+        if cut.leading_key and (unsure := ruler.equal_by_chance(self._lengths, cut.leading_key)) and self.long:
+            raise ValueError(
+                f"{stage._name}: in {describe(sample, position)}, {sorted(unsure)} would be cut for being as long as "
+                f"{cut.leading_key!r}, which in other samples they are not. Put a Chunker before it, with a dict as "
+                "its size that names the keys to cut."
+            )
         if self.long:
             self._lengths = cut.checked(self._lengths, sample, position)
             self.count, self._windows = int(cut.count(self._lengths)), cut.windows(self._lengths)

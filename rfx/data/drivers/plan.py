@@ -158,15 +158,13 @@ class _Arrivals:
             single_length(self._owner, *_sample_at(self._plan, place))
         return ints_in(first)
 
-    def samples(self, *, metadata: bool) -> Iterator[tuple[Mapping[Any, int], Sample]]:
-        plan = self._plan
-        pairs = [zip(itertools.repeat(key), ints_in(column)) for key, column in plan.lengths.items()]
-        lengths = map(dict, zip(*pairs))
-        if not metadata:
-            return zip(lengths, itertools.repeat({}))
-        rows = zip(*(ints_in(plan.columns[name]) for name in ("dataset_idx", "seq_idx", "complete_frac")))
-        stamps = ({"dataset_idx": i, "seq_idx": at, "complete_frac": done / plan.num_seqs} for i, at, done in rows)
-        return zip(lengths, stamps)
+    def by_key(self) -> Iterator[Mapping[Any, int]]:
+        pairs = [zip(itertools.repeat(key), ints_in(column)) for key, column in self._plan.lengths.items()]
+        return map(dict, zip(*pairs))
+
+    def metadata(self, number: int) -> Sample:
+        stamps = {name: column.item(number) for name, column in self._plan.columns.items()}
+        return {**stamps, "complete_frac": stamps["complete_frac"] / self._plan.num_seqs}
 
 
 def _without(plan: Plan, dropped: np.ndarray) -> Plan:

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Arrivals(Protocol):
-    """What comes to a rule. It takes one of the three views."""
+    """What comes to a rule. It iterates over one of `items`, `lengths` and `by_key`."""
 
     epoch: int
     #: What a random order depends on, beside its seed: the epoch, unless that is drawn again, and the loader's worker.
@@ -38,8 +38,11 @@ class Arrivals(Protocol):
     def lengths(self, key: str | None) -> Iterator[int]:
         """Each sample's length under `key`, or with None the one that all its sequences have."""
 
-    def samples(self, *, metadata: bool) -> Iterator[tuple[Mapping[Any, int], Sample]]:
-        """Each sample's lengths by key, and a mapping that has the keys of `Source` if `metadata` is asked for."""
+    def by_key(self) -> Iterator[Mapping[Any, int]]:
+        """The lengths of each sample's sequences."""
+
+    def metadata(self, number: int) -> Sample:
+        """The keys of `Source` for a sample that has arrived and not left."""
 
 
 class Stage(Generic[T]):

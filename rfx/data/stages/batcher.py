@@ -66,22 +66,38 @@ class Batcher(Stage[list[Sample]]):
 
     def _rule(self, arrivals: Arrivals) -> Iterator[list[int]]:
         limits, asks = self._limits, any(map(callable, self._limits))
-        first, number, load = 0, -1, _Load(self._multiples)
-        for number, (lengths, sample) in enumerate(arrivals.samples(metadata=asks)):
+        padded, most, packed = limits
+        first, number, room = 0, -1, 0.0
+        longest: dict[Any, int] = {}
+        total: dict[Any, int] = {}
+        for number, lengths in enumerate(arrivals.by_key()):
             if asks:
-                limits = self._ask(lengths, sample, arrivals.epoch)
-                load.forget_limits()
-            if not lengths and limits.max_seqs is None and any(limits):
+                padded, most, packed = self._ask(lengths, arrivals.metadata(number), arrivals.epoch)
+            if not lengths and not most and (padded or packed):
                 raise ValueError(
-                    f"Batcher: {describe(sample, 0)} has no sequence for the budget to count: its keys are all "
-                    "metadata. Give it an array or a list of numbers, or limit the count by max_seqs."
+                    f"Batcher: {describe(arrivals.metadata(number), 0)} has no sequence for the budget to count: its "
+                    "keys are all metadata. Give it an array or a list of numbers, or limit the count by max_seqs."
                 )
-            if not load.takes(lengths, limits):
+            # The room is how many samples the batch may have. Most samples leave it as it is.
+            changed = asks or not room
+            for key in lengths:
+                if lengths[key] > longest.get(key, 0):
+                    longest[key], changed = self._rounded(key, lengths[key]), True
+            if changed:
+                room = _times(longest, padded, most or math.inf)
+            if packed or asks:
+                for key in lengths:
+                    total[key] = total.get(key, 0) + lengths[key]
+            if number > first and (number - first >= room or (packed and not _times(total, packed, 1))):
                 yield list(range(first, number))
-                first, load = number, _Load(self._multiples)
-                load.takes(lengths, limits)
+                first, room, total = number, 0, dict(lengths)
+                longest = {key: self._rounded(key, length) for key, length in lengths.items()}
         if number >= 0:
             yield list(range(first, number + 1))
+
+    def _rounded(self, key: Any, length: int) -> int:
+        multiple = self._multiples if isinstance(self._multiples, int) else self._multiples.get(key, 1)
+        return -(-length // multiple) * multiple
 
     def _ask(self, lengths: Mapping[Any, int], sample: Sample, epoch: int) -> _Limits:
         epoch = int(sample.get("epoch", epoch))
@@ -105,48 +121,16 @@ class Batcher(Stage[list[Sample]]):
         return any(not names or "epoch" in names or "epoch_continuous" in names for names in named)
 
     def _holds(self, batch: Sequence[Mapping[str, int]]) -> bool:
-        """Whether samples of these lengths are within the limits that are not functions."""
-        load, limits = _Load(self._multiples), _Limits(*(None if callable(each) else each for each in self._limits))
-        return all(load.takes(lengths, limits) for lengths in batch)
+        """Whether samples of these lengths are within the budgets that are not functions."""
+        padded, _, packed = (None if callable(limit) else limit for limit in self._limits)
+        frames = self._frames(batch)
+        total = {key: sum(lengths.get(key, 0) for lengths in batch) for key in frames}
+        return len(batch) == 1 or bool(_times(frames, padded, 1) and _times(total, packed, 1))
 
     def _frames(self, batch: Sequence[Mapping[str, int]]) -> dict[str, int]:
         """By key, the frames with padding that are counted for samples of these lengths."""
-        load = _Load(self._multiples)
-        for lengths in batch:
-            load.takes(lengths, _Limits(None, None, None))
-        return {key: len(batch) * longest for key, longest in load.longest.items()}
-
-
-class _Load:
-    """How full the batch is that is being gathered."""
-
-    __slots__ = ("_count", "_multiples", "_room", "_total", "longest")
-
-    def __init__(self, multiples: int | dict[str, int]) -> None:
-        self._multiples = multiples
-        self._count = 0
-        self.longest: dict[Any, int] = {}
-        self._total: dict[Any, int] = {}
-        #: How many samples `batch_size` and `max_seqs` allow. It is worked out again when a longer sample comes.
-        self._room: float | None = None
-
-    def forget_limits(self) -> None:
-        self._room = None
-
-    def takes(self, lengths: Mapping[Any, int], limits: _Limits) -> bool:
-        """Add a sample, and tell whether it fits. The first always does."""
-        longest, total, room = self.longest, self._total, self._room
-        for key, length in lengths.items():
-            total[key] = total.get(key, 0) + length
-            if length > longest.get(key, 0):
-                multiple = self._multiples if isinstance(self._multiples, int) else self._multiples.get(key, 1)
-                longest[key], room = -(-length // multiple) * multiple, None
-        if room is None:
-            room = self._room = _times(longest, limits.batch_size, limits.max_seqs or math.inf)
-        count = self._count = self._count + 1
-        if count == 1:
-            return True
-        return count <= room and (limits.packed_batch_size is None or _times(total, limits.packed_batch_size, 1) == 1)
+        keys = {key for lengths in batch for key, length in lengths.items() if length}
+        return {key: len(batch) * self._rounded(key, max(lengths.get(key, 0) for lengths in batch)) for key in keys}
 
 
 def _times(frames: Mapping[Any, int], budget: Any, most: float) -> float:

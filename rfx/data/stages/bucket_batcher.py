@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 from .._samples import Sample, check_int, is_sequence
@@ -47,12 +48,11 @@ class BucketBatcher(Limited):
         max_lens, sizes = map(list, zip(*self._buckets))
         held: list[list[int]] = [[] for _ in sizes]
         full = None
-        for number, length in enumerate(arrivals.lengths(self._keys[0])):
+        for number, index in enumerate(map(bisect_left, repeat(max_lens), arrivals.lengths(self._keys[0]))):
             # A full bucket waits for the next sample that is kept. If none comes, it has to report the epoch's end.
             if full:
                 yield full
                 full = None
-            index = bisect_left(max_lens, length)
             bucket = held[index]
             bucket.append(number)
             if len(bucket) == sizes[index]:

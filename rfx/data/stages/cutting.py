@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,19 @@ _FRAMING = 4
 class Cut:
     """A rule that gives each long sample some number of pieces. It works on ints and on arrays of them alike."""
 
+    #: The longest that a piece may be: in every key, or in some.
+    size: int | dict[str, int]
     #: Whether each piece gets a `chunk_idx`.
-    numbers_pieces = False
+    numbers_pieces = True
+    #: If other sequences are cut for having the length of one key, that key.
+    leading_key: str | None = None
 
     def is_long(self, lengths: AnyLengths) -> Any:
         """A sample that is not stays whole, and the other methods are not asked."""
-        raise NotImplementedError
+        long, size = False, self.size
+        for key in lengths if isinstance(size, int) else size:
+            long |= lengths[key] > (size if isinstance(size, int) else size[key])
+        return long
 
     def windows(self, lengths: AnyLengths) -> dict[Any, tuple[Any, Any]]:
         """For each key the `(size, step)` of its pieces. One with a step of 0 stays whole."""
@@ -73,16 +79,11 @@ class Chunker(Stage[Sample]):
 
 
 class _Chunks(Cut):
-    numbers_pieces = True
-
     def __init__(self, size: int | dict[str, int], step: int | dict[str, int]) -> None:
-        self._size, self._step = size, step
-
-    def is_long(self, lengths: AnyLengths) -> Any:
-        return reduce(or_, [lengths[key] > size for key, (size, _) in self.windows(lengths).items()], False)
+        self.size, self._step = size, step
 
     def windows(self, lengths: AnyLengths) -> dict[Any, tuple[Any, Any]]:
-        sizes = self._size if isinstance(self._size, dict) else dict.fromkeys(lengths, self._size)
+        sizes = self.size if isinstance(self.size, dict) else dict.fromkeys(lengths, self.size)
         steps = self._step if isinstance(self._step, dict) else dict.fromkeys(sizes, self._step)
         return {key: (size, steps.get(key, size)) for key, size in sizes.items()}
 
@@ -92,13 +93,13 @@ class _Chunks(Cut):
     def _counts(self, lengths: AnyLengths) -> dict[Any, Any]:
         """Chunks go on until one reaches the end, and none but the first starts at or beyond it."""
         return {
-            key: np.minimum(1 - (size - lengths[key]) // step, -(-lengths[key] // step)).clip(1)
+            key: np.maximum(1, np.minimum(1 - (size - lengths[key]) // step, -(-lengths[key] // step)))
             for key, (size, step) in self.windows(lengths).items()
         }
 
     def checked(self, lengths: Mapping[str, int], sample: Sample, position: int) -> Mapping[str, int]:
-        if isinstance(self._size, int):
-            lengths = aligned(lengths, sample, self._size)
+        if isinstance(self.size, int):
+            lengths = aligned(lengths, sample, self.size)
         steps = {key: step for key, (_, step) in self.windows(lengths).items() if lengths[key]}
         if len(steps) == 1:
             return lengths
@@ -107,7 +108,7 @@ class _Chunks(Cut):
         ends = [lengths[key] * coarsest / step for key, step in steps.items()]  # in frames of the coarsest key
         if coarsest == max(steps.values()):
             # Under one size for all, nothing says that a sequence of another length runs along the same time.
-            fits = max(ends) - min(ends) <= 1 or (isinstance(self._size, dict) and len(set(counts.values())) == 1)
+            fits = max(ends) - min(ends) <= 1 or (isinstance(self.size, dict) and len(set(counts.values())) == 1)
         else:
             fits = max(ends) - min(ends) <= max(1, min(_FRAMING, coarsest / 2)) or len(set(counts.values())) == 1
         if not fits:
@@ -128,13 +129,11 @@ class Overlong(Cut):
             raise ValueError(f"{owner}: overlong must be one of {list(_OVERLONG)}, got {policy!r}.")
         self._owner, self._key, self._limit, self._remedy = owner, key, limit, remedy
         self.policy, self.numbers_pieces = policy, policy == "split"
+        self.size = limit if key is None else {key: limit}
+        self.leading_key = key if policy in ("split", "truncate") else None
 
     def _length(self, lengths: AnyLengths) -> Any:
         return reduce(np.maximum, lengths.values()) if self._key is None else lengths[self._key]
-
-    def is_long(self, lengths: AnyLengths) -> Any:
-        counted = lengths.values() if self._key is None else [lengths[self._key]]
-        return reduce(or_, [length > self._limit for length in counted], False)
 
     def windows(self, lengths: AnyLengths) -> dict[Any, tuple[Any, Any]]:
         """Sequences of another length than the one that counts stay whole."""

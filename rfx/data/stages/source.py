@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,7 +44,8 @@ class Reader(Stage[T]):
                 f"{owner}: expected a sequence or an iterable, got a {type(dataset).__name__}. "
                 "Pass a list of samples, one split of a dataset, or the stage before this one."
             )
-        self._shuffles = isinstance(dataset, Stage) and dataset._pipeline.shuffles
+        self._inner = [] if self._indexed else _stages_in(dataset)
+        self._shuffles = _hugging_face.shuffles(dataset) or any(stage._pipeline.shuffles for stage in self._inner)
         self._opened = False
         #: The epoch that the dataset was last told, and whether it is then read in batches.
         self._told: int | None = None
@@ -53,7 +55,7 @@ class Reader(Stage[T]):
         return {"length": self._length()}
 
     def _sets(self, key: str) -> bool:
-        return isinstance(self._dataset, Stage) and any(stage._sets(key) for stage in self._dataset._stages)
+        return any(stage._sets(key) for last in self._inner for stage in last._stages)
 
     def _length(self) -> int | None:
         if isinstance(self._dataset, Stage):  # its length changes with the epoch
@@ -74,9 +76,10 @@ class Reader(Stage[T]):
                 f"{self._owner}: its input is a {type(dataset).__name__}, which can be read only once. "
                 "Pass a sequence, or an object whose __iter__ starts afresh."
             )
-        if isinstance(dataset, Stage):
-            dataset._pipeline.set_epoch(epoch)
-        elif hasattr(dataset, "set_epoch") and not _hugging_face.is_stream(dataset):
+        if not hasattr(dataset, "set_epoch"):
+            for stage in self._inner:
+                stage._pipeline.offer_epoch(epoch)
+        elif not _hugging_face.is_stream(dataset):
             dataset.set_epoch(epoch)
         self._opened, self._told, self._in_batches = True, epoch, _hugging_face.reads_in_batches(dataset)
 
@@ -84,6 +87,17 @@ class Reader(Stage[T]):
         if self._in_batches and indices:
             return self._dataset.__getitems__(indices)
         return [self._dataset[index] for index in indices]
+
+
+def _stages_in(iterable: Any) -> list[Stage]:
+    """The pipelines that an input reads: itself, or those that a step of the user's own keeps in its attributes."""
+    if isinstance(iterable, Stage):
+        return [iterable]
+    found: list[Stage] = []
+    for value in getattr(iterable, "__dict__", {}).values():
+        entries = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
+        found += takewhile(lambda entry: isinstance(entry, Stage), entries)
+    return found
 
 
 class Source(Reader[dict[str, Any]]):

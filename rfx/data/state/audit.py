@@ -10,6 +10,8 @@ from .recipes import Recipe, positions_in
 
 def audit(state: dict[str, Any], indexed: bool) -> None:
     """Raise a ValueError that names the first contradiction."""
+    if set(state) != {"version", "epoch", "worker", "stages"}:
+        raise ValueError(f"format 1 does not have the keys {list(state)}")
     (worker, num_workers), layout = state["worker"], state["stages"]
     for number in (state["epoch"] - 1, *(n for entry in layout for n in (entry["count"], *entry["dropped"]))):
         if not isinstance(number, int) or number < 0:

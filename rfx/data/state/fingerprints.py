@@ -17,6 +17,8 @@ from .._samples import SOURCE_KEYS
 
 #: The places of the samples that are compared: the first ones, and ever fewer later ones.
 PROBED = frozenset({*range(6), *(4**power for power in range(2, 32))})
+#: Beside those, the latest multiple of this is compared. It shows a sample that was added or removed before it.
+RECENT = 256
 _ENTRIES = 16
 
 
@@ -25,7 +27,11 @@ class Fingerprints(dict[int, dict[str, int]]):
 
     def add(self, place: int, sample: Any) -> None:
         if place in PROBED:
-            self[place] = {name: zlib.crc32(repr(trait).encode()) for name, trait in _traits("", sample)}
+            self[place] = _checksums(sample)
+
+    def up_to(self, place: int, sample: Any) -> Fingerprints:
+        """A copy in which this is the latest sample."""
+        return Fingerprints({**{at: sums for at, sums in self.items() if at in PROBED}, place: _checksums(sample)})
 
     def differences(self, other: Fingerprints) -> set[str]:
         pairs = [(self[place], other[place]) for place in self.keys() & other.keys()]
@@ -39,6 +45,10 @@ class Fingerprints(dict[int, dict[str, int]]):
         shared = [self[place] for place in self.keys() & other.keys()]
         same = {name for traits in shared for name in traits} - different
         return any(2 * len({traits.get(name) for traits in shared}) > len(shared) for name in same)
+
+
+def _checksums(sample: Any) -> dict[str, int]:
+    return {name: zlib.crc32(repr(trait).encode()) for name, trait in _traits("", sample)}
 
 
 def _traits(path: str, value: Any) -> Iterator[tuple[str, Any]]:

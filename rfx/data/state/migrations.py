@@ -17,7 +17,6 @@ import numpy as np
 from ..stages.base import Stage
 from ..stages.bucket_batcher import BucketBatcher
 from ..stages.shard import Shard
-from .audit import audit
 from .position import Place, Position, Tally
 
 if TYPE_CHECKING:
@@ -26,28 +25,15 @@ if TYPE_CHECKING:
     from ..pipeline import Pipeline
 
 
-def in_format_2(state: dict[str, Any], pipeline: Pipeline) -> dict[str, Any]:
-    """A state of format 1, which has no checksum, and is checked for contradictions instead."""
-    from .saved import packed
-
-    if set(state) != {"version", "epoch", "worker", "stages"}:
-        raise ValueError(f"format 1 does not have the keys {list(state)}")
-    audit(state, pipeline.stages[0]._reader._indexed)
-    stages = [
-        {**entry, "buffers": packed(entry["buffers"]), "queue": packed(entry["queue"]), "cut": 0}
-        for entry in state["stages"]
-    ]
-    return {**state, "fitted": 0, "from_format_1": True, "stages": stages}
-
-
-def from_format_2(state: dict[str, Any], pipeline: Pipeline) -> Position:
+def position_in(state: dict[str, Any], pipeline: Pipeline) -> Position:
+    """Of a state that has been checked, with its buffers and queues as plain values. Format 1 lacks some keys."""
     places = [_place(entry) for entry in state["stages"]]
     stages = pipeline.stages
     position = Position(
         state["epoch"],
         places,
         tuple(state["worker"]),
-        from_format_1=state["from_format_1"],
+        from_format_1=state.get("from_format_1", True),
         old_defaults=under_old_defaults(stages) != stages,
     ).for_stages(len(stages))
     if position.old_defaults:
@@ -81,11 +67,9 @@ def under_old_defaults(stages: list[Stage]) -> list[Stage]:
 
 
 def _place(entry: dict[str, Any]) -> Place:
-    from .saved import unpacked
-
-    name, count, buffers = entry["stage"], entry["count"], unpacked(entry["buffers"])
-    queue = [_stamp(unpacked(value)) for value in entry["queue"]] if name != "Shard" else []
-    tally = Tally(*entry["dropped"][:2], entry["cut"])
+    name, count, buffers = entry["stage"], entry["count"], entry["buffers"]
+    queue = [_stamp(value) for value in entry["queue"]] if name != "Shard" else []
+    tally = Tally(*entry["dropped"][:2], entry.get("cut", 0))
     if name in ("Chunker", "RowPacker"):  # their last buffer had the sample that was being cut
         cutting = buffers.pop()
         waiting = buffers[0] if buffers else []

@@ -13,7 +13,6 @@ from ..stages.source import Reader
 from . import migrations
 from .pickles import class_of, old_module
 from .position import Position
-from .saved import packed
 
 #: What the releases' stages had. Any other attribute is a subclass's own.
 _ATTRIBUTES = """
@@ -82,13 +81,11 @@ def _position(run: Any, last: Stage) -> Position:
             buffers = [[recipe for recipe, _ in buffer] for buffer in state.buffers]
             queue, count = list(state.queue), state.count
             tally = [state.dropped_samples, state.dropped_batches, getattr(state, "cut_samples", 0)]
-        saved = {"count": count, "buffers": packed(buffers), "queue": list(map(packed, queue))}
-        entries.append(
-            {"stage": stage._name, "settings": stage._settings(), "dropped": tally, "cut": tally[2], **saved}
-        )
+        saved = {"count": count, "buffers": buffers, "queue": queue, "dropped": tally, "cut": tally[2]}
+        entries.append({"stage": stage._name, "settings": stage._settings(), **saved})
     flags = {"fitted": getattr(run, "fitted", 0), "from_format_1": getattr(run, "from_format_1", True)}
     state = {"epoch": run.epoch, "worker": run.worker, **flags, "stages": entries}
-    return migrations.from_format_2(state, last._pipeline)
+    return migrations.position_in(state, last._pipeline)
 
 
 def _replayed(base: Any, log: list[tuple[Any, ...]], count: int) -> list[Any]:

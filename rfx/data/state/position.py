@@ -55,6 +55,10 @@ class Position:
     from_format_1: bool = False
     #: Whether it began when stages dropped by default. It then ends so too.
     old_defaults: bool = False
+    #: If a loader's workers run the pass: where they stand, as JSON data. The `places` are then empty.
+    workers: Any = None
+    #: `Pipeline.note`, when the position was saved.
+    note: Any = None
 
     def for_stages(self, count: int) -> Position:
         """The same for a planned pipeline that has gained or lost its last Shard."""
@@ -62,7 +66,7 @@ class Position:
 
     @property
     def started(self) -> bool:
-        return self.places[0].count > 0
+        return self.places[0].count > 0 or self.workers is not None
 
     @property
     def ended(self) -> bool:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..stages.base import Stage
 from . import migrations
+from .audit import audit
 from .fingerprints import Fingerprints
 from .position import Place, Position, Tally
 
@@ -40,6 +41,7 @@ def save(position: Position, stages: Sequence[Stage]) -> dict[str, Any]:
     ]
     fingerprints = list(position.fingerprints.items())
     entries[0]["queue"] = _text([position.drained, position.old_defaults, fingerprints, position.failures])
+    entries[0]["buffers"] = _text([position.workers, position.note])
     return sealed(
         {
             "version": VERSION,
@@ -61,6 +63,7 @@ def position_in(state: Mapping[str, Any]) -> Position:
         tally = Tally(*entry["dropped"][:2], entry["cut"])
         places.append(Place(waiting, json.loads(entry["queue"]), cutting, piece, entry["count"], tally))
     drained, old_defaults, fingerprints, failures = json.loads(first["queue"])
+    workers, note = json.loads(first["buffers"])
     return Position(
         state["epoch"],
         places,
@@ -71,6 +74,8 @@ def position_in(state: Mapping[str, Any]) -> Position:
         dealt=tuple(state["fitted"]) if state["fitted"] else None,
         from_format_1=state["from_format_1"],
         old_defaults=old_defaults,
+        workers=workers,
+        note=note,
     )
 
 
@@ -85,18 +90,20 @@ def load(caller: str, state: Any, pipeline: Pipeline, worker: tuple[int, int]) -
             check_seal(state)
         position = position_in(state) if state["version"] == VERSION else None
         difference = _difference(state, pipeline, worker, position)
-        if difference is None and position:
-            return position.for_stages(len(pipeline.stages))
-        if difference is None:
-            state = migrations.in_format_2(state, pipeline) if state["version"] == 1 else state
+        if state["version"] == 1 and not difference:
+            audit(state, pipeline._reader._indexed)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(caller, error) from error
-    if difference is None:
-        return migrations.from_format_2(state, pipeline)
-    raise ValueError(
-        f"{caller}: the state is from another pipeline: {difference}. "
-        "Build the pipeline as it was, or start an epoch afresh with set_epoch()."
-    )
+    if difference:
+        raise ValueError(
+            f"{caller}: the state is from another pipeline: {difference}. "
+            "Build the pipeline as it was, or start an epoch afresh with set_epoch()."
+        )
+    if position:
+        return position.for_stages(len(pipeline.stages))
+    for entry in state["stages"] if state["version"] == 2 else ():
+        entry.update(buffers=unpacked(entry["buffers"]), queue=unpacked(entry["queue"]))
+    return migrations.position_in(state, pipeline)
 
 
 def _layout(stages: Sequence[Stage]) -> list[dict[str, Any]]:
@@ -112,10 +119,10 @@ def _difference(state: Any, pipeline: Pipeline, worker: tuple[int, int], positio
     if names[0] != names[1]:
         return "its stages are {}, and here they are {}".format(*names)
     between_epochs = position and (position.ended or not position.started)
-    for old, new in zip(theirs, ours):
+    for number, (old, new) in enumerate(zip(theirs, ours), 1):
         settings = dict(old["settings"])
         if new["stage"] == "Shard":
-            if between_epochs or (new is ours[-1] and not pipeline._num_planned == len(ours)):
+            if between_epochs or number == len(pipeline.stages):
                 continue
             if not position and settings["drop_remainder"] and new["settings"]["drop_remainder"] is None:
                 settings["drop_remainder"] = None  # the old default
