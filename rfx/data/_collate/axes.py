@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 class Axis(NamedTuple):
     """An axis that is padded. It has a length for each sample, and there for each entry of the axes `within`."""
 
-    name: str | None
-    within: tuple[str | None, ...] = ()
+    name: str
+    within: tuple[str, ...] = ()
 
 
 #: The leading axes of a sample's array. None stands for one of a fixed size.
@@ -36,18 +36,17 @@ def parse_time_dims(time_dims: Any) -> dict[str, Axes]:
 
 
 def _parse(key: str, entry: Any) -> Axes:
-    if not isinstance(entry, (list, tuple)):
-        return (Axis(entry),)
+    parts = entry if isinstance(entry, (list, tuple)) else [entry]
     axes: list[Axis | None] = []
-    names: list[str | None] = []
-    for part in entry:
+    names: list[str] = []
+    for part in parts:
         nested = isinstance(part, (list, tuple)) and len(part) == 1 and len(names) == len(axes) > 0
         name = part[0] if nested else part
         if part is not None and (not isinstance(name, str) or name in names):
             break
         axes.append(None if part is None else Axis(name, tuple(names) if nested else ()))
         names += [] if part is None else [name]
-    if not names or len(axes) < len(entry):
+    if not names or len(axes) < len(parts):
         raise ValueError(
             f"collate: time_dims[{key!r}] is {entry!r}. Give each axis that is padded a name of its own, and None to "
             "the others, as in (None, 'time'). A name in brackets may follow only names, as in ('words', ['chars'])."

@@ -15,6 +15,9 @@ from .._samples import is_number, is_sequence
 from .axes import Axes, Axis
 from .values import Place, Values, as_arrays, name_at, number_at
 
+#: NumPy makes the right array of a list of any one of these.
+_PLAIN_NUMBERS = {bool, float, *(np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efd")}
+
 
 class Column(NamedTuple):
     """The arrays under one key, and the place of each in the batch. A column of numbers has no axes."""
@@ -49,8 +52,8 @@ def check_bytes(op: str, size: int, options: str) -> None:
 
 def read_numbers(values: Values) -> Column | None:
     """None if the values are not numbers."""
-    types = set(map(type, values.entries))
-    if types == {float} or (types == {int} and max(map(abs, values.entries)) < 2**63):
+    kind, *others = set(map(type, values.entries))
+    if not others and (kind in _PLAIN_NUMBERS or (kind is int and max(map(abs, values.entries)) < 2**63)):
         array = np.array(values.entries)
     elif values.all_are("a number", is_number):
         array = np.array(as_arrays(values))
@@ -128,7 +131,7 @@ def _features(values: Values, arrays: list[np.ndarray], axes: Axes) -> tuple[int
     op, key = values.op, values.key
     fixed = [number for number, axis in enumerate(axes) if axis is None]
     first: int | None = None
-    features: tuple[int, ...] = ()
+    features = (0,) * len(fixed)
     for index, array in enumerate(arrays):
         if array.shape == (0,):
             continue

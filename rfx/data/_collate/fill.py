@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._samples import is_number
+from .values import on_numpy
 
 
 class Fill:
@@ -27,7 +28,7 @@ class Fill:
         if not is_number(value):
             remedy = " Pass the id of a token, such as 0." if value is None or isinstance(value, str) else ""
             raise TypeError(f"{self._op}: {option} must be a number, got {value!r:.40}.{remedy}")
-        return value if type(value) is int else np.asarray(value).item()
+        return value if type(value) is int else on_numpy(value).item()
 
     def array(self, key: str, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
         """A new array that holds the key's pad value, which may be rounded only if `dtype` is a float."""

@@ -66,12 +66,12 @@ class Keys:
         by_key = {key: column.lengths[axis] for key, column in self.columns.items() if axis in column.lengths}
         known: dict[Place, int] = {}
         for key, lengths in by_key.items():
-            for place in sorted(known.keys() & lengths.keys()) if known != lengths else ():
-                if known[place] != lengths[place]:
+            for place, length in lengths.items() if known and known != lengths else ():
+                if known.get(place, length) != length:
                     first = next(first for first in by_key if place in by_key[first])
                     raise ValueError(
                         f"{self._op}: {first!r} and {key!r} are to share the Dim {axis.name!r}, but their lengths are "
-                        f"{known[place]} and {lengths[place]} in {self.name(place)}. {remedy}"
+                        f"{known[place]} and {length} in {self.name(place)}. {remedy}"
                     )
             known |= lengths
         return known
@@ -81,7 +81,7 @@ class Keys:
         if key in self._meta_keys or types == {str}:
             self.meta[key] = entries[: self.size]
             return
-        if any(each.__module__.startswith("pyarrow") for each in types):
+        if types != {np.ndarray} and any(each.__module__.startswith("pyarrow") for each in types):
             entries = list(map(from_arrow, entries))
         time_axis = self.batch.time_axes.get(key, 0)
         if column := self._read(Values(self._op, self.samples, key, entries, range(len(entries)), time_axis)):
@@ -143,12 +143,15 @@ def _check_meta_keys(op: str, meta_keys: Iterable[str]) -> tuple[str, ...]:
 
 
 def _by_key(op: str, samples: Sequence[Sample]) -> dict[str, list[Any]]:
-    if not samples:
-        return {}
-    first = samples[0]
+    if set(map(type, samples)) != {dict} or sum(map(len, samples)) != len(samples) * len(set().union(*samples)):
+        _check_samples(op, samples)
+    return {key: [sample[key] for sample in samples] for key in (samples[0] if samples else ())}
+
+
+def _check_samples(op: str, samples: Sequence[Sample]) -> None:
     for index, sample in enumerate(samples):
-        if type(sample) is not dict:
-            check_sample(op, sample, index)
+        check_sample(op, sample, index)
+        first = samples[0]
         if sample.keys() != first.keys():
             key = next(key for key in (*first, *sample) if (key in first) != (key in sample))
             has, lacks = (0, index) if key in first else (index, 0)
@@ -156,4 +159,3 @@ def _by_key(op: str, samples: Sequence[Sample]) -> dict[str, list[Any]]:
                 f"{op}: {name_at(samples, lacks)} has no key {key!r}, which {name_at(samples, has)} has. "
                 "Give every sample the same keys."
             )
-    return {key: [sample[key] for sample in samples] for key in first}

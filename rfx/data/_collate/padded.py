@@ -10,9 +10,10 @@ import numpy as np
 
 import rfx
 from rfx._backends import NUMPY
-from rfx._core.dim import full_dim
+from rfx._core.dim import as_size, full_dim, trusted_dim
+from rfx._core.tensor import make
 
-from .._samples import Sample, check_ints
+from .._samples import Batch, Sample, check_ints
 from .axes import Axis, parse_time_dims
 from .columns import Column, check_bytes, read_numbers, read_sequences
 from .fill import Fill
@@ -66,32 +67,45 @@ def collate(
     keys.check("pad_to_multiple", multiple_keys, sequences, "sequences")
     keys.check("pad_value", fill.named, keys.columns, "sequences and numbers")
 
-    lengths, widths = {}, {}
-    for axis in dict.fromkeys(axis for column in sequences.values() for axis in column.lengths):
-        sharing = [key for key, column in sequences.items() if axis in column.lengths]
-        multiple = multiples if isinstance(multiples, int) else math.lcm(*(multiples.get(key, 1) for key in sharing))
-        lengths[axis] = keys.lengths(axis, "Give them different names in time_dims.")
-        widths[axis.name] = -(-max(lengths[axis].values(), default=0) // multiple) * multiple
-    _check_budget(keys.size, sequences, widths, keys.batch.batch_size)
-    size = sum(each.frame_bytes * math.prod(widths[axis.name] for axis in each.lengths) for each in sequences.values())
-    size += sum(8 * math.prod(widths[name] for name in axis.within) for axis in lengths)
+    lengths: dict[Axis, dict[Place, int]] = {}
+    widths, size = {}, 0
+    for column in sequences.values():
+        sample_bytes = column.frame_bytes
+        for axis in column.lengths:
+            if axis not in lengths:
+                lengths[axis] = keys.lengths(axis, "Give them different names in time_dims.")
+                multiple = _multiple(axis, sequences, multiples)
+                widths[axis.name] = -(-max(lengths[axis].values(), default=0) // multiple) * multiple
+                size += 8 * math.prod(map(widths.__getitem__, axis.within))  # for the lengths
+            sample_bytes *= widths[axis.name]
+        size += sample_bytes
+    _check_budget(keys.batch, sequences, widths)
     check_bytes("collate", keys.size * size, "the lengths and pad_to_multiple")
 
     batch = full_dim("batch", keys.size, NUMPY, True)
-    times: dict[Any, rfx.Dim] = {}
+    times: dict[str, rfx.Dim] = {}
     for (name, within), known in lengths.items():
-        times[name] = _time_dim(name, [batch, *(times[each] for each in within)], known, widths[name])
+        times[name] = _time_dim(name, (batch, *map(times.__getitem__, within)), known, widths[name])
     tensors = {key: _padded(key, column, batch, times, fill) for key, column in keys.columns.items()}
     return rfx.TensorDict(tensors, meta=keys.meta)
 
 
-def _check_budget(size: int, sequences: Mapping[str, Column], widths: Mapping[Any, int], budget: Any) -> None:
+def _multiple(axis: Axis, sequences: Mapping[str, Column], multiples: int | dict[str, int]) -> int:
+    """One that suits all keys with this axis."""
+    if isinstance(multiples, int):
+        return multiples
+    return math.lcm(*(multiple for key, multiple in multiples.items() if axis in sequences[key].lengths))
+
+
+def _check_budget(batch: Batch, sequences: Mapping[str, Column], widths: Mapping[str, int]) -> None:
     """Batcher keeps to its batch_size only for the padding and the axes that it knows of."""
+    size, budget = len(batch), batch.batch_size
     if budget is None or size < 2:
         return
     for key, column in sequences.items():
         limit = budget.get(key, budget.get(str(key).partition(".")[0])) if isinstance(budget, Mapping) else budget
-        time = min((axis for axis in column.lengths if not axis.within), key=lambda axis: widths[axis.name])
+        counted = batch.time_axes.get(key, 0) % (len(column.lengths) + len(column.features))
+        time = next(filter(None, column.axes[counted:] + column.axes))  # or, if that one is fixed, one that is padded
         if limit is None or size * widths[time.name] <= limit:
             continue
         if size * max(column.lengths[time].values(), default=0) <= limit:
@@ -104,14 +118,15 @@ def _check_budget(size: int, sequences: Mapping[str, Column], widths: Mapping[An
         )
 
 
-def _time_dim(name: str | None, outer: list[rfx.Dim], lengths: dict[Place, int], width: int) -> rfx.Dim:
+def _time_dim(name: str, outer: tuple[rfx.Dim, ...], lengths: dict[Place, int], width: int) -> rfx.Dim:
     sizes = np.zeros([dim.get_dim_value() for dim in outer], np.int64)
     for place, length in lengths.items():
         sizes[place] = length
-    return rfx.Dim(rfx.Tensor(None, outer, raw_tensor=sizes), name=name, capacity=width)
+    width, _ = as_size("collate", "a padded length", width)
+    return trusted_dim(name, make(sizes, outer, NUMPY, "int64"), width, True)
 
 
-def _padded(key: str, column: Column, batch: rfx.Dim, times: Mapping[Any, rfx.Dim], fill: Fill) -> rfx.Tensor:
+def _padded(key: str, column: Column, batch: rfx.Dim, times: Mapping[str, rfx.Dim], fill: Fill) -> rfx.Tensor:
     features = column.feature_dims(key)
     dims = [batch, *features]
     for number, axis in enumerate(column.axes, 1):

@@ -7,11 +7,14 @@ from typing import Any
 
 from .._samples import Sample, epoch_continuous, is_number, progress_of
 
-PROGRESS_KEYS = ("epoch", "complete_frac", "epoch_continuous", "num_seqs")
+_UNKNOWN = {"epoch": None, "complete_frac": -1.0, "epoch_continuous": None, "num_seqs": -1}
+PROGRESS_KEYS = tuple(_UNKNOWN)
 
 
 def progress(op: str, samples: Sequence[Sample], by_key: Mapping[str, list[Any]]) -> dict[str, Any]:
     """That of the furthest sample."""
+    if by_key.keys().isdisjoint(PROGRESS_KEYS):
+        return dict(_UNKNOWN)
     epochs, fracs, counts = (_numbers(op, key, by_key) for key in ("epoch", "complete_frac", "num_seqs"))
     if "epoch_continuous" in by_key:
         raise _overwritten(op, "epoch_continuous")

@@ -96,9 +96,9 @@ def as_arrays(values: Values) -> list[np.ndarray]:
 def _array(values: Values, index: int) -> np.ndarray:
     op, key, entry = values.op, values.key, values.entries[index]
     try:
-        if np.ma.is_masked(entry):
+        if isinstance(entry, np.ma.MaskedArray) and np.ma.is_masked(entry):
             raise ValueError("it would lose its mask")
-        array = _on_numpy(entry)
+        array = on_numpy(entry)
         if array.dtype.kind in "OSUT":
             raise ValueError("its entries are not all numbers of up to 64 bits")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -111,12 +111,12 @@ def _array(values: Values, index: int) -> np.ndarray:
     return array
 
 
-def _on_numpy(entry: Any) -> np.ndarray:
+def on_numpy(entry: Any) -> np.ndarray:
     try:
-        return exact_array(entry.tolist() if _holds_objects(entry) else entry)
+        return exact_array(_as_lists(entry) if _holds_objects(entry) else entry)
     except TypeError:  # torch hands NumPy no bfloat16 or float8
         if isinstance(entry, (list, tuple)):
-            return np.asarray([_on_numpy(part) for part in entry])
+            return np.asarray([on_numpy(part) for part in entry])
         backend = backend_of(entry)
         if backend is None or backend.on_device(entry):
             raise
@@ -127,7 +127,12 @@ def _on_numpy(entry: Any) -> np.ndarray:
 
 
 def _holds_objects(entry: Any) -> bool:
-    return isinstance(entry, np.ndarray) and entry.dtype == object
+    return isinstance(entry, np.ndarray) and entry.dtype == object and entry.ndim > 0
+
+
+def _as_lists(entry: np.ndarray) -> list[Any]:
+    """pandas has an array of objects for each level of nested lists."""
+    return [_as_lists(part) if _holds_objects(part) else part for part in entry]
 
 
 def _has_dtype(entry: Any) -> bool:
@@ -139,7 +144,10 @@ def _has_dtype(entry: Any) -> bool:
 
 
 def _fits(array: np.ndarray, dtype: np.dtype) -> bool:
-    """Whether Python numbers may take `dtype`: their kind must fit, and an int must not wrap around."""
+    """Whether Python numbers may take `dtype`: their kind must fit, and none may wrap around or overflow."""
     if _RANKS[array.dtype.kind] > _RANKS.get(dtype.kind, 2):
         return False
-    return dtype.kind not in "iu" or np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min <= int(array.min()) <= int(array.max()) <= np.iinfo(dtype).max
+    with np.errstate(over="ignore"):
+        return np.array_equal(np.isfinite(array.astype(dtype)), np.isfinite(array))

@@ -260,7 +260,14 @@ def test_values_that_do_not_fit_their_axes_are_named(values, layout, message):
         column(*values, time_dims={"x": layout})
 
 
-@pytest.mark.parametrize("layout", [(), (None,), ("t", "t"), (0, 1), (["t"],), (None, ["t"]), ("a", ["b", "c"])])
+def test_a_key_that_is_none_throughout_keeps_the_axes_that_time_dims_gives_it():
+    x = collate([{"x": None}], time_dims={"x": (None, "time")}, pad_value={"x": 1})["x"]
+    assert (names(x), x.raw_tensor.shape) == (["batch", "x_feature", "time"], (1, 0, 0))
+
+
+@pytest.mark.parametrize(
+    "layout", [(), None, 1, (None,), ("t", "t"), (0, 1), (["t"],), (None, ["t"]), ("a", ["b", "c"])]
+)
 def test_a_layout_that_means_nothing_is_refused(layout):
     with pytest.raises(ValueError, match=r"collate: time_dims\['x'\] is .* as in \(None, 'time'\)"):
         column([[1]], time_dims={"x": layout})
@@ -321,3 +328,14 @@ def test_a_time_axis_that_the_batcher_has_not_counted_is_refused():
     with pytest.raises(ValueError, match="time_axes"):
         for samples in Batcher([{"wave": np.ones((2, n))} for n in (5, 6, 7)], batch_size=8):
             collate(samples, time_dims={"wave": (None, "time")})
+
+
+@pytest.mark.parametrize("shape, axis", [((9, 2), 0), ((2, 9), -1)])
+def test_of_several_padded_axes_the_budget_binds_the_one_that_was_counted(shape, axis):
+    def batches(**told):
+        return Batcher(Source([{"x": np.ones(shape)}] * 4, time_axes={"x": axis}), batch_size=36, **told)
+
+    options = {"time_dims": {"x": ("height", "width")}, "pad_to_multiple": 8}
+    with pytest.raises(ValueError, match="'x' would be padded to 4 x 16 frames"):
+        [collate(samples, **options) for samples in batches()]
+    assert [collate(samples, **options)["x"].raw_tensor.size for samples in batches(pad_to_multiple=8)] == [256] * 2

@@ -3,6 +3,7 @@ import pickle
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -181,3 +182,20 @@ def test_bfloat16_stays_bfloat16(form):
 def test_a_gradient_is_never_cut_off_in_silence(dtype):
     with pytest.raises(ValueError, match="cannot be made a NumPy array: .*requires grad"):
         column(torch.ones(2, dtype=dtype, requires_grad=True))
+
+
+def test_a_python_number_that_the_arrays_dtype_would_make_infinite_is_refused():
+    half = np.ones(1, np.float16)
+    assert column(half, [0.5, -np.inf]).to_list() == [[1], [0.5, -np.inf]]
+    with pytest.raises(ValueError, match="has the dtype float64 in sample 1, but float16 in sample 0"):
+        column(half, [1e6])
+
+
+def test_a_pad_value_may_be_bfloat16():
+    batch = collate([{"x": [1.0]}, {"x": []}], pad_value=torch.tensor(-2, dtype=torch.bfloat16))
+    assert batch["x"].raw_tensor.tolist() == [[1], [-2]]
+
+
+def test_lists_of_any_depth_in_a_data_frame_are_arrays():
+    videos = [np.arange(frames * 6).reshape(frames, 2, 3).tolist() for frames in (2, 1)]
+    assert collate(pa.table({"x": videos}).to_pandas())["x"].to_list() == videos
