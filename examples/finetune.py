@@ -31,7 +31,7 @@ from transformers import (
 )
 
 import rfx_torch
-from rfx.data import Batcher, RowPacker, Shard, Source, collate, collate_rows
+from rfx.data import Batcher, RowPacker, Source, collate, collate_rows
 
 Samples = list[dict[str, Any]]
 Collate = Callable[[Samples], dict[str, Any]]
@@ -84,9 +84,9 @@ def make_trainer(
         save_strategy="no",
         **settings,
     )
-    batches = Shard(packed_batches(dataset, options), rank=arguments.process_index, world_size=arguments.world_size)
+    loader = rfx_torch.data_loader(packed_batches(dataset, options), collate_fn=collate_fn)
     trainer = Trainer(model=model, args=arguments)
-    trainer.get_train_dataloader = lambda: rfx_torch.data_loader(batches, collate_fn=collate_fn)
+    trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(loader)  # which deals the batches to the ranks
     return trainer
 
 
@@ -169,7 +169,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
     model, tokenizer = load(options.model)
-    rfx_torch.assert_packing_safe(model, position_ids_start=0)
+    rfx_torch.assert_packing_safe(model, row_length=options.length)
     dataset, in_rows = tokenized(tokenizer, options.length), partial(packed, options=options)
     if not dataset:
         raise SystemExit(f"No paragraph fits a row of {options.length} tokens. Pass a greater --length.")
