@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 #: Hugging Face's formats in which a row is a table of its own.
 _TABLE_FORMATS = ("pandas", "arrow", "polars")
 
@@ -14,7 +16,7 @@ def by_rows(dataset: Any) -> Any:
     if type(dataset) is list:
         return dataset
     if is_instance(dataset, "pandas", "DataFrame"):
-        return Rows([(name, column.array) for name, column in dataset.items()], len(dataset))
+        return Rows([(name, _with_nones(column)) for name, column in dataset.items()], len(dataset))
     if is_instance(dataset, "pandas", "Series"):
         return dataset.array  # by position, whatever its index is
     if is_instance(dataset, "pyarrow", "Table") or is_instance(dataset, "pyarrow", "RecordBatch"):
@@ -43,24 +45,32 @@ class Rows:
         return map(self.__getitem__, range(self._length))
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {name: _cell(column[index]) for name, column in self._columns.items()}
+        return {name: from_arrow(column[index]) for name, column in self._columns.items()}
 
 
 def from_arrow(value: Any) -> Any:
-    """An Arrow list of numbers as a NumPy array, and any other Arrow value in Python's types."""
+    """Arrow's numbers, and its lists and matrices of them, in NumPy's types, and any other value in Python's."""
     if not type(value).__module__.startswith("pyarrow"):
         return value
     if is_instance(value, "pyarrow", "ListScalar") and value.is_valid:
         value = value.values
     if is_instance(value, "pyarrow", "Scalar"):
-        return value.as_py()
-    if is_instance(value, "pyarrow", "NumericArray") and not value.null_count:  # NumPy would make NaN of a missing int
-        return value.to_numpy()
+        entry = value.as_py()
+        return value.type.to_pandas_dtype()(entry) if type(entry) in (int, float) else entry
+    if not value.null_count:  # NumPy would make NaN of a missing int
+        if is_instance(value, "pyarrow", "NumericArray"):
+            return value.to_numpy()
+        if hasattr(value, "value_lengths") and len(widths := value.value_lengths().unique()) == 1:
+            if isinstance(frames := from_arrow(value.flatten()), np.ndarray):
+                return frames.reshape(len(value), widths[0].as_py(), *frames.shape[1:])
     return value.to_pylist()
 
 
-def _cell(value: Any) -> Any:
-    return None if type(value).__name__ == "NAType" else from_arrow(value)
+def _with_nones(column: Any) -> Any:
+    """pandas marks a missing value in several ways. Only among NumPy's floats is NaN a value."""
+    if column.hasnans and not (isinstance(column.dtype, np.dtype) and column.dtype.kind in "fc"):
+        column = column.astype(object).where(column.notna(), None)
+    return column.array
 
 
 def is_instance(value: Any, package: str, name: str) -> bool:

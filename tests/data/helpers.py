@@ -70,3 +70,12 @@ def quietly(iterable):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*dropped")
         return list(iterable)
+
+
+def indices(items):
+    """The `dataset_idx` of each sample in these samples or batches."""
+    return [sample["dataset_idx"] for item in items for sample in (item if isinstance(item, list) else [item])]
+
+
+def lengths_for(data, planned):
+    return [len(sample["x"]) for sample in data] if planned else None

@@ -69,3 +69,15 @@ def test_columns_of_one_name_are_refused():
         collate(pd.DataFrame(np.ones((1, 2)), columns=["a", "a"]))
     with pytest.raises(ValueError, match="several columns of one name"):
         collate(pa.table([[1], [2]], names=["a", "a"]))
+
+
+def test_a_missing_string_or_list_in_pandas_is_none():
+    frame = pd.DataFrame({"s": ["a", None], "c": pd.Categorical(["a", None]), "x": [[1], np.nan], "f": [1, np.nan]})
+    _, sample = Source(frame)
+    assert [sample[key] for key in "scx"] == [None] * 3 and np.isnan(sample["f"])
+
+
+def test_arrows_frames_and_numbers_keep_their_dtype():
+    frames = pa.array([[[1, 2], [3, 4], [5, 6]], [[7, 8]]], pa.list_(pa.list_(pa.float32())))
+    batch = collate(pa.table({"x": frames, "n": pa.array([1, 2], pa.float32())}))
+    assert (batch["x"].to_list(), batch["x"].dtype, batch["n"].dtype) == (frames.to_pylist(), "float32", "float32")

@@ -161,7 +161,8 @@ class Streamed(Input):
             try:
                 value = self._advance_to(position)
             except Exception:
-                self.failures += (self._asked - 1,)
+                if not self.drained:
+                    self.failures += (self._asked - 1,)
                 raise
             finally:
                 self.count += self._asked > position
@@ -194,22 +195,19 @@ class Streamed(Input):
         raise other_order(self._reader._owner)
 
     def _end(self) -> None:
+        self.drained = True
         if self._asked - 1 in self.failures and self._asked != self._length:
-            raise StreamDied(
+            raise ValueError(
                 f"{self._reader._owner}: the stream ended at the error in its item {self._asked - 1}, as a generator "
-                "does, so the rest of the epoch cannot be read. Catch the error inside it, or decode in a Map."
+                "does, so any later samples are missing from this epoch. "
+                "Catch the error inside it, or decode in a Map."
             )
         if self._stamps and self._length not in (None, self._asked):
             gave = "more" if self._asked > (self._length or 0) else self._asked
-            raise StreamDied(
+            raise ValueError(
                 f"Source: the dataset's length is {self._length}, but it gave {gave} samples, so the progress would be "
                 "wrong. Correct its __len__, or remove it."
             )
-        self.drained = True
-
-
-class StreamDied(ValueError):
-    """An error after which a pass cannot go on."""
 
 
 class Planned(Input):

@@ -11,7 +11,7 @@ from ..state.position import Held, Place, Position, place_at
 from ..state.recipes import Item, positions_in
 from .deal import Deal
 from .flow import Remaker, flow
-from .inputs import Input, StreamDied
+from .inputs import Input
 
 
 class Pass(Iterator[Any]):
@@ -119,12 +119,12 @@ class FlowingPass(Pass):
             value = self._label(next(self._items)[1])
         except StopIteration:
             raise
-        except Exception as error:
+        except Exception:
             # The generators are dead, but all that they knew is held. So new ones can go on, unless they get nowhere.
             source = self._input
             within = [(len(held.waiting), held.piece, held.count) for held in self._held]
             reached = source and (source.count, source.failures, within)
-            self._dead = reached is None or reached == self._failed_at or isinstance(error, StreamDied)
+            self._dead = reached is None or reached == self._failed_at
             self._items, self._failed_at = None, reached
             raise
         except BaseException:  # an interruption may have come at any line

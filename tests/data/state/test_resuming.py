@@ -102,12 +102,11 @@ def test_a_state_may_be_taken_at_any_line_of_the_stages():
     def trace(frame, event, _):
         if "rfx/data" not in frame.f_code.co_filename.replace(os.sep, "/"):
             return None
-        # `_iterate` holds the moment of delivery itself.
-        if event == "line" and frame.f_code.co_name != "_iterate" and random.random() < 0.02:
+        if event == "line" and frame.f_code.co_name not in delivering and random.random() < 0.02:
             taken.append((len(delivered), pipeline.state_dict()))
         return trace
 
-    checked = 0
+    checked, delivering = 0, ("__next__", "deliver", "finish")  # these are the moment of delivery itself
     for seed in range(25):
         random = Random(seed)
         spec = random_spec(random)

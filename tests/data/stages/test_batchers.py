@@ -98,14 +98,28 @@ def test_full_buckets_come_first_and_then_the_rest_shortest_first():
     assert lengths_in(batcher) == [[1], [5], [9]]
 
 
-def test_long_samples_are_dropped_counted_and_warned_of_and_progress_still_ends_at_one():
-    batcher = BucketBatcher(Source(samples_of([1, 2, 7, 8])), buckets=[(4, 2)], length_key="x")
+@pytest.mark.parametrize("lengths", [None, [1, 2, 7, 8]])
+@pytest.mark.parametrize(
+    "overlong, expected, counts",
+    [
+        ("drop", [[1, 2]], (2, 0, 0)),
+        ("split", [[1, 2], [4, 3], [4, 4]], (0, 2, 0)),
+        ("truncate", [[1, 2], [4, 4]], (0, 0, 2)),
+    ],
+)
+def test_a_sample_beyond_the_buckets_is_treated_as_chosen_and_counted(overlong, expected, counts, lengths):
+    source = Source(samples_of([1, 2, 7, 8]), lengths=lengths)
+    batcher = BucketBatcher(source, buckets=[(4, 2)], length_key="x", overlong=overlong)
     for _ in range(2):
-        with pytest.warns(UserWarning) as caught:
-            batches = list(batcher)
-        assert "dropped sample 2: its 'x' has length 7" in str(caught[0].message)
-        assert "dropped 2 samples" in str(caught[1].message)
-        assert (lengths_in(batches), batcher.dropped_samples, batches[-1][-1]["complete_frac"]) == ([[1, 2]], 2, 1)
+        batches = list(batcher)
+        assert (lengths_in(batches), batches[-1][-1]["complete_frac"]) == (expected, 1)
+        assert (batcher.dropped_samples, batcher.split_samples, batcher.truncated_samples) == counts
+
+
+@pytest.mark.parametrize("lengths", [None, [1, 7]])
+def test_a_sample_beyond_the_buckets_is_an_error_by_default(lengths):
+    with pytest.raises(ValueError, match="BucketBatcher: sample 1 has the length 7, but at most 4 fits. Pass overlong"):
+        list(BucketBatcher(Source(samples_of([1, 7]), lengths=lengths), buckets=[(4, 2)], length_key="x"))
 
 
 @pytest.mark.parametrize("buckets", [[], [(4, 2), (4, 3)], [(0, 2)], [(4, 0)], [4, 2], [(4.5, 2)]])

@@ -16,7 +16,7 @@ from tests.data.random_pipelines import build, digest
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*dropped", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
 )
-HERE = Path(__file__).parent
+HERE = Path(__file__).parent / "released"
 SAVED = json.loads((HERE / "released_v1.json").read_text())
 
 

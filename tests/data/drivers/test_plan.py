@@ -1,5 +1,6 @@
 """Source(lengths=): the same batches as without, from reading only what is delivered."""
 
+import json
 import pickle
 import warnings
 from collections import Counter
@@ -21,7 +22,7 @@ def outcome(pipeline):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         items = list(map(shown, pipeline))
-    counts = [getattr(stage, name, None) for stage in pipeline._stages() for name in COUNTS]
+    counts = [getattr(stage, name, None) for stage in pipeline._stages for name in COUNTS]
     return items, counts, sorted(str(warning.message) for warning in caught)
 
 
@@ -100,7 +101,7 @@ def test_resuming_reads_nothing_that_was_delivered_and_the_state_is_small():
     rest = list(second)
     assert plain(rest) == plain(running) and len(second) == len(rest) + 1
     assert second._reader._dataset.reads.total() == sum(map(len, rest))
-    assert not any(buffer for stage in state["stages"] for buffer in stage["buffers"])
+    assert len(json.dumps(state)) < 1500
 
 
 def test_a_state_for_other_lengths_is_refused():
@@ -144,10 +145,25 @@ def test_lengths_may_be_those_of_a_nested_array():
         assert [len(batch) for batch in Batcher(Source(data, lengths=lengths), batch_size=60)] == [1, 2]
 
 
-def test_a_longer_sequence_that_the_budget_cannot_see_is_warned_of():
-    source = Source([{"x": [1], "y": [1, 2, 3]}], lengths={"x": [1]})
-    with pytest.warns(UserWarning, match="'y' of sample 0 is longer than the sequences that lengths covers"):
-        list(Batcher(source, batch_size=2))
+def test_a_batch_that_is_over_its_budget_by_a_sequence_without_lengths_is_refused():
+    source = Source([{"x": [1], "y": [1, 2, 3]}] * 2, lengths={"x": [1, 1]})
+    assert [len(batch) for batch in Batcher(source, batch_size=6)] == [2]
+    for budget in ("batch_size", "packed_batch_size"):
+        with pytest.raises(ValueError, match=r"exceeds its budget, since lengths does not cover \['y'\]"):
+            list(Batcher(source, **{budget: 5}))
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda source: ShuffleBuffer(Chunker(source, size=10), buffer_size=30),
+        lambda source: RowPacker(source, length=10, overlong="split"),
+    ],
+)
+def test_a_long_sample_is_read_once_for_all_its_pieces(stage):
+    data = Counted([1000, 5, 700])
+    list(stage(Source(data, lengths=data.lengths)))
+    assert data.reads == {0: 1, 1: 1, 2: 1}
 
 
 @pytest.mark.parametrize("form", [None, "numpy", "torch"])

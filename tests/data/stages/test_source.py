@@ -1,19 +1,21 @@
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from tqdm import tqdm
 
-from rfx.data import Batcher, Map, Source, collate
+from rfx.data import Batcher, Chunker, Map, RowPacker, Source, collate
 from tests.data.helpers import Stream, dataset, plain, shuffled
 
 
 def test_samples_are_stamped_and_the_users_own_are_left_alone():
-    data = [{"x": [1]}, {"x": [2, 3], "epoch": 9}]
+    data = [{"x": [1]}, {"x": [2, 3]}]
     assert list(Source(data)) == [
         {"x": [1], "epoch": 1, "seq_idx": 0, "dataset_idx": 0, "num_seqs": 2, "complete_frac": 0.5},
         {"x": [2, 3], "epoch": 1, "seq_idx": 1, "dataset_idx": 1, "num_seqs": 2, "complete_frac": 1.0},
     ]
-    assert data == [{"x": [1]}, {"x": [2, 3], "epoch": 9}]
+    assert data == [{"x": [1]}, {"x": [2, 3]}]
 
 
 @pytest.mark.parametrize("wrap", [Stream, iter])
@@ -105,3 +107,38 @@ def test_a_hugging_face_stream_has_its_own_order_in_epoch_1_and_is_left_as_it_wa
     samples.set_epoch(2)
     next(iter(samples))
     assert [s["n"] for s in stream] == list(range(40))
+
+
+def test_an_iterable_whose_len_fails_has_an_unknown_length():
+    samples = [{"x": [1]}, {"x": [2]}, {"x": [3]}]
+    assert [len(batch) for batch in Batcher(tqdm(Source(samples), disable=True), max_seqs=2)] == [2, 1]
+    stream = tqdm((sample for sample in samples), disable=True)
+    assert [sample["complete_frac"] for sample in Source(stream)] == [-1, -1, -1]
+
+
+def test_a_pandas_series_is_read_by_position():
+    assert [sample["x"] for sample in Source(pd.Series([{"x": [1]}, {"x": [2]}], index=[7, 0]))] == [[1], [2]]
+
+
+@pytest.mark.parametrize("lengths", [None, [3]])
+@pytest.mark.parametrize(
+    "key, stage",
+    [
+        *[(key, "Source") for key in ("epoch", "seq_idx", "dataset_idx", "num_seqs", "complete_frac")],
+        ("chunk_idx", "Chunker"),
+        ("row_idx", "RowPacker"),
+    ],
+)
+def test_a_column_that_a_stage_would_overwrite_is_refused(key, stage, lengths):
+    with pytest.raises(ValueError, match=f"{stage}: sample 0 has a '{key}' of its own"):
+        list(RowPacker(Chunker(Source([{"x": [1, 2, 3], key: 7}], lengths=lengths), size=2), length=4))
+
+
+def test_such_a_column_passes_through_stages_that_do_not_set_it():
+    ((sample,),) = Batcher(Source([{"x": [1], "chunk_idx": 5, "row_idx": 6}]))
+    assert (sample["chunk_idx"], sample["row_idx"]) == (5, 6)
+
+
+def test_the_keys_of_an_earlier_stage_or_pipeline_may_be_set_again():
+    chunks = list(Chunker(Chunker(Source([{"x": [1, 2, 3, 4]}]), size=2), size=1))
+    assert [(s["chunk_idx"], s["dataset_idx"]) for s in Source(chunks)] == [(0, 0), (1, 1), (0, 2), (1, 3)]

@@ -56,11 +56,14 @@ def test_a_state_survives_torch_save_and_may_be_loaded_twice():
         assert plain(pipeline) == plain(everything(shuffled()))[3:]
 
 
-def test_a_loaded_position_holds_for_one_pass_of_its_own_epoch():
+def test_a_loaded_position_holds_until_its_epoch_is_finished_or_left():
     state, pipeline = advanced(everything(shuffled()), 3).state_dict(), everything(shuffled())
     whole = plain(pipeline)
     pipeline.load_state_dict(state)
-    assert (plain(pipeline), plain(pipeline)) == (whole[3:], whole)
+    assert plain(next(iter(pipeline))) == whole[3]
+    assert plain(pipeline) == whole[3:]
+    pipeline.set_epoch(1)
+    assert plain(pipeline) == whole
     pipeline.load_state_dict(state)
     pipeline.set_epoch(2)
     pipeline.set_epoch(1)
@@ -83,7 +86,7 @@ def test_resuming_a_sequence_reads_only_what_the_buffers_held():
 
 
 def test_a_state_saved_in_format_1_still_loads():
-    saved = json.loads(Path(__file__).with_name("state_v1.json").read_text())
+    saved = json.loads((Path(__file__).parent / "released" / "state_v1.json").read_text())
     for name in ("everything", "buckets"):
         pipeline = PIPELINES[name](shuffled())
         pipeline.load_state_dict(saved[name]["state"])
@@ -108,7 +111,7 @@ def damaged(**changes):
         (lambda: Batcher(shuffled(), batch_size=21).state_dict(), "its Batcher has batch_size=21, and here .*=20"),
         (lambda: Batcher(shuffled(dataset(9)), batch_size=20).state_dict(), "its Source has length=9"),
         (lambda: Batcher(Source(dataset(), shuffle=True), batch_size=20).state_dict(), "its Source has seed=0"),
-        (lambda: {**own_state(), "version": 3}, "format version 3"),
+        (lambda: {**own_state(), "version": 4}, "format version 4"),
         (lambda: {**own_state(), "epoch": 0}, "damaged"),
         (lambda: {"model": 1}, "not the state of a pipeline"),
         (lambda: damaged(count=None), "damaged"),
