@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._samples import Sample, epoch_continuous, is_number, progress_of
+from .._samples import Sample, epoch_continuous, is_number, progress_in
 
 _UNKNOWN = {"epoch": None, "complete_frac": -1.0, "epoch_continuous": None, "num_seqs": -1}
 PROGRESS_KEYS = tuple(_UNKNOWN)
@@ -28,11 +28,11 @@ def progress(op: str, samples: Sequence[Sample], by_key: Mapping[str, list[Any]]
         samples = [sample for sample in samples if sample["epoch"] == epoch]
         fracs = [sample["complete_frac"] for sample in samples if sample.get("complete_frac") is not None]
     frac = float(max(fracs, default=-1))
-    done = [frac] if frac >= 0 else map(progress_of, samples if counts else ())
+    done = frac if frac >= 0 else progress_in(samples)
     return {
         "epoch": epoch,
         "complete_frac": frac,
-        "epoch_continuous": epoch_continuous(epoch, max((each for each in done if each is not None), default=None)),
+        "epoch_continuous": epoch_continuous(epoch, done),
         "num_seqs": int(counts[-1]) if counts else -1,
     }
 

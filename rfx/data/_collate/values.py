@@ -112,8 +112,10 @@ def _array(values: Values, index: int) -> np.ndarray:
 
 
 def on_numpy(entry: Any) -> np.ndarray:
+    if _holds_objects(entry):  # pandas has such an array for each level of nested lists
+        entry = [on_numpy(part) if _holds_objects(part) else part for part in entry]
     try:
-        return exact_array(_as_lists(entry) if _holds_objects(entry) else entry)
+        return exact_array(entry)
     except TypeError:  # torch hands NumPy no bfloat16 or float8
         if isinstance(entry, (list, tuple)):
             return np.asarray([on_numpy(part) for part in entry])
@@ -128,11 +130,6 @@ def on_numpy(entry: Any) -> np.ndarray:
 
 def _holds_objects(entry: Any) -> bool:
     return isinstance(entry, np.ndarray) and entry.dtype == object and entry.ndim > 0
-
-
-def _as_lists(entry: np.ndarray) -> list[Any]:
-    """pandas has an array of objects for each level of nested lists."""
-    return [_as_lists(part) if _holds_objects(part) else part for part in entry]
 
 
 def _has_dtype(entry: Any) -> bool:
