@@ -30,7 +30,7 @@ class Ruler:
         self, owner: str, time_axes: Mapping[str, int], keys: Collection[str] = (), *, every: bool = False
     ) -> None:
         self._owner, self._time_axes, self._keys, self._every = owner, time_axes, keys, every
-        #: The keys whose first axis is taken for time from now on, with the type of their values.
+        #: The keys whose first axis is taken for time from now on, with the type of their arrays, or `list`.
         self._settled: dict[str, type] = {}
         #: For each key of which that is not yet known: its first shape, and how many samples have had that first axis.
         self._shapes: dict[str, tuple[tuple[int, ...], int]] = {}
@@ -42,10 +42,11 @@ class Ruler:
         if type(sample) is not dict:
             check_sample(self._owner, sample, position)
         found, settled = {}, self._settled
-        for key, value in sample.items():
+        for key in sample:
             if key in METADATA_KEYS:
                 continue
-            if type(value) is settled.get(key) and getattr(value, "ndim", 1):
+            value = sample[key]
+            if type(value) is settled.get(key) and (type(value) is list or value.ndim):
                 found[key] = len(value)
             elif type(value) not in SCALAR_TYPES:
                 for path, sequence in _sequences(key, value):
@@ -107,7 +108,7 @@ class Ruler:
         if path not in self._settled and len(sequence):
             counts = self._every or any(path == key or str(path).startswith(f"{key}.") for key in self._keys)
             if not counts or self._starts_with_time(path, sequence, describe(sample, position)):
-                self._settled[path] = type(sequence)
+                self._settled[path] = type(sequence) if hasattr(sequence, "ndim") else list
         return len(sequence)
 
     def _starts_with_time(self, path: str, sequence: Any, name: str) -> bool:

@@ -7,7 +7,7 @@ Where `Source(lengths=)` allows, the stages' rules are applied to the lengths of
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -128,11 +128,6 @@ class Pipeline:
         """The pass that `state_dict` reports on, unless an epoch was set or a state loaded since."""
         return self._pass
 
-    def restart(self, epoch: int) -> None:
-        """Go to the start of `epoch`, also if a state was loaded for it."""
-        self._loaded = None
-        self.set_epoch(epoch)
-
     def set_epoch(self, epoch: int) -> None:
         """The epoch of a loaded state keeps its position. Any other starts afresh."""
         self._enter(epoch)
@@ -166,9 +161,8 @@ class Pipeline:
     ) -> Any:
         """Start the pass that `state_dict` reports on. One that shuffles moves on if the last pass was complete.
 
-        With lengths this is a `PlannedPass` of `rank` over `deal(epoch, ranks, steps)`, or over the rest of the epoch
-        if a loaded state was dealt otherwise. Without, it takes the share of `worker`, an `(index, count)`, and reads
-        an input without an index through `around_stream`.
+        With lengths it gives the batches of `rank`, out of an epoch of so many `steps`, or of as few as hold it.
+        Without, it takes the share of `worker`, an `(index, count)`, and reads a stream through `around_stream`.
         """
         start = self.next_start()
         if start.workers is not None:
@@ -180,7 +174,15 @@ class Pipeline:
             if start.started:
                 raise ValueError(f"The loaded state is that of worker {start.worker}, but this pass is of {worker}.")
             start = replace(start, worker=worker)
-        run = self._open(start, rank, ranks, steps) if self.planned else self._flow(start, around_stream)
+        run: Pass
+        if self.planned:
+            deal = self._planner(start).deal_at(start, ranks, steps)
+            self._announce(deal, start)
+            run = PlannedPass(start, deal, rank, self.read)
+        else:
+            stages = migrations.under_old_defaults(self.stages) if start.old_defaults else self.stages
+            open_input = partial(self._input, around_stream)
+            run = FlowingPass(start, stages, max(self._num_planned, 1), open_input, self.labelled)
         self.report_on(run)
         return run
 
@@ -206,35 +208,15 @@ class Pipeline:
         other.set_epoch(epoch)
         return other
 
-    def peek(self) -> Iterator[Any]:
-        """The current epoch from its start. It changes no state, but uses up an input that can be read only once."""
-        start = replace(self._fresh(), old_defaults=self._old_defaults(self.epoch))
-        return self._open(start, 0, 1, None) if self.planned else self._flow(start, None)
-
-    def _fresh(self, worker: tuple[int, int] = (0, 1)) -> Position:
-        return Position(self.epoch, [Place()] * len(self.stages), worker)
-
-    def _flow(self, start: Position, around_stream: Any) -> FlowingPass:
-        stages = migrations.under_old_defaults(self.stages) if start.old_defaults else self.stages
-        return FlowingPass(start, stages, max(self._num_planned, 1), partial(self._input, around_stream), self.labelled)
+    def _fresh(self) -> Position:
+        return Position(self.epoch, [Place()] * len(self.stages))
 
     def _input(self, around_stream: Any, start: Position) -> Input:
         if self._num_planned:
-            deal = self._planner(start.old_defaults).deal(start.epoch, 1, None)
+            deal = self._planner(start).deal(start.epoch, 1, None)
             self._announce(deal, start)
             return Planned(self._reader, start, deal, self._orders)
         return Indexed(self._reader, start) if self._reader._indexed else Streamed(self._reader, start, around_stream)
-
-    def _open(self, start: Position, rank: int, ranks: int, steps: int | None) -> PlannedPass:
-        planner, done = self._planner(start.old_defaults), start.places[0].count
-        draw, offset = start.dealt if start.dealt and done and not start.ended else (None, 0)
-        deal = None if offset else planner.deal(start.epoch, ranks, steps)
-        if deal is None or (draw is not None and (deal.plan.draw != draw or deal.step_after(done) is None)):
-            assert draw is not None
-            deal, offset = planner.rest(start.epoch, draw, ranks, dealt_from=offset, done=done)
-        self._announce(deal, start)
-        step = deal.steps if start.ended else deal.step_after(done - offset) or 0
-        return PlannedPass(start, deal, rank=rank, step=step, offset=offset, read=self.read)
 
     def _announce(self, deal: Deal, start: Position) -> None:
         """A planned pass has the counts and gives the warnings of its whole epoch at once."""
@@ -245,10 +227,8 @@ class Pipeline:
             stage._latest = Held(Place(tally=tally))
             warn(stage, stage._latest, start.epoch)
 
-    def _old_defaults(self, epoch: int) -> bool:
-        return bool(self._loaded and self._loaded.epoch == epoch and self._loaded.old_defaults)
-
-    def _planner(self, old_defaults: bool) -> Planner:
+    def _planner(self, position: Position | None) -> Planner:
+        old_defaults = bool(position and position.old_defaults)
         if old_defaults not in self._planners:
             stages = migrations.under_old_defaults(self.stages) if old_defaults else self.stages
             self._planners = {old_defaults: Planner(stages[: self._num_planned], self.shuffles)}
@@ -256,11 +236,12 @@ class Pipeline:
 
     def steps(self, ranks: int = 1) -> int:
         """A number of steps to which every epoch can be fitted. A last Shard's own number of ranks wins."""
-        return self._planner(self._old_defaults(self._epoch)).steps(ranks)
+        return self._planner(self._loaded).steps(ranks)
 
-    def deal(self, epoch: int, ranks: int = 1, steps: int | None = None) -> Deal:
-        """The epoch in so many `steps`, or in as few as hold it. This reads nothing and changes no state."""
-        return self._planner(self._old_defaults(epoch)).deal(epoch, ranks, steps)
+    def length(self) -> int:
+        """The number of steps in the whole of the current epoch."""
+        epoch = self.epoch
+        return self._planner(self._loaded).deal(epoch, 1, None).steps
 
     @cached_property
     def _orders(self) -> OrderReader:
@@ -300,10 +281,6 @@ class Pipeline:
             raise ValueError(f"{self._caller('state_dict')}: {self._refusal}")
         fresh = self._fresh()  # first, since an earlier stage may have been told another epoch
         return self.state_of(self._pass.position() if self._pass else self._loaded or fresh)
-
-    def start_state(self) -> dict[str, Any]:
-        """The state at the start of the epoch."""
-        return self.state_of(self._fresh())
 
     def state_of(self, snapshot: Position) -> dict[str, Any]:
         """The state for what a pass's `snapshot` gave."""

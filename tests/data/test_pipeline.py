@@ -170,6 +170,15 @@ def test_the_state_of_a_finished_epoch_gives_nothing_and_then_the_next():
     assert indices(second) == indices(first) and second.epoch == 2
 
 
+@pytest.mark.parametrize("lengths", [None, [1] * 40])
+def test_a_look_at_the_only_batch_that_is_left_does_not_use_it_up(lengths):
+    first, second = (Batcher(Source(ones(), shuffle=True, lengths=lengths), max_seqs=20) for _ in range(2))
+    seen = indices(next(iter(first)))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    assert sorted(seen + indices(second)) == list(range(40)) and second.epoch == 1
+
+
 def test_a_shuffling_shard_of_several_ranks_does_not_move_on_by_itself():
     pipeline = Shard(Batcher(shuffled(), max_seqs=4), rank=0, world_size=2)
     first = indices(pipeline)

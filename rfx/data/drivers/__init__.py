@@ -1,1 +1,6 @@
-"""What applies the stages' rules: to an epoch's lengths (plan, deal, orders), or to data as it comes (inputs, flow)."""
+"""The two ways to apply the stages' rules.
+
+With lengths, `plan` works out a whole epoch in arrays, `deal` makes steps of that for the ranks, and `orders` reads the
+samples of one batch. Without, `inputs` reads the dataset, and `flow` passes the samples through the rules as they come.
+Both cut samples by `pieces`, and are iterated by `passes`.
+"""

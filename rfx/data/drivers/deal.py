@@ -19,7 +19,7 @@ from ..stages.base import Stage
 from ..stages.batcher import Batcher
 from ..stages.shard import Shard, halved, in_steps, too_few
 from ..stages.source import permutation
-from ..state.position import Tally
+from ..state.position import Position, Tally
 from .orders import Order
 from .plan import Plan, after_cut, after_rule, first_plan, offsets_of
 
@@ -43,7 +43,7 @@ class Deal(Sequence[Order]):
             raise too_few("Shard" if shard else "data_loader", plan.epoch, missing, self.ranks)
         self.tallies = plan.tallies
         if shard:
-            dropped = plan.num_samples - self.samples_before(self.steps), max(len(plan) - len(self), 0)
+            dropped = plan.skipped + plan.num_samples - self.samples_before(self.steps), max(len(plan) - len(self), 0)
             self.tallies += (Tally(*dropped),)
         #: What all batches of a step report, if there are ranks to agree on that.
         self._progress = None
@@ -82,12 +82,12 @@ class Deal(Sequence[Order]):
         return places
 
     def samples_before(self, step: int) -> int:
-        return int(self.plan.start(min(step * self.ranks, len(self.plan))))
+        return self.plan.skipped + int(self.plan.start(min(step * self.ranks, len(self.plan))))
 
     def step_after(self, samples: int) -> int | None:
         """The step that follows so many samples, unless one is under way there."""
-        offsets = self.plan.offsets
-        step = (samples if offsets is None else int(np.searchsorted(offsets, samples))) // self.ranks
+        offsets, place = self.plan.offsets, samples - self.plan.skipped
+        step = (place if offsets is None else int(np.searchsorted(offsets, place))) // self.ranks
         return step if self.samples_before(step) == samples else None
 
     def own_plan(self) -> Plan:
@@ -159,13 +159,18 @@ class Planner:
             self._deal = (epoch, ranks, steps), Deal(plan, self.shard, ranks, steps)
         return self._deal[1]
 
-    def rest(self, epoch: int, draw: int, ranks: int, *, dealt_from: int, done: int) -> tuple[Deal, int]:
-        """A deal with a step that begins after `done` samples, and the number of samples before that deal."""
-        plan = self.plan(epoch, draw)
-        deal = Deal(plan.after(dealt_from), self.shard, ranks)
-        if deal.step_after(done - dealt_from) is not None:
-            return deal, dealt_from
-        return Deal(plan.after(done), self.shard, ranks), done
+    def deal_at(self, start: Position, ranks: int, steps: int | None) -> Deal:
+        """A deal in which a step begins at `start`. If that was dealt otherwise, it has only the rest of the epoch."""
+        if not start.dealt or start.ended:
+            return self.deal(start.epoch, ranks, steps)
+        (draw, skipped), done = start.dealt, start.places[0].count
+        if not skipped:
+            deal = self.deal(start.epoch, ranks, steps)
+            if deal.plan.draw == draw and deal.step_after(done) is not None:
+                return deal
+        plan = self.plan(start.epoch, draw)
+        deal = Deal(plan.after(skipped), self.shard, ranks)
+        return deal if deal.step_after(done) is not None else Deal(plan.after(done), self.shard, ranks)
 
     def _steps_for(self, batches: int, ranks: int) -> int:
         if self.shard:

@@ -84,21 +84,23 @@ class Indexed(Input):
         return {at: self._sample(value, at, indices[at]) for at, value in zip(positions, values)}
 
     def items(self) -> Iterator[Item]:
-        dataset, order, ahead = self._reader._dataset, self._order, dict[int, Any]()
-        positions = range(self._first, len(order), self._step)
-        for place, position in enumerate(() if self.drained else positions[self.count :], self.count):
-            index = int(order[position])
-            if self._reader._in_batches and index not in ahead:
-                ahead = self._read_ahead(positions[place : place + _READ_AHEAD])
-            self.count, self.drained = place + 1, place + 1 == self._share
-            value = ahead.pop(index) if index in ahead else dataset[index]
+        dataset, in_batches, ahead = self._reader._dataset, self._reader._in_batches, dict[int, Any]()
+        place, share = self.count, self._share
+        rest = slice(self._first + place * self._step, 0 if self.drained else None, self._step)
+        for position, index in zip(range(len(self._order))[rest], map(int, self._order[rest])):
+            if in_batches and index not in ahead:
+                ahead = self._read_ahead(position)
+            self.count = place + 1
+            self.drained = place + 1 == share
+            value = ahead.pop(index) if ahead else dataset[index]
             if place in PROBED or not place % RECENT:
                 self.fingerprints = self.fingerprints.up_to(place, value)
             yield position, self._sample(value, position, index) if self._stamps else value
+            place += 1
         self.drained = True
 
-    def _read_ahead(self, positions: range) -> dict[int, Any]:
-        indices = [int(self._order[position]) for position in positions]
+    def _read_ahead(self, position: int) -> dict[int, Any]:
+        indices = list(map(int, self._order[position :: self._step][:_READ_AHEAD]))
         try:
             return dict(zip(indices, self._reader._values(indices)))
         except Exception:  # read alone, only the damaged sample fails

@@ -12,6 +12,7 @@ from ..state.recipes import Item, positions_in
 from .deal import Deal
 from .flow import Remaker, flow
 from .inputs import Input
+from .orders import Order
 
 
 class Pass(Iterator[Any]):
@@ -25,6 +26,7 @@ class Pass(Iterator[Any]):
         #: Whether the last batch has been delivered.
         self.complete = complete
         self._delivered: Any = None
+        self._first_due = True
 
     def __next__(self) -> Any:
         try:
@@ -33,15 +35,13 @@ class Pass(Iterator[Any]):
             self.finish()
             raise
         self.deliver(mark)
+        if self._first_due:  # `next(iter(pipeline))` is only a look, also if that batch is the last
+            self.complete = self._first_due = False
         return value
 
     def fetch(self) -> tuple[Any, Any]:
         """The next batch, and the mark of the position behind it."""
         raise StopIteration
-
-    def mark(self) -> Any:
-        """The mark of the last delivery. Delivering it later takes back those that came between."""
-        return self._delivered
 
     def deliver(self, mark: Any) -> None:
         """Count all up to `mark` as done."""
@@ -58,16 +58,13 @@ class Pass(Iterator[Any]):
 
 
 class PlannedPass(Pass):
-    """A pass over a deal. A mark is the number of its steps that are done.
+    """A pass over a deal. A mark is the number of its steps that are done. `read` turns an order into a batch."""
 
-    `offset` samples of the plan come before the deal. `read` turns an order into a batch.
-    """
-
-    def __init__(self, start: Position, deal: Deal, *, rank: int, step: int, offset: int, read: Callable) -> None:
+    def __init__(self, start: Position, deal: Deal, rank: int, read: Callable[[Order], Any]) -> None:
         super().__init__(start)
-        self.deal, self.rank, self.step = deal, rank if deal.rank is None else deal.rank, step
-        self._offset, self._read, self._fetched = offset, read, step
-        self._delivered = step
+        self.deal, self.rank, self._read = deal, rank if deal.rank is None else deal.rank, read
+        self.step = deal.steps if start.ended else deal.step_after(start.places[0].count) or 0
+        self._fetched = self._delivered = self.step
 
     def fetch(self) -> tuple[Any, int]:
         step = self._fetched
@@ -89,8 +86,8 @@ class PlannedPass(Pass):
         self.deliver(self.deal.steps)
 
     def snapshot(self, mark: int) -> Position:
-        places = [Place(count=self._offset + self.deal.samples_before(mark)), *self.start.places[1:]]
-        dealt = (self.deal.plan.draw, self._offset) if places[0].count else None
+        places = [Place(count=self.deal.samples_before(mark)), *self.start.places[1:]]
+        dealt = (self.deal.plan.draw, self.deal.plan.skipped) if places[0].count else None
         return replace(self.start, places=places, drained=mark >= self.deal.steps, dealt=dealt)
 
 
@@ -123,7 +120,7 @@ class FlowingPass(Pass):
             # The generators are dead, but all that they knew is held. So new ones can go on, unless they get nowhere.
             source = self._input
             within = [(len(held.waiting), held.piece, held.count) for held in self._held]
-            reached = source and (source.count, source.failures, within)
+            reached = source and (source.count, source.failures, source.drained, within)
             self._dead = reached is None or reached == self._failed_at
             self._items, self._failed_at = None, reached
             raise

@@ -38,6 +38,8 @@ class Plan:
     offsets: np.ndarray | None = None
     #: Of each stage so far.
     tallies: tuple[Tally, ...] = (Tally(),)
+    #: How many samples of the epoch come before these.
+    skipped: int = 0
 
     @property
     def num_samples(self) -> int:
@@ -72,7 +74,7 @@ class Plan:
     def after(self, count: int) -> Plan:
         """What is left after the first `count` samples."""
         offsets = None if self.offsets is None else np.append(0, self.offsets[self.offsets > count] - count)
-        return replace(self.samples(slice(count, None)), offsets=offsets)
+        return replace(self.samples(slice(count, None)), offsets=offsets, skipped=count)
 
 
 def first_plan(stages: Sequence[Stage], epoch: int, draw: int) -> Plan:

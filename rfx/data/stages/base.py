@@ -131,7 +131,7 @@ class Stage(Generic[T]):
         """The number of items in the whole of the current epoch. It needs `Source(lengths=)`."""
         if not self._pipeline.planned:
             raise TypeError(f"{type(self).__name__} has no len(): {self._pipeline.why_unplanned()}")
-        return self._pipeline.deal(self.epoch).steps
+        return self._pipeline.length()
 
     def __bool__(self) -> bool:
         return True

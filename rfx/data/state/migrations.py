@@ -44,7 +44,7 @@ def position_in(state: dict[str, Any], pipeline: Pipeline) -> Position:
         )
     if not pipeline.planned or not position.started:
         return position
-    draw, done, ended = _samples_done(state, pipeline._planner(position.old_defaults))
+    draw, done, ended = _samples_done(state, pipeline._planner(position))
     places = [Place(count=done), *[Place()] * (len(stages) - 1)]
     return replace(position, places=places, drained=ended, dealt=(draw, 0))
 

@@ -95,10 +95,15 @@ class Held:
         self.arrived += 1
 
     def take(self, numbers: Sequence[int]) -> tuple[list[Recipe], list[Any]]:
-        waiting = self.waiting
-        recipes = [waiting[number][0] for number in numbers]
-        self._log.append((numbers, recipes))  # first, so that they are in one place or the other at any moment
-        return recipes, [waiting.pop(number)[1] for number in numbers]
+        waiting, values = self.waiting, []
+        recipes: list[Recipe] = []
+        self._log.append((numbers, recipes))
+        for number in numbers:
+            recipe, value = waiting[number]
+            recipes.append(recipe)  # first, so that it is in one place or the other at any moment
+            values.append(value)
+            del waiting[number]
+        return recipes, values
 
     def dequeue(self, count: int) -> list[dict[str, Any]]:
         values = self.queue[self._head : self._head + count]

@@ -5,7 +5,9 @@ state of a pipeline has the same keys, which are also those of format 2, and wha
 
     fitted                  `Position.dealt`, or 0
     stages[n]["buffers"]    what waits in the stage, the sample that it is cutting, and the number of the next piece
-    stages[n]["queue"]      its queue. The first stage has none, and keeps here what concerns the whole pass.
+    stages[n]["queue"]      its queue, or the rank of a Shard
+
+The first stage has neither buffers nor a queue, and keeps under these keys what concerns the whole pass.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..stages.base import Stage
+from ..stages.shard import Shard
 from . import migrations
 from .audit import audit
 from .fingerprints import Fingerprints
@@ -33,11 +36,11 @@ def save(position: Position, stages: Sequence[Stage]) -> dict[str, Any]:
             **entry,
             "count": place.count,
             "buffers": _text([place.waiting, place.cutting, place.piece]),
-            "queue": _text(place.queue),
+            "queue": _text(stage._rank if isinstance(stage, Shard) else place.queue),
             "dropped": [place.tally.dropped_samples, place.tally.dropped_batches],
             "cut": place.tally.cut_samples,
         }
-        for entry, place in zip(_layout(stages), position.places)
+        for stage, entry, place in zip(stages, _layout(stages), position.places)
     ]
     fingerprints = list(position.fingerprints.items())
     entries[0]["queue"] = _text([position.drained, position.old_defaults, fingerprints, position.failures])
@@ -61,7 +64,8 @@ def position_in(state: Mapping[str, Any]) -> Position:
     for entry in others:
         waiting, cutting, piece = json.loads(entry["buffers"])
         tally = Tally(*entry["dropped"][:2], entry["cut"])
-        places.append(Place(waiting, json.loads(entry["queue"]), cutting, piece, entry["count"], tally))
+        queue = () if entry["stage"] == "Shard" else json.loads(entry["queue"])
+        places.append(Place(waiting, queue, cutting, piece, entry["count"], tally))
     drained, old_defaults, fingerprints, failures = json.loads(first["queue"])
     workers, note = json.loads(first["buffers"])
     return Position(
@@ -124,6 +128,10 @@ def _difference(state: Any, pipeline: Pipeline, worker: tuple[int, int], positio
         if new["stage"] == "Shard":
             if between_epochs or number == len(pipeline.stages):
                 continue
+            # What waits in later stages is one rank's own, unless they know it by its step in a plan.
+            rank = pipeline.stages[number - 1]._arguments["rank"]
+            if position and old["queue"] != _text(rank) and not _only_maps_follow_the_plan(pipeline, number):
+                return f"its Shard, which is not the last stage, has rank={old['queue']}, and here rank={rank}"
             if not position and settings["drop_remainder"] and new["settings"]["drop_remainder"] is None:
                 settings["drop_remainder"] = None  # the old default
         for name in {**new["settings"], **settings}:
@@ -132,6 +140,10 @@ def _difference(state: Any, pipeline: Pipeline, worker: tuple[int, int], positio
     if tuple(state["worker"]) != worker:
         return "it is that of loader worker {} of {}".format(*state["worker"])
     return None
+
+
+def _only_maps_follow_the_plan(pipeline: Pipeline, number: int) -> bool:
+    return number == pipeline._num_planned and all(stage._name == "Map" for stage in pipeline.stages[number:])
 
 
 def _setting(settings: dict[str, Any], name: str) -> str:
@@ -171,19 +183,8 @@ def _sorted(value: Any) -> Any:
     return value
 
 
-def packed(value: Any) -> Any:
-    """A deep copy without dicts: `{"a": 1}` becomes `["{}", "a", 1]`, and `["a"]` becomes `["[]", "a"]`."""
-    if type(value) in (int, float, str):
-        return value
-    if isinstance(value, (list, tuple)):
-        entries = [packed(entry) for entry in value]
-        return ["[]", *entries] if entries and isinstance(entries[0], str) else entries
-    if type(value) is dict or isinstance(value, Mapping):
-        return ["{}", *[packed(part) for pair in value.items() for part in pair]]
-    return packed(value.tolist()) if hasattr(value, "tolist") else value
-
-
 def unpacked(value: Any) -> Any:
+    """Format 2 wrote `{"a": 1}` as `["{}", "a", 1]`, and `["a"]` as `["[]", "a"]`."""
     if not isinstance(value, (list, tuple)):
         return value
     entries = [unpacked(entry) for entry in value]

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from rfx.data import Batcher, Map, RowPacker, Shard, Source, collate, collate_rows
+from rfx.data import Batcher, Map, RowPacker, Shard, ShuffleBuffer, Source, collate, collate_rows
 from tests.data.helpers import dataset, indices, lengths_for, plain, quietly, samples_of
 
 
@@ -133,3 +133,19 @@ def test_a_shard_that_is_not_last_takes_another_number_of_ranks_only_between_epo
         next(ranks_of(2, planned, saver.state_dict(), mapped))
     list(saver)
     assert [list(pipeline) for pipeline in ranks_of(2, planned, saver.state_dict(), mapped)] == [[], []]
+
+
+@planned
+@pytest.mark.parametrize("later", ["Map", "ShuffleBuffer"])
+def test_behind_a_later_stage_the_state_of_another_rank_is_exact_or_refused(later, planned):
+    def last(batches):
+        return Map(batches, list) if later == "Map" else ShuffleBuffer(batches, buffer_size=3)
+
+    (saver, other), (_, resumed) = ranks_of(2, planned, last=last), ranks_of(2, planned, last=last)
+    next(iter(saver))
+    if planned and later == "Map":
+        resumed.load_state_dict(saver.state_dict())
+        assert indices(resumed) == indices(list(other)[1:])
+    else:
+        with pytest.raises(ValueError, match="its Shard, which is not the last stage, has rank=0, and here rank=1"):
+            resumed.load_state_dict(saver.state_dict())
