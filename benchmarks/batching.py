@@ -54,10 +54,10 @@ def only_copying(batches: list[list[np.ndarray]]) -> Iterable[Any]:
 
 
 def seconds(batches: Iterable[Any]) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     for _ in batches:
         pass
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def speed() -> None:
