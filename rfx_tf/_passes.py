@@ -46,14 +46,15 @@ class Passes:
         self.steps = pipeline.steps() if pipeline.planned and not pipeline.scheduled else None
         #: An epoch that was begun for a look at its first batch, since the data can be read only once.
         self._begun: Epoch | None = None
-        #: Without `steps`, Keras takes one more than its first pass had. `_cut` is an epoch that was stopped so.
+        #: Without `steps`, Keras takes one more than its first pass had.
         self._shortest = math.inf
+        #: An epoch that was stopped so. With `advance`, any that was stopped after more than a look at one batch.
         self._cut: Epoch | None = None
 
     def first_batch(self) -> Any:
         """None if there is none. The pipeline's position stays as it is."""
         if not isinstance(self._pipeline.dataset, Iterator):
-            return next(self._pipeline.peek(), None)
+            return next(self._pipeline.at(self._pipeline.epoch).begin(), None)
         self._begun = Epoch(self._pipeline.begin())
         return self._begun.coming and self._begun.coming[0]
 
@@ -65,12 +66,15 @@ class Passes:
                 element = prepare(count, epoch.coming[0])
                 epoch.deliver()
                 count += 1
+                if count == 1 != self.steps:  # it may be only a look, which must not use up a loaded epoch's last batch
+                    epoch.run.complete = False
                 if count == self.steps and epoch.coming:
                     raise ValueError(
                         f"rfx_tf.dataset: the loaded state leaves more than the {count} steps of an epoch. "
                         "Finish that epoch on the pipeline itself, or start another with set_epoch()."
                     )
-                self._cut = epoch if epoch.coming and self.steps is None and count > self._shortest else None
+                is_cut = count > 1 if self._advance else self.steps is None and count > self._shortest
+                self._cut = epoch if epoch.coming and is_cut else None
                 try:
                     yield element
                 except GeneratorExit:
@@ -78,16 +82,17 @@ class Passes:
                         warnings.warn(_CUT, stacklevel=1)
                     raise
             epoch.run.finish()
-        self._shortest = min(self._shortest, count or math.inf)
+        self._shortest = min(self._shortest, count)
 
     def _epochs(self) -> Iterator[Epoch]:
         pipeline, cut, begun = self._pipeline, self._cut, self._begun
         self._cut = self._begun = None
-        if cut and not pipeline.resuming:
-            if not self._advance:
-                raise ValueError(_CUT)
-            if cut.run is pipeline.latest:
-                yield cut
+        if cut and self._advance and cut.run is pipeline.latest:
+            yield cut
+            if self.steps:
+                return
+        elif cut and not self._advance and not pipeline.resuming:
+            raise ValueError(_CUT)
         if self._advance and pipeline.complete:
             pipeline.set_epoch(pipeline.epoch + 1)
         elif self._advance is False and pipeline.complete:

@@ -43,7 +43,7 @@ def data_loader(
     >>> [batch["x"].raw_tensor.tolist() for batch in loader]
     [[[1, 2], [3, 0]]]
     """
-    for name in ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "ranks"):
+    for name in ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"):
         if name in options:
             raise TypeError(f"data_loader: {name} has no meaning here. The pipeline orders and batches the samples.")
     return loader_of(pipeline_of(batches, "data_loader"), collate_fn, stateful=stateful, **options)

@@ -13,21 +13,11 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from rfx.data.pipeline import Order, Pipeline
 
-from .base import world_size
-from .epochs import Epochs
-
-
-def equal_steps(pipeline: Pipeline, ranks: int) -> int:
-    if pipeline.scheduled:
-        raise TypeError(f"data_loader: this loader has no len(): {_SCHEDULED} len(pipeline) is that of one epoch.")
-    return pipeline.steps(ranks)
-
-
-_SCHEDULED = "a limit of its Batcher depends on the epoch, so its epochs cannot all have the same number of steps."
+from .epochs import Epochs, world_size
 
 
 class Samples(Dataset):
-    """Reads the batch that an `Order` describes. It also holds what must outlive a rebuilt loader."""
+    """Reads the batch that an `Order` describes."""
 
     #: accelerate's dispatcher reads this, and then `num_processes`.
     batch_size = None
@@ -36,6 +26,8 @@ class Samples(Dataset):
         self.pipeline, self.collate_fn, self.epochs = pipeline, collate_fn, Epochs(pipeline)
         #: While the loader itself starts a pass: what the batch sampler is to give.
         self.own_orders: Iterator[Order] | None = None
+        #: Whether a loader has set the epoch here, as one from accelerate's prepare() does.
+        self.was_prepared = False
         self._dispatched = False
         self._read_epoch: int | None = None
         self._saved_epoch: int | None = None
@@ -65,7 +57,8 @@ class Samples(Dataset):
                 "data_loader: dispatch_batches=True joins the batches of a step and cuts them into equal parts, which "
                 "loses samples where they differ in size. Leave it out: each rank reads only its own batches anyway."
             )
-        self.epochs.set_by_trainer(epoch)
+        self.was_prepared = True
+        self.epochs.offer(epoch)
 
     @property
     def num_processes(self) -> NoReturn:
@@ -80,15 +73,24 @@ class Samples(Dataset):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._read_epoch = self._saved_epoch = state["epoch"]
 
-    def checked_ranks(self, ranks: tuple[int, int], dealt: bool) -> tuple[int, int]:
-        """The rank and the world size by which the batches are divided. A Shard's hold, and it is not done twice."""
+    def ranks(self, dealt: tuple[int, int] | None) -> tuple[int, int] | None:
+        """The rank and the world size, where a trainer has `dealt` these. What a Shard divides is not divided again."""
         shard = self.pipeline.shard
-        if shard and dealt and ranks[1] not in (1, shard[1]):
+        if shard and dealt and dealt[1] not in (1, shard[1]):
             raise ValueError(
-                f"data_loader: the trainer has {ranks[1]} ranks, but Shard has world_size={shard[1]}. "
+                f"data_loader: the trainer has {dealt[1]} ranks, but Shard has world_size={shard[1]}. "
                 "Give it the trainer's rank and world size, or leave it out."
             )
-        return shard or ranks
+        return shard or dealt
+
+    def steps(self, ranks: int) -> int:
+        if self.pipeline.scheduled:
+            raise TypeError(
+                "data_loader: this loader has no len(): a limit of its Batcher depends on the epoch, so its epochs "
+                "differ in length. len(pipeline) is that of one epoch. accelerate's prepare() and skip_first_batches() "
+                "need a len(): make the limit constant, or leave them out and resume the loader by its own state."
+            )
+        return self.pipeline.steps(ranks)
 
 
 class Orders:
@@ -98,9 +100,11 @@ class Orders:
 
     def __init__(self, sampler: Any, batch_size: None = None, drop_last: bool = False) -> None:
         distributed = isinstance(sampler, DistributedSampler)
-        self.ranks: tuple[int, int] | None = (sampler.rank, sampler.num_replicas) if distributed else None
-        #: Lightning and accelerate set the epoch on a batch sampler's `sampler`.
-        self.sampler: Samples = _samples_in(sampler)
+        self.dealt: tuple[int, int] | None = (sampler.rank, sampler.num_replicas) if distributed else None
+        while not isinstance(sampler, Samples):  # to predict, Lightning even puts it in a dataset of its own
+            sampler = next(vars(sampler)[key] for key in ("data_source", "dataset", "_sampler") if key in vars(sampler))
+        #: Lightning and accelerate set the epoch on a batch sampler's `sampler`, the Trainer on its `batch_sampler`.
+        self.sampler, self.batch_sampler = sampler, sampler.epochs
         self._divided = False
 
     @property
@@ -113,29 +117,41 @@ class Orders:
         return False
 
     def set_epoch(self, epoch: int) -> None:
-        """As the loader's own. The Trainer calls this in its place in the epoch that it resumes."""
-        self.sampler.epochs.set_by_user(epoch)
+        """For trainers: `epoch` counts from 0."""
+        self.sampler.epochs.set_epoch(epoch)
 
     def __len__(self) -> int:
-        ranks = self._ranks()[1]
-        return equal_steps(self.sampler.pipeline, ranks) * (ranks if self._divided else 1)
+        ranks = self._world_size()
+        return self.sampler.steps(ranks) * (ranks if self._divided else 1)
 
     def __iter__(self) -> Iterator[Order]:
         return self.sampler.own_orders or self._for_another_loader()
 
-    def _ranks(self) -> tuple[int, int]:
-        ranks = self.ranks or (0, world_size() if self._divided else 1)
-        return self.sampler.checked_ranks(ranks, self._divided or self.ranks is not None)
+    def _world_size(self) -> int:
+        if self._divided and world_size() == 1 and not self.sampler.pipeline.shard:
+            raise ValueError(
+                "data_loader: accelerate divides its batches, but torch.distributed does not tell among how many "
+                "ranks, so some would come twice. End the pipeline with Shard(batches, rank=..., world_size=...)."
+            )
+        return (self.sampler.ranks((0, world_size()) if self._divided else self.dealt) or (0, 1))[1]
 
     def _for_another_loader(self) -> Iterator[Order]:
-        pipeline, (rank, ranks) = self.sampler.pipeline, self._ranks()
-        if pipeline.scheduled:
+        pipeline, epochs, ranks = self.sampler.pipeline, self.sampler.epochs, self._world_size()
+        if epochs.number is not None:  # accelerate resumes by its count alone, so that comes before the user's epoch
+            epochs.set_epoch(epochs.number)
+        elif self._divided:
             raise ValueError(
-                f"data_loader: accelerate can rebuild only a loader with a len(), and {_SCHEDULED} Make the limit "
-                "constant, or keep this loader out of prepare() and skip_first_batches(), and resume it by its state."
+                "data_loader: no epoch was set, as when skip_first_batches() gets a wrapper around the prepared loader, "
+                "so the wrong samples would be skipped. Skip in the prepared loader itself, and wrap the result. In a "
+                "Trainer, do that in get_resumed_dataloader."
             )
-        number = self.sampler.epochs.begin(own=False)
-        run = pipeline.begin(rank=rank, ranks=ranks, steps=pipeline.steps(ranks))
+        if pipeline.resuming and pipeline.next_start().started and not self.sampler.was_prepared:
+            raise ValueError(
+                "data_loader: a loaded state already leaves out the batches that are done, and skip_first_batches() "
+                "would leave out more. Resume in one way: load no state, or give the Trainer ignore_data_skip=True."
+            )
+        run = pipeline.begin(rank=self.dealt[0] if self.dealt else 0, ranks=ranks, steps=self.sampler.steps(ranks))
+        number, epochs.used = epochs.settle(run, (run.rank, ranks)), True
         pipeline.refuse_state(
             "another loader was built from this one's parts, and does not tell how far it has come. "
             "Resume it as its trainer does: for accelerate, by set_epoch and skip_first_batches."
@@ -144,15 +160,6 @@ class Orders:
         yield from map(run.deal.__getitem__, range(run.step * ranks + first, len(run.deal), stride))
         if number is None:  # no trainer will set the next epoch
             run.finish()
-
-
-def _samples_in(sampler: Any) -> Samples:
-    """To predict on several ranks, Lightning puts the loader's sampler inside a dataset inside its own."""
-    while not isinstance(sampler, Samples):
-        sampler = next(
-            getattr(sampler, name) for name in ("data_source", "dataset", "_sampler") if hasattr(sampler, name)
-        )
-    return sampler
 
 
 class NoBatchSize:

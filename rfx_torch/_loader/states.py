@@ -1,119 +1,89 @@
-"""The saved state of a loader without lengths: the pipeline's, and each worker's.
+"""The saved state of a loader without lengths: the pipeline's, inside the keys that format 2 had.
 
-Formats 1 and 2 held the workers' states inside one of torchdata's. They are read into the same `Saved`. Format 3 keeps
-their keys, since `torch.distributed.checkpoint` looks in a checkpoint for the keys of the state that it is to replace.
+`torch.distributed.checkpoint` looks in a checkpoint for the keys of the state that it is to replace, so they stay.
+Formats 1 and 2 held the workers' states inside one of torchdata's.
 """
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any
 
-from rfx.data.pipeline import Pipeline
-from rfx.data.state.saved import VERSION, check_seal, check_version, damaged, packed, sealed, unpacked
+from rfx.data.pipeline import Pipeline, Position
+from rfx.data.state.saved import VERSION, check_seal, check_version, damaged, sealed, unpacked
 
-from .workers import Position
+from .worker import Share
 
 _CALLER = "data_loader"
 _KEYS = {"pipeline", "num_workers", "position", "torchdata"}
 
 
-class Saved(NamedTuple):
-    epoch: int
-    #: Only within an epoch does the number of workers matter.
-    part: Literal["start", "within", "end"]
-    #: That of the epoch's start, unless the pass was within it and had no workers.
-    pipeline: Mapping[str, Any]
-    workers: Position | None = None
+def wrapped(state: dict[str, Any]) -> dict[str, Any]:
+    return sealed({"version": VERSION, "pipeline": state, "num_workers": 0, "position": [], "torchdata": []})
 
 
-def of_pipeline(pipeline: Pipeline) -> Saved:
-    if pipeline.complete:
-        return Saved(pipeline.epoch, "end", pipeline.start_state())
-    state = pipeline.state_dict()
-    return Saved(pipeline.epoch, "start" if state == pipeline.start_state() else "within", state)
-
-
-def of_workers(position: Position, pipeline: Pipeline) -> tuple[Any, ...]:
-    """Their states, also where they have sent only a snapshot."""
-    return tuple(
-        each if each is None or isinstance(each, Mapping) else pipeline.state_of(each) for each in position.states
-    )
-
-
-def written(saved: Saved, pipeline: Pipeline) -> dict[str, Any]:
-    workers = saved.workers and saved.workers._replace(states=of_workers(saved.workers, pipeline))
-    return sealed(
-        {
-            "version": VERSION,
-            "pipeline": copy.deepcopy(saved.pipeline),
-            "num_workers": len(workers.states) if workers else 0,
-            "position": [saved.part],
-            "torchdata": packed(workers or []),
-        }
-    )
-
-
-def read(state: Mapping[str, Any], pipeline: Pipeline, num_workers: int) -> Saved:
-    """Check all of `state`, and change nothing."""
-    if not isinstance(state, Mapping) or set(state) not in (_KEYS, {*_KEYS, "version", "checksum"}):
-        raise ValueError(f"{_CALLER}: this is not the state of a loader. Pass what its state_dict() returned.")
-    check_version(_CALLER, state.get("version", 1))
+def unwrapped(state: Any, pipeline: Pipeline) -> Any:
+    """The pipeline's state for a loader's of any format. Anything else is the pipeline's to judge."""
+    if not isinstance(state, Mapping) or set(state) - {"version", "checksum"} != _KEYS:
+        return state
+    check_version(_CALLER, version := state.get("version", 1))
     try:
-        if "version" in state:
+        if "version" in state or "checksum" in state:
             check_seal(state)
-        saved = _of_format_3(state) if state.get("version") == 3 else _of_earlier_format(state)
+        if version > 2:
+            return state["pipeline"]
+        own, progress, ended, inner = _of_format_1(state) if version == 1 else _of_format_2(state)
+        workers = inner and of_torchdata(inner, progress)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise damaged(_CALLER, error) from error
-    epoch = pipeline.check_state(saved.pipeline, worker=(0, 1))
-    states = saved.workers.states if saved.workers else ()
-    if saved.part == "within" and len(states) != num_workers:
-        raise ValueError(
-            f"{_CALLER}: the state was saved within an epoch with num_workers={len(states)}, and here "
-            f"num_workers={num_workers}. The batches depend on that number, so use the same."
-        )
-    for index, each in enumerate(states):
-        if each is not None and pipeline.check_state(each, worker=(index, num_workers)) != epoch:
-            raise damaged(_CALLER, ValueError("its epochs differ"))
-    return saved
+    return pipeline.state_of(migrated(pipeline, pipeline.position_in(own), ended, workers))
 
 
-def _of_format_3(state: Mapping[str, Any]) -> Saved:
-    own, workers = copy.deepcopy(state["pipeline"]), None
-    if state["torchdata"]:
-        progress, states, turn, since = unpacked(state["torchdata"])
-        workers = Position(tuple(progress), tuple(states), turn, tuple(since))
-    return Saved(own["epoch"], state["position"][0], own, workers)
+def _of_format_2(state: Mapping[str, Any]) -> tuple[Any, ...]:
+    progress, ended = state["position"] or ((), False)
+    return state["pipeline"], progress, ended, unpacked(state["torchdata"])
 
 
-def _of_earlier_format(state: Mapping[str, Any]) -> Saved:
-    own, position, inner = copy.deepcopy((state["pipeline"], state["position"], state["torchdata"]))
-    epoch, num_workers = own["epoch"], state["num_workers"]
-    if "version" in state:
-        (progress, ended), inner = position or ((), False), unpacked(inner)
-    else:  # no checksum vouches for format 1
-        progress, ended = (position["progress"], position["ended"]) if position else ((), False)
-        if bool(inner) != bool(position and not ended) or (position and position["epoch"] != epoch):
-            raise ValueError("its position does not agree with its workers' states")
-        if position and len(progress) != max(num_workers, 1):
-            raise ValueError("it does not have the progress of each worker")
-        if inner and not num_workers:
-            own = inner["dataset_state"]["pipeline"]
-            if own["epoch"] != epoch:
-                raise ValueError("its epochs differ")
-    if ended:
-        return Saved(epoch, "end", own)
-    if position and not num_workers:
-        return Saved(epoch, "within", own)
-    return Saved(epoch, "within", own, of_torchdata(inner, progress)) if inner else Saved(epoch, "start", own)
+def _of_format_1(state: Mapping[str, Any]) -> tuple[Any, ...]:
+    """No checksum vouches for it, so its parts must agree."""
+    own, position, inner = state["pipeline"], state["position"], state["torchdata"]
+    if bool(inner) != bool(position and not position["ended"]) or (position and position["epoch"] != own["epoch"]):
+        raise ValueError("its position does not agree with its workers' states")
+    if not position:
+        return own, (), False, None
+    if len(position["progress"]) != max(state["num_workers"], 1):
+        raise ValueError("it does not have the progress of each worker")
+    if inner and not state["num_workers"]:
+        own, inner = inner["dataset_state"]["pipeline"], None
+        if own["epoch"] != position["epoch"]:
+            raise ValueError("its epochs differ")
+    return own, position["progress"], position["ended"], inner
 
 
-def of_torchdata(state: Mapping[str, Any], progress: Any) -> Position:
+def of_torchdata(state: Mapping[str, Any], progress: Any) -> dict[str, Any]:
     snapshot = state["_snapshot"]
     workers = [snapshot["_worker_snapshots"][f"worker_{index}"]["dataset_state"] for index in range(len(progress))]
     # Each worker began with a step that had no batch, and torchdata counted those too.
     openings = sum(not worker["opened"] for worker in workers)
-    turn = 0 if openings else (snapshot["_last_yielded_worker_id"] + 1) % len(workers)
-    since = (None,) * (state["_steps_since_snapshot"] - openings)
-    return Position(tuple(progress), tuple(worker["pipeline"] for worker in workers), turn, since)
+    return {
+        "shares": [Share(worker["pipeline"], progress=each) for worker, each in zip(workers, progress)],
+        "turn": 0 if openings else (snapshot["_last_yielded_worker_id"] + 1) % len(workers),
+        "skip": max(state["_steps_since_snapshot"] - openings, 0),
+    }
+
+
+def migrated(pipeline: Pipeline, own: Position, ended: bool, workers: Any) -> Position:
+    """The position for what an old loader knew beyond its pipeline's `own`."""
+    if ended or not workers:
+        return replace(own, drained=True) if ended else own
+    shares = []
+    for index, share in enumerate(workers["shares"]):
+        try:
+            position = pipeline.position_in(share.state, worker=(index, len(workers["shares"])))
+            if position.epoch != own.epoch:
+                raise ValueError("its epochs differ")
+        except ValueError as error:
+            raise damaged(_CALLER, error) from error
+        shares.append(share._replace(state=pipeline.state_of(position)))
+    return replace(own, workers={**workers, "shares": shares})

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from torch.utils.data import IterableDataset
 
-from rfx.data.pipeline import Pipeline
+import rfx
+from rfx.data.pipeline import Fingerprints, Pass, Pipeline, Position, with_progress
 
 from . import states
-from .base import Batch, Loader, Run
+from .base import Batch, Loader, Step, collated
 from .epochs import Epochs
-from .states import Saved
-from .steps import Step, collated, on_the_host
-from .workers import Merged, Position, Shares
-
-_ADVICE = "Save and load the loader's state instead."
+from .worker import Ended, Opened, Share, Start, Worker
 
 
 class Streaming(IterableDataset):
-    """The loader's `dataset`. It holds what must outlive a loader that Lightning builds anew."""
+    """The loader's `dataset`. Only a loader that accelerate has built reads it, or sets its epoch."""
 
     def __init__(self, pipeline: Pipeline, collate_fn: Callable[[Any], Any], every: int) -> None:
         self.pipeline, self.collate_fn, self.epochs = pipeline, collate_fn, Epochs(pipeline)
-        #: How many batches a worker makes between two snapshots.
+        #: How many batches a worker makes between two of its states.
         self.every = every
-        self.loaded: Saved | None = None
-        self.latest: _InWorkers | None = None
 
     def __iter__(self) -> NoReturn:
         raise ValueError(
@@ -37,31 +34,7 @@ class Streaming(IterableDataset):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Only a loader that accelerate has built calls this."""
-        iter(self)
-
-    def waiting(self) -> Saved | None:
-        """The loader's state that the next pass goes on from."""
-        valid = self.loaded and self.pipeline.resuming and self.loaded.epoch == self.pipeline.epoch
-        return self.loaded if valid else None
-
-    def reached(self) -> Saved | None:
-        """Where the latest pass stands, if workers run it."""
-        return self.latest.saved() if self.latest and self.latest.is_current() else None
-
-    def saved_states(self) -> list[Any]:
-        """What a pickle needs beyond the pipeline's."""
-        return [saved and states.written(saved, self.pipeline) for saved in (self.waiting(), self.reached())]
-
-    def restore_states(self, saved: list[Any], num_workers: int) -> None:
-        self.restore(*(state and states.read(state, self.pipeline, num_workers) for state in saved))
-
-    def restore(self, loaded: Saved | None, reached: Saved | None) -> None:
-        pipeline, self.loaded = self.pipeline, loaded
-        if reached:
-            self.latest = _InWorkers(pipeline, pipeline.latest or pipeline.begin(), reached.workers)
-            if reached.part == "end":
-                self.latest.finish()
+        iter(self)  # on all ranks, while only the first would read
 
 
 class StreamedLoader(Loader[Batch]):
@@ -69,99 +42,116 @@ class StreamedLoader(Loader[Batch]):
 
     def __init__(self, dataset: Streaming, **options: Any) -> None:
         super().__init__(dataset, **options)
-        self.sampler.set_epoch = dataset.epochs.set_by_trainer  # type: ignore[attr-defined]  # where Lightning looks
+        # Where Lightning and the Trainer look. A DataLoader allows no assignment to its batch sampler.
+        vars(self.sampler)["set_epoch"] = dataset.epochs.offer
+        vars(self)["batch_sampler"] = SimpleNamespace(batch_sampler=dataset.epochs)
 
     def __len__(self) -> int:
         raise TypeError(f"data_loader: this loader has no len(): {self.dataset.pipeline.why_unplanned()}")
 
-    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        self._adopt_the_pipelines_state()
-        return super().__iter__()
+    def state_dict(self) -> dict[str, Any]:
+        return states.wrapped(super().state_dict())
 
-    def _adopt_the_pipelines_state(self) -> None:
-        pipeline = self.dataset.pipeline
-        if self.num_workers and pipeline.resuming and not self.dataset.waiting():
-            if (saved := states.of_pipeline(pipeline)).part == "within":
-                raise ValueError(f"data_loader: workers cannot go on from a state loaded into the pipeline. {_ADVICE}")
-            self.dataset.loaded = saved
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        state = states.unwrapped(state, self.dataset.pipeline)
+        self._check_workers(self.dataset.pipeline.position_in(state))
+        super().load_state_dict(state)
 
-    def _save(self) -> dict[str, Any]:
-        pipeline = self.dataset.pipeline
-        saved = self.dataset.reached() if pipeline.latest else self.dataset.waiting()
-        return states.written(saved or states.of_pipeline(pipeline), pipeline)
+    def _check_workers(self, start: Position) -> None:
+        before = len(start.workers["shares"]) if start.workers else 0
+        if start.started and not start.ended and before != self.num_workers:
+            raise ValueError(
+                f"data_loader: the state was saved within an epoch with num_workers={before}, and here "
+                f"num_workers={self.num_workers}. The batches depend on that number, so use the same."
+            )
 
-    def _load(self, state: Mapping[str, Any]) -> bool:
-        saved = states.read(state, self.dataset.pipeline, self.num_workers)
-        self.dataset.pipeline.load_state_dict(saved.pipeline)
-        self.dataset.loaded, self.dataset.latest = saved, None
-        return saved.part == "end"
+    def _begin(self, pipeline: Pipeline) -> tuple[Pass, Iterator[Step]]:
+        dataset, count = self.dataset, self.num_workers
+        if not count:
+            run = pipeline.begin()
 
-    def _begin(self) -> tuple[Run, Iterator[Step]]:
-        self._adopt_the_pipelines_state()
-        pipeline, waiting = self.dataset.pipeline, self.dataset.waiting()
-        run, ended = pipeline.begin(), bool(waiting and waiting.part == "end")
-        if not self.num_workers and not ended:
-            return run, self._in_process(run.fetch)
-        start = waiting and waiting.workers or Position.start(self.num_workers)
-        self.dataset.latest = _InWorkers(pipeline, run, start)
-        # Persistent workers cannot be told a position, so a resumed pass has workers of its own.
-        return self.dataset.latest, iter(()) if ended else self._in_workers(start, keep=not waiting)
+            def step(_: None) -> Step:
+                batch, mark = run.fetch()
+                return Step(collated(dataset.collate_fn, batch), mark)
 
-    def _look(self) -> Iterator[Step]:
-        if self.num_workers:
-            return self._in_workers(Position.start(self.num_workers), keep=False)
-        batches = self.dataset.pipeline.peek()
-        return self._in_process(lambda: (next(batches), None))
-
-    def _in_process(self, fetch: Callable[[], tuple[Any, Any]]) -> Iterator[Step]:
-        with on_the_host():
-            return iter(self._private(_Fetching(fetch, partial(collated, self.dataset.collate_fn)), keep=False))
-
-    def _in_workers(self, start: Position, *, keep: bool) -> Iterator[Step]:
-        pipeline = self.dataset.pipeline
-        start = start._replace(states=states.of_workers(start, pipeline))
-        loader = self._private(Shares(pipeline, self.dataset.collate_fn, self.dataset.every, start), keep=keep)
-        loader.dataset.epoch.fill_(pipeline.epoch)
-        with on_the_host():
-            return Merged(iter(loader), start, pipeline.shares(self.num_workers))
+            return run, self._map(step, itertools.repeat(None), pipeline)
+        self._check_workers(start := pipeline.next_start())
+        pipeline.report_on(run := InWorkers(start))
+        if start.ended:
+            return run, iter(())
+        workers = start.workers or {"shares": [Share()] * count, "turn": 0, "skip": 0}
+        # torch asks its worker 0 first, so that one takes the share whose turn it is.
+        indices = [(workers["turn"] + number) % count for number in range(count)]
+        starts = [Start(start.epoch, (index, count), Share(*workers["shares"][index])) for index in indices]
+        worker = Worker(dataset.pipeline, dataset.collate_fn, dataset.every)
+        answers = self._map(worker, itertools.chain(starts, itertools.repeat(None)), pipeline)
+        return run, _Merged(answers, run, workers, pipeline.shares(count))
 
 
-class _Fetching(IterableDataset):
-    def __init__(self, fetch: Callable[[], tuple[Any, Any]], collate: Callable[[Any], Any]) -> None:
-        self._fetch, self._collate = fetch, collate
+class InWorkers(Pass):
+    """A pass that workers run. A mark has each one's `Share`, whose `turn` it is, and how many batches to `skip`."""
 
-    def __iter__(self) -> _Fetching:
-        return self
+    def __init__(self, start: Position) -> None:
+        super().__init__(start)
+        self._mark = start.workers
+        #: False once a worker has given up after an error.
+        self.is_whole = True
 
-    def __next__(self) -> Step:
-        batch, mark = self._fetch()
-        return Step(self._collate(batch), mark)
-
-
-class _InWorkers:
-    """The position of a pass that workers run. The pipeline's own pass learns only of its end."""
-
-    def __init__(self, pipeline: Pipeline, run: Any, start: Position | None) -> None:
-        pipeline.refuse_state(f"this pipeline runs in loader workers. {_ADVICE}")
-        self._pipeline, self._run, self._position = pipeline, run, start
-        self.epoch: int = run.epoch
-
-    def is_current(self) -> bool:
-        return self._pipeline.latest is self._run
-
-    def mark(self) -> Position | None:
-        return self._position
-
-    def deliver(self, mark: Position) -> None:
-        self._position = mark
+    def deliver(self, mark: Any) -> None:
+        self._mark = mark
 
     def finish(self) -> None:
-        self._run.finish()
+        self.complete = self.is_whole
 
-    def saved(self) -> Saved:
-        position, start = self._position, self._pipeline.start_state()
-        if self._pipeline.complete:
-            return Saved(self.epoch, "end", start)
-        if position and (position.since or any(position.states)):
-            return Saved(self.epoch, "within", start, position)
-        return Saved(self.epoch, "start", start)
+    def position(self) -> Position:
+        if self.complete:
+            return replace(self.start, workers=None, drained=True)
+        return replace(self.start, workers=self._mark)
+
+
+class _Merged(Iterator[Step]):
+    """The workers' batches, with their common progress. `sizes` are those of their shares, if they are known."""
+
+    def __init__(self, answers: Iterator[Any], run: InWorkers, workers: Any, sizes: list[int] | None) -> None:
+        self._answers, self._run, self._sizes = answers, run, sizes
+        self._shares, self._skip = [Share(*share) for share in workers["shares"]], workers["skip"]
+        self._running = set(range(len(self._shares)))
+        self._prints: list[Fingerprints] = []
+        self._agree = True
+
+    def __next__(self) -> Step:
+        while self._running and self._agree:
+            answer = next(self._answers)
+            if isinstance(answer, Opened):
+                self._note(answer)
+            elif isinstance(answer, Ended):
+                self._running.discard(answer.index)
+                self._run.is_whole &= answer.complete
+            else:
+                index, share = answer.mark
+                self._shares[index] = share._replace(state=share.state or self._shares[index].state)
+                if not self._skip:
+                    mark = {"shares": list(self._shares), "turn": (index + 1) % len(self._shares), "skip": 0}
+                    return Step(self._stamped(answer.batch), mark)
+                self._skip -= 1
+        self._answers = iter(())  # ends the workers
+        if self._agree:
+            raise StopIteration
+        raise ValueError(
+            "data_loader: the workers see different samples at the same place in the input, so samples would be lost "
+            "and repeated. Seed its order by the epoch alone, do random changes to samples in a Map, or use "
+            "num_workers=1."
+        )
+
+    def _note(self, opened: Opened) -> None:
+        if opened.is_empty and self._sizes:
+            self._shares[opened.index] = self._shares[opened.index]._replace(progress=1.0)
+        self._agree = all(opened.prints.agrees(other) for other in self._prints)
+        self._prints.append(opened.prints)
+
+    def _stamped(self, batch: Any) -> Any:
+        progress, sizes = [share.progress for share in self._shares], self._sizes
+        if len(progress) == 1 or not any(progress) or not isinstance(batch, rfx.TensorDict):
+            return batch
+        total = sum(part * size for part, size in zip(progress, sizes)) / sum(sizes) if sizes else max(progress)
+        return with_progress(batch, total)

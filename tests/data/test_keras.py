@@ -120,6 +120,32 @@ def test_with_advance_epoch_what_fit_leaves_comes_first_in_the_next_pass():
 
 
 @pytest.mark.parametrize("lengths", [None, LENGTHS])
+def test_with_advance_epoch_a_pass_goes_on_where_the_last_was_stopped(lengths):
+    data = rfx_tf.dataset(pipeline(lengths), advance_epoch=True)
+    assert flat(flat(numbers(data.take(4)) for _ in range(8)))[:80] == flat(epoch_of(1) + epoch_of(2))
+
+
+@pytest.mark.parametrize("steps", [3, None])
+def test_without_lengths_a_resumed_epoch_does_not_shorten_the_later_ones_in_silence(steps):
+    first, resumed = pipeline(), pipeline()
+    list(itertools.islice(first, steps))
+    resumed.load_state_dict(first.state_dict())
+    with pytest.raises(tf.errors.InvalidArgumentError, match="stopped before the end of its epoch"):
+        with pytest.warns(UserWarning, match="stopped before the end of its epoch"):
+            fitted(resumed, 3)
+
+
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
+def test_a_look_does_not_use_up_the_last_batch_of_a_loaded_epoch(lengths):
+    batches = pipeline(lengths)
+    data = rfx_tf.dataset(batches)
+    steps = [(batch["n"].to_list(), batches.state_dict()) for batch in data]
+    batches.load_state_dict(steps[-2][1])
+    next(iter(data))
+    assert numbers(data) == [steps[-1][0]]
+
+
+@pytest.mark.parametrize("lengths", [None, LENGTHS])
 def test_a_look_at_the_first_batch_costs_nothing_and_set_epoch_starts_afresh(lengths):
     batches = pipeline(lengths)
     data = rfx_tf.dataset(batches)

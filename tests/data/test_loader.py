@@ -1,6 +1,8 @@
 import copy
+import functools
 import io
 import itertools
+import multiprocessing
 import pickle
 import random
 import traceback
@@ -13,7 +15,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import rfx
 from rfx.data import Batcher, Map, Shard, Source
 from rfx_torch import data_loader
-from rfx_torch._loader.steps import Step
+from rfx_torch._loader.base import Step
 from tests.data.helpers import Stream, dataset, everything, laplace, shuffled
 
 pytestmark = pytest.mark.filterwarnings(
@@ -137,31 +139,35 @@ def test_a_foreign_loader_state_is_refused_and_changes_nothing():
     for foreign, message in [
         (state(everything(shuffled()), num_workers=1), "saved within an epoch with num_workers=1"),
         (state(Batcher(shuffled())), "from another pipeline"),
-        (everything(shuffled()).state_dict(), "not the state of a loader"),
+        ({"epoch": 2}, "not the state of"),
     ]:
         with pytest.raises(ValueError, match=message):
             loader.load_state_dict(foreign)
     assert contents(loader) == whole
 
 
-def test_without_workers_the_pipelines_own_state_resumes_the_loader():
+@pytest.mark.parametrize("num_workers", [0, 2])
+@pytest.mark.parametrize("steps", [0, 2, None])
+def test_the_pipelines_own_state_resumes_the_loader(num_workers, steps):
     pipeline, resumed = everything(shuffled()), everything(shuffled())
-    running = iter(data_loader(pipeline))
-    next(running)
+    running = iter(data_loader(pipeline, num_workers=num_workers))
+    list(itertools.islice(running, steps))
     resumed.load_state_dict(pipeline.state_dict())
-    assert contents(data_loader(resumed)) == contents(running)
+    assert contents(data_loader(resumed, num_workers=num_workers)) == contents(running)
 
 
-def test_the_pipelines_own_state_is_refused_where_workers_would_ignore_it():
-    pipeline = everything(shuffled())
-    next(iter(pipeline))
-    state = pipeline.state_dict()
-    next(iter(data_loader(pipeline, num_workers=1)))
-    with pytest.raises(ValueError, match="runs in loader workers. Save and load the loader's state"):
-        pipeline.state_dict()
-    pipeline.load_state_dict(state)
-    with pytest.raises(ValueError, match="workers cannot go on from a state loaded into the pipeline"):
-        iter(data_loader(pipeline, num_workers=1))
+def test_within_an_epoch_the_state_of_workers_needs_as_many_and_between_epochs_it_does_not():
+    pipeline = Batcher(shuffled(), max_seqs=3)
+    running = iter(data_loader(pipeline, num_workers=2))
+    next(running)
+    within, _, ended = pipeline.state_dict(), list(running), pipeline.state_dict()
+    for reader in (pipeline, data_loader(pipeline), data_loader(pipeline, num_workers=1)):
+        pipeline.load_state_dict(within)
+        with pytest.raises(ValueError, match="saved within an epoch (by a loader with workers|with num_workers=2)"):
+            next(iter(reader))
+        pipeline.load_state_dict(ended)
+        assert not list(reader)
+        assert len(list(reader)) >= 14 and pipeline.epoch == 2
 
 
 def test_input_that_workers_cannot_split_safely_is_refused():
@@ -357,6 +363,56 @@ def test_any_loader_resumes_exactly_also_after_a_look_at_one_batch(source, optio
     assert contents(second) == contents(first) and second.epoch == 3
 
 
+@KINDS
+def test_a_look_does_not_use_up_the_last_batch_of_a_loaded_epoch(source, options):
+    first, second = (data_loader(Batcher(source(), max_seqs=10), **options) for _ in range(2))
+    running = iter(first)
+    list(itertools.islice(running, 3))
+    second.load_state_dict(first.state_dict())
+    next(iter(second))
+    assert contents(second) == contents(running) != []
+
+
+def test_workers_resume_at_any_step_between_their_states_without_collating_what_is_done():
+    def loader(collate_fn):
+        batches = Batcher(laplace(shuffled()), batch_size=30)
+        return data_loader(batches, collate_fn=collate_fn, num_workers=2, snapshot_every_n_steps=6)
+
+    def numbers(samples, done=()):
+        result = [sample["dataset_idx"] for sample in samples]
+        assert result not in done
+        return result
+
+    first = loader(numbers)
+    batches, states = map(list, zip(*((batch, first.state_dict()) for batch in first)))
+    for step, state in enumerate(states, 1):
+        resumed = loader(functools.partial(numbers, done=batches[:step]))
+        resumed.load_state_dict(state)
+        assert list(resumed) == batches[step:]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_end_with_their_iterator_or_their_loader(persistent):
+    before = set(multiprocessing.active_children())
+    pipeline = Batcher(shuffled(), max_seqs=3)
+    loader = data_loader(pipeline, num_workers=2, persistent_workers=persistent)
+    next(iter(loader))
+    workers = set(multiprocessing.active_children()) - before
+    assert len(workers) == 2 * persistent
+    loader.load_state_dict(loader.state_dict())
+    list(loader)
+    assert set(multiprocessing.active_children()) - before == workers
+    del loader
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_without_lengths_batches_out_of_order_resume():
+    first, second = (data_loader(Batcher(shuffled(), max_seqs=3), num_workers=2, in_order=False) for _ in range(2))
+    head = indices(itertools.islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert sorted(head + indices(second)) == list(range(40))
+
+
 def test_a_pass_that_stops_at_the_last_batch_is_complete():
     loader = data_loader(Batcher(planned(), batch_size=30))
     assert [{batch.meta["epoch"] for batch in itertools.islice(loader, len(loader))} for _ in "12"] == [{1}, {2}]
@@ -393,26 +449,6 @@ def test_after_a_damaged_sample_the_other_batches_come_and_resume(source, option
     rest, _ = past_errors(running)
     assert errors == 1 and sorted(head + rest) == [n for n in range(40) if n != 17 and (n != 16 or not lengths)]
     assert past_errors(iter(second))[0] == rest
-
-
-def on_ranks(rank, ranks):
-    """As Lightning builds it."""
-    loader = data_loader(Batcher(planned(), batch_size=30))
-    sampler = type(loader.batch_sampler)(torch.utils.data.DistributedSampler(loader.dataset, ranks, rank))
-    return type(loader)(loader.dataset, batch_sampler=sampler, collate_fn=loader.collate_fn)
-
-
-@pytest.mark.parametrize("counts", [(2, 3, 1), (1, 2, 2), (3, 1, 2)])
-def test_with_lengths_other_numbers_of_ranks_get_the_rest_of_the_epoch_once(counts):
-    seen, state = [], None
-    for ranks, steps in zip(counts, (2, 1, None)):
-        loaders = [on_ranks(rank, ranks) for rank in range(ranks)]
-        for loader in loaders if state else ():
-            loader.load_state_dict(state)
-        for step in zip(*(itertools.islice(loader, steps) for loader in loaders), strict=True):
-            seen += indices(step)
-        state = loaders[-1].state_dict()
-    assert sorted(seen) == list(range(40))
 
 
 def test_with_lengths_a_state_resumes_on_another_number_of_workers_or_in_the_pipeline():

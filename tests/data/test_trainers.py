@@ -11,19 +11,30 @@ from pathlib import Path
 import accelerate
 import lightning
 import pytest
+import torch
 from tqdm import tqdm
 
 import rfx
-from rfx_torch import data_loader, for_accelerate, for_lightning
+from rfx.data import Shard
+from rfx_torch import data_loader, for_accelerate
 from tests.data import trainers
-from tests.data.trainers import EPOCHS, REFUSALS, ROWS, SAMPLES, loader, pipeline, with_lightning, with_trainer
+from tests.data.trainers import (
+    EPOCHS,
+    LENGTHS,
+    REFUSALS,
+    ROWS,
+    SAMPLES,
+    Proxy,
+    loader,
+    pipeline,
+    with_lightning,
+    with_trainer,
+)
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.filterwarnings(
-        "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated", "ignore:::lightning"
-    ),
-]
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated", "ignore:::lightning"
+)
+slow = pytest.mark.slow
 ALL = list(range(len(SAMPLES)))
 
 
@@ -64,29 +75,30 @@ def check_epochs(*steps_of_ranks):
     assert len(set(map(tuple, orders))) == EPOCHS
 
 
-@pytest.mark.parametrize(
-    "name, ranks",
-    [
-        pytest.param(name, ranks, marks=[pytest.mark.tf] if name == "Keras" else [])
-        for name, row in ROWS.items()
-        for ranks in row[2]
-    ],
-)
+def case(name, ranks):
+    is_dear = ranks > 1 or "workers" in name or not name.startswith(("plain", "accelerate", "Fabric"))
+    return pytest.param(name, ranks, marks=[slow] * is_dear + [pytest.mark.tf] * (name == "Keras"))
+
+
+@pytest.mark.parametrize("name, ranks", [case(name, ranks) for name, row in ROWS.items() for ranks in row[2]])
 def test_each_sample_comes_once_an_epoch_in_a_new_order_also_across_an_interruption(name, ranks, tmp_path, request):
     outcomes = request.getfixturevalue("two_ranks")[name] if ranks == 2 else [trainers.outcome(name, tmp_path)]
     for outcome in outcomes:
         assert isinstance(outcome, dict), outcome
-        assert outcome["resumed"] == outcome["whole"][outcome["done"] :]
+        for done, steps in outcome["resumed"]:
+            assert steps == outcome["whole"][done:], done
     check_epochs(*(outcome["whole"] for outcome in outcomes))
     assert sorted(n for outcome in outcomes for n in outcome["evaluated"]) == ALL
 
 
+@slow
 @pytest.mark.parametrize("words", REFUSALS)
 def test_what_would_lose_or_repeat_samples_on_two_ranks_is_refused_on_both(words, two_ranks):
     for error in two_ranks[words]:
         assert error.splitlines()[-1].startswith("ValueError") and words in error.splitlines()[-1], error
 
 
+@slow
 def test_lightning_predicts_each_sample_once_on_two_ranks(two_ranks):
     assert [n for step in zip(*two_ranks["predictions"], strict=True) for batch in step for n in batch] == ALL
 
@@ -99,40 +111,72 @@ def test_the_epochs_here_differ_in_length():
     assert len(lengths) > 1
 
 
+@slow
 def test_the_trainer_gets_a_new_order_through_a_progress_bar(tmp_path):
     check_epochs(with_trainer(loader, tmp_path, wrap=partial(tqdm, disable=True), save_strategy="no").steps)
 
 
-@pytest.mark.parametrize("prepared", [False, True])
-def test_the_trainer_resumes_between_epochs(prepared, tmp_path):
-    steps, done = with_trainer(loader, tmp_path, prepared=prepared).steps, len(loader())
-    assert steps[0][0] == prepared  # its epoch 0 is the pipeline's 1 only by way of the sampler
-    assert with_trainer(loader, tmp_path, done, prepared=prepared).steps == steps[done:]
+@slow
+@pytest.mark.parametrize("how", [{}, {"prepared": True}, {"wrap": Proxy}], ids=str)
+def test_the_trainers_epoch_0_is_the_pipelines_1_and_it_resumes_by_skipping(how, tmp_path):
+    steps, done = with_trainer(loader, tmp_path, **how).steps, len(loader()) + 3
+    assert list(dict(steps)) == [1, 2, 3]
+    assert with_trainer(loader, tmp_path, done, **how).steps == steps[done:]
 
 
-def test_the_trainer_takes_a_loader_without_lengths_for_a_number_of_steps_but_cannot_skip_in_it(tmp_path):
+@slow
+def test_the_trainer_goes_on_from_the_state_of_a_loader_without_lengths_but_cannot_skip_in_it(tmp_path):
     make = partial(loader, lengths=None)
     batches = make()
-    batches.set_epoch(0)
-    total = sum(1 for _ in range(EPOCHS) for _ in batches)
-    check_epochs(with_trainer(make, tmp_path, max_steps=total).steps)
+    states = [batches.state_dict() for _ in range(EPOCHS) for _ in batches]
+    steps = with_trainer(make, tmp_path, max_steps=len(states)).steps
+    check_epochs(steps)
     with pytest.raises(ValueError, match="accelerate can rebuild only a loader with a len"):
-        with_trainer(make, tmp_path, 5, max_steps=total)
+        with_trainer(make, tmp_path, 5, max_steps=len(states))
+    for done in (5, len(states) // 2):
+        batches.load_state_dict(states[done - 1])
+        resumed = with_trainer(lambda **other: make(**other) if other else batches, tmp_path, done, **own(len(states)))
+        assert resumed.steps == steps[done:]
+
+
+def own(max_steps):
+    return {"max_steps": max_steps, "ignore_data_skip": True}
+
+
+def test_skipping_after_a_loaded_state_is_refused():
+    batches = loader()
+    next(iter(batches))
+    batches.load_state_dict(batches.state_dict())
+    with pytest.raises(ValueError, match="a loaded state already leaves out the batches that are done"):
+        list(accelerate.skip_first_batches(batches, 1))
+
+
+def test_ranks_that_only_accelerate_knows_need_a_shard():
+    def prepared(batches, rank):
+        batches = data_loader(batches, collate_fn=trainers.as_dict)
+        return accelerate.data_loader.prepare_data_loader(batches, num_processes=4, process_index=rank)
+
+    with pytest.raises(ValueError, match="torch.distributed does not tell among how many ranks.*Shard"):
+        list(prepared(pipeline(), 0))
+    ranks = [prepared(Shard(pipeline(), rank=rank, world_size=4), rank) for rank in range(4)]
+    assert sorted(n for step in zip(*ranks, strict=True) for batch in step for n in batch["labels"].tolist()) == ALL
 
 
 def growing(**_):
     return data_loader(pipeline(max_seqs=lambda epoch, **_: 4 * epoch), collate_fn=trainers.as_dict)
 
 
+@slow
 def test_a_limit_that_follows_the_epoch_takes_effect_in_lightning_and_is_refused_by_accelerate(tmp_path):
     steps = with_lightning(growing, tmp_path).steps
     check_epochs(steps)
     assert [len(epoch[0]) for epoch in by_epoch(steps)] == [4, 8, 12]
     assert with_lightning(growing, tmp_path, 13).steps == steps[13:]
-    with pytest.raises(ValueError, match="a limit of its Batcher depends on the epoch"):
+    with pytest.raises(TypeError, match="a limit of its Batcher depends on the epoch"):
         next(iter(accelerate.Accelerator(cpu=True).prepare(growing())))
 
 
+@slow
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}])
 def test_accelerates_state_without_its_epoch_is_refused(options, tmp_path):
     make = partial(loader, **options)
@@ -160,15 +204,16 @@ def test_a_loader_without_lengths_cannot_be_prepared():
         next(iter(accelerate.Accelerator(cpu=True).prepare(loader(lengths=None))))
 
 
+@slow
 @pytest.mark.parametrize(
     "options, how",
     [
         ({}, {}),
-        ({}, {"hook": 1}),
+        ({}, {"hook": 0}),
         ({}, {"same": True, "val_check_interval": 4, "limit_val_batches": 2}),
-        ({"lengths": None}, {"adapter": True}),
-        ({"lengths": None}, {"adapter": True, "same": True, "val_check_interval": 4}),
-        ({"lengths": None, "stateful": True, "num_workers": 2}, {"adapter": True, "hook": 1}),
+        ({"lengths": None}, {"inside": True}),
+        ({"lengths": None}, {"inside": True, "same": True, "val_check_interval": 4}),
+        ({"lengths": None, "stateful": True, "num_workers": 2}, {"inside": True, "hook": 0}),
     ],
     ids=["lengths", "hook", "one loader", "no lengths", "no lengths, one loader", "workers"],
 )
@@ -177,17 +222,62 @@ def test_lightning_resumes_from_every_kind_of_checkpoint(options, how, tmp_path)
     steps = with_lightning(make, tmp_path, **how).steps
     check_epochs(steps)
     first, second, _ = map(len, by_epoch(steps))
-    for done, kind in itertools.product((first + 4, first + second), ("", "validated-", "ended-")):
+    for done, kind in itertools.product((first, first + 4, first + second), ("", "validated-", "ended-")):
         if (tmp_path / f"{kind}{done}.ckpt").exists():
             assert with_lightning(make, tmp_path, f"{kind}{done}", **how).steps == steps[done:], (kind, done)
 
 
-def test_lightning_names_the_adapter_where_it_took_a_batch_of_the_wrong_epoch(tmp_path):
+@slow
+@pytest.mark.parametrize("lengths", [LENGTHS, None], ids=["lengths", "no lengths"])
+@pytest.mark.parametrize("limit", [1, 4])
+def test_lightning_resumes_epochs_that_it_cuts_short(lengths, limit, tmp_path):
+    run = partial(with_lightning, partial(loader, lengths=lengths), tmp_path, limit_train_batches=limit)
+    steps = run().steps
+    assert [epoch for epoch, _ in steps] == sorted([1, 2, 3] * limit)
+    for done in range(limit, 2 * limit + 1):
+        assert run(done).steps == steps[done:], done
+
+
+@slow
+def test_without_a_len_lightning_is_told_to_set_the_epoch_where_it_loads_no_state(tmp_path):
     make = partial(loader, lengths=None)
     done = len(by_epoch(with_lightning(make, tmp_path).steps)[0])
-    for name in (done, f"ended-{done}"):
-        with pytest.raises(ValueError, match=r"epoch 2 was set after a batch of epoch 1 .*rfx_torch\.for_lightning"):
-            with_lightning(make, tmp_path, name)
+    with pytest.raises(ValueError, match=r"epoch 2 was set after epoch 1 had begun.* set_epoch\(2\) on the loader"):
+        with_lightning(make, tmp_path, f"ended-{done}")
+
+
+@slow
+def test_without_a_len_lightning_goes_on_from_the_ended_state_of_a_plain_loop_once_the_epoch_is_set(tmp_path):
+    """Such a state is also what the second release saved under Lightning."""
+    make = partial(loader, lengths=None)
+    steps, batches = with_lightning(make, tmp_path).steps, make()
+    done = len(list(batches))
+    checkpoint = torch.load(tmp_path / f"{done}.ckpt")
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [batches.state_dict()]
+    torch.save(checkpoint, tmp_path / f"{done}.ckpt")
+    with pytest.raises(ValueError, match=r"set_epoch\(2\) on the loader before fit"):
+        with_lightning(make, tmp_path, done)
+    assert with_lightning(make, tmp_path, done, wrap=lambda own: own.set_epoch(2) or own).steps == steps[done:]
+
+
+@slow
+@pytest.mark.parametrize("lengths", [LENGTHS, None], ids=["lengths", "no lengths"])
+@pytest.mark.parametrize("how", [{}, {"reload_dataloaders_every_n_epochs": 1}], ids=["once", "reloaded"])
+def test_lightning_takes_a_loader_that_has_run_before(lengths, how, tmp_path):
+    run = partial(with_lightning, partial(loader, lengths=lengths), tmp_path, wrap=lambda own: list(own) and own, **how)
+    steps = run().steps
+    check_epochs(steps)
+    assert run(len(steps) // 2).steps == steps[len(steps) // 2 :]
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, None], ids=["lengths", "no lengths"])
+def test_fabric_goes_back_to_a_state_that_is_loaded_while_it_runs(lengths):
+    batches = loader(lengths=lengths)
+    wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(batches)
+    steps = [(batch["labels"].tolist(), batches.state_dict()) for _ in range(EPOCHS) for batch in wrapped]
+    batches.load_state_dict(steps[2][1])
+    next(iter(wrapped)), next(iter(wrapped))
+    assert [batch["labels"].tolist() for _ in range(EPOCHS) for batch in wrapped] == [step[0] for step in steps[3:]]
 
 
 def test_fabric_follows_an_epoch_that_the_user_sets():
@@ -197,13 +287,24 @@ def test_fabric_follows_an_epoch_that_the_user_sets():
     assert [{int(batch["epoch"][0]) for batch in wrapped} for _ in range(2)] == [{5}, {6}]
 
 
-@pytest.mark.parametrize("adapter", [for_accelerate, for_lightning])
-def test_an_adapter_takes_only_a_loader(adapter):
+def test_for_accelerate_takes_only_a_loader():
     with pytest.raises(TypeError, match="expected what rfx_torch.data_loader returns, got a Batcher"):
-        adapter(pipeline(), None)
+        for_accelerate(pipeline(), None)
 
 
-@pytest.mark.parametrize("lengths", [trainers.LENGTHS, None], ids=["lengths", "no lengths"])
+def test_lightning_casts_a_default_batch_keeps_its_meta_and_weighs_what_is_logged_by_its_samples():
+    class Module(trainers.Module):
+        def validation_step(self, batch):
+            assert batch["x"].raw_tensor.dtype == torch.bfloat16 and batch["x"].dims[0] is batch["n"].dims[0]
+            assert batch.meta["dataset_idx"] == batch["n"].to_list() and batch.meta["epoch"] == 1
+            self.log("mean", batch["n"].raw_tensor.double().mean())
+
+    trainer = trainers.lightning_trainer(enable_checkpointing=False, precision="bf16-true")
+    (result,) = trainer.validate(Module(), data_loader(pipeline(shuffle=False)), verbose=False)
+    assert result["mean"] == pytest.approx(sum(ALL) / len(ALL), rel=0.01)
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, None], ids=["lengths", "no lengths"])
 def test_default_batches_reach_lightning_whole(lengths):
     class Module(trainers.Module):
         def predict_step(self, batch):

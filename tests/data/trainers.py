@@ -5,7 +5,6 @@ A run takes a function that makes a loader, and a folder. It trains for `EPOCHS`
 two ranks, and writes what each rank saw.
 """
 
-import itertools
 import json
 import os
 import sys
@@ -20,7 +19,7 @@ import transformers
 from tqdm import tqdm
 
 from rfx.data import Batcher, Shard, Source, collate
-from rfx_torch import data_loader, for_accelerate, for_lightning
+from rfx_torch import data_loader, for_accelerate
 
 LENGTHS = [1 + index * 7 % 13 for index in range(41)]
 SAMPLES = [{"x": [float(n)] * length, "n": n} for n, length in enumerate(LENGTHS)]
@@ -103,7 +102,8 @@ def loop_with_states(batches, wrap, folder, resume, *, set_epoch=False):
     if resume:
         batches.load_state_dict(torch.load(path.format(resume)))
     first, wrapped = batches.epoch, wrap(batches)
-    next(iter(wrapped))  # a look at one batch must change nothing
+    if resume:  # a look at one batch must change nothing. Finding none is the pass over the epoch's empty rest.
+        first += next(iter(wrapped), None) is None
     for epoch in range(first, EPOCHS + 1):
         if set_epoch:
             batches.set_epoch(epoch)
@@ -157,14 +157,14 @@ def with_accelerates_states(make, folder, resume=None, *, set_epoch=True):
     batches = accelerator.prepare(make())
     first = (resume or 0) // len(batches)
     if resume:
-        accelerator.load_state(folder / f"rank{rank()}-{resume}")
+        accelerator.load_state(folder / str(resume))
         if set_epoch:
             batches.set_epoch(first)
     for _ in range(first, EPOCHS):
         for batch in batches:
             model(**batch)
             if not resume:
-                accelerator.save_state(folder / f"rank{rank()}-{len(model.steps)}")
+                accelerator.save_state(folder / str(len(model.steps)))
     return model.evaluate(accelerator.prepare(make(shuffle=False)))
 
 
@@ -174,6 +174,13 @@ class OwnEpochs(transformers.Trainer):
     def _run_epoch(self, *, epoch, train_dataloader, **more):
         train_dataloader.set_epoch(epoch)
         return super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **more)
+
+
+class SkipsInside(OwnEpochs):
+    """For a wrapper around a prepared loader."""
+
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return Proxy(super().get_resumed_dataloader(dataloader.inner, num_batches))
 
 
 def with_trainer(make, folder, resume=None, *, prepared=False, wrap=None, base=transformers.Trainer, **options):
@@ -223,11 +230,11 @@ class Module(lightning.LightningModule):
 
 def lightning_trainer(**options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    options |= {"devices": ranks(), "strategy": "ddp"} if ranks() > 1 else {}
+    options = {"devices": ranks(), "strategy": "ddp" if ranks() > 1 else "auto", **options}
     return lightning.Trainer(accelerator="cpu", max_epochs=EPOCHS, **quiet, **options)
 
 
-def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=False, adapter=False, inside=False, **more):
+def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=False, inside=False, **more):
     """It also saves after each validation, as `validated-STEP`, and at the end of each epoch, as `ended-STEP`."""
 
     class Saver(lightning.pytorch.callbacks.Checkpoint):
@@ -244,19 +251,24 @@ def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=Fals
         def on_train_epoch_end(self, trainer, _):
             self.save(trainer, "ended-")
 
+    def train_dataloader():
+        own = batches if same or hook is not None else make()
+        own.set_epoch(trainer.current_epoch + (1 if hook is None else hook))
+        return own
+
     trainer, module, batches = lightning_trainer(callbacks=[Saver()], **more), Module(), make()
     if hook is not None:
         module.on_train_epoch_start = lambda: batches.set_epoch(module.current_epoch + hook)
-    training = for_lightning(batches, trainer) if adapter else wrap(batches) if wrap else batches
+    training, validation = wrap(batches) if wrap else batches, batches if same else make(shuffle=False)
     if inside:  # Lightning rebuilds a loader that is made inside its hook in another way
-        module.train_dataloader, training = lambda: make(), None
-    validation = batches if same else make(shuffle=False)
+        module.train_dataloader, training = train_dataloader, None
     trainer.fit(module, training, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     return module.model
 
 
 def with_keras(make, folder, resume=None):
     import keras
+    import tensorflow as tf
 
     import rfx_tf
 
@@ -267,13 +279,15 @@ def with_keras(make, folder, resume=None):
             return x
 
         def train_step(self, pair):
-            seen.steps.append([batches.epoch, pair[1].numpy().tolist()])
-            Path(path.format(len(seen.steps) + (resume or 0))).write_text(json.dumps(batches.state_dict()))
+            tf.numpy_function(lambda numbers: seen.steps.append([batches.epoch, numbers.tolist()]), [pair[1]], [])
             return {}
 
         def test_step(self, pair):
-            seen.evaluated += pair[1].numpy().tolist()
+            tf.numpy_function(lambda numbers: seen.evaluated.extend(numbers.tolist()), [pair[1]], [])
             return {}
+
+    def save(*_):
+        Path(path.format(len(seen.steps) + (resume or 0))).write_text(json.dumps(batches.state_dict()))
 
     def pairs(stage):
         return rfx_tf.dataset(stage).map(lambda batch: (batch["x"].raw_tensor, batch["n"].raw_tensor))
@@ -281,8 +295,9 @@ def with_keras(make, folder, resume=None):
     if resume:
         batches.load_state_dict(json.loads(Path(path.format(resume)).read_text()))
     model = Noting()
-    model.compile(run_eagerly=True)
-    model.fit(pairs(batches), epochs=EPOCHS, initial_epoch=batches.epoch - 1, shuffle=False, verbose=0)
+    model.compile(jit_compile=False)
+    options = {"callbacks": [keras.callbacks.LambdaCallback(on_train_batch_end=save)], "shuffle": False, "verbose": 0}
+    model.fit(pairs(batches), epochs=EPOCHS, initial_epoch=batches.epoch - 1, **options)
     model.evaluate(pairs(pipeline(shuffle=False)), verbose=0)
     return seen
 
@@ -300,10 +315,15 @@ ROWS = {
     "Trainer, prepared": (partial(with_trainer, prepared=True), {}, (1, 2)),
     "Trainer, prepared, Shard": (partial(with_trainer, prepared=True), SHARD, (2,)),
     "Trainer subclass, proxy": (partial(with_trainer, wrap=Proxy, base=OwnEpochs), SHARD, (1, 2)),
+    "Trainer subclass, prepared, proxy": (
+        partial(with_trainer, prepared=True, wrap=Proxy, base=SkipsInside),
+        {},
+        (1, 2),
+    ),
     "accelerate": (with_accelerate, {}, (1, 2)),
     "accelerate, workers": (with_accelerate, {**WORKERS, "persistent_workers": True}, (1,)),
     "accelerate, Shard": (with_accelerate, SHARD, (2,)),
-    "accelerate, its states": (with_accelerates_states, {}, (1,)),
+    "accelerate, its states": (with_accelerates_states, {}, (1, 2)),
     "accelerate, its states, workers": (with_accelerates_states, WORKERS, (1,)),
     "Lightning": (with_lightning, {}, (1, 2)),
     "Lightning, workers": (with_lightning, {**WORKERS, "persistent_workers": True}, (1,)),
@@ -315,7 +335,6 @@ ROWS = {
     "Lightning, no lengths": (with_lightning, STREAM, (1, 2)),
     "Lightning, no lengths, proxy": (partial(with_lightning, wrap=Proxy), STREAM, (1,)),
     "Lightning, no lengths, workers": (with_lightning, {"lengths": None, **WORKERS}, (1,)),
-    "Lightning, no lengths, adapter": (partial(with_lightning, adapter=True), STREAM, (1, 2)),
     "Fabric": (with_fabric, {}, (1, 2)),
     "Fabric, no lengths": (with_fabric, STREAM, (1, 2)),
     "Keras": (with_keras, {}, (1,)),
@@ -323,14 +342,29 @@ ROWS = {
 
 
 def outcome(name, folder):
-    """What the model saw in an unbroken run, and in one that resumed within the second epoch."""
+    """What the model saw in an unbroken run, and in runs that resumed within the second epoch and at its end."""
     run, options, _ = ROWS[name]
     make = partial(loader, **options)
     whole = run(make, folder)
     if ranks() > 1:
         torch.distributed.barrier()
-    done = len(next(list(group) for _, group in itertools.groupby(whole.steps, lambda step: step[0]))) + 2
-    return {"whole": whole.steps, "evaluated": whole.evaluated, "done": done, "resumed": run(make, folder, done).steps}
+    first, second = (sum(step[0] == epoch for step in whole.steps) for epoch in sorted(dict(whole.steps))[:2])
+    resumed = [(done, run(make, folder, done).steps) for done in (first + 2, first + second)]
+    return {"whole": whole.steps, "evaluated": whole.evaluated, "resumed": resumed}
+
+
+def lightning_from_one_rank(folder, done=3):
+    """Resume what Lightning has saved on one rank."""
+    if rank() == 0:
+        with_lightning(loader, folder, devices=1, strategy="auto")
+    torch.distributed.barrier()
+    return with_lightning(loader, folder, done).steps
+
+
+def trainer_skips_in_a_wrapper(folder):
+    with_trainer(loader, folder, prepared=True, wrap=Proxy, num_train_epochs=1)
+    torch.distributed.barrier()
+    with_trainer(loader, folder, 2, prepared=True, wrap=Proxy)
 
 
 def prepared_with(**config):
@@ -344,6 +378,8 @@ REFUSALS = {
     "split_batches=True cannot": lambda _: prepared_with(split_batches=True),
     "2 ranks would get all batches": partial(with_trainer, loader),
     "neither the pipeline nor the trainer divides": partial(with_lightning, partial(loader, lengths=None)),
+    "no epoch was set, as when skip_first_batches() gets a wrapper": trainer_skips_in_a_wrapper,
+    "saved within an epoch on 1 rank(s). On 2, Lightning": lightning_from_one_rank,
     "drop_remainder": lambda _: list(accelerate.Accelerator(cpu=True).prepare(data_loader(pipeline(max_seqs=1)))),
     "but Shard has world_size=3": lambda _: len(
         accelerate.Accelerator(cpu=True).prepare(data_loader(Shard(pipeline(), rank=0, world_size=3)))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from rfx.data.pipeline import pipeline_of
+from rfx.data.pipeline import Pass, pipeline_of
 from rfx.data.state.pickles import old_module
 
-from .base import OPTIONS, Loader
+from .base import OPTIONS, Loader, collated, unchanged
 from .build import loader_of
-from .states import Saved, of_torchdata
-from .steps import collated, unchanged
+from .states import migrated, of_torchdata
 
 
 class _Part:
@@ -31,25 +30,21 @@ class _Loader(Loader):
         pipeline, sampler = pipeline_of(old["dataset"].pipeline, "data_loader"), old["batch_sampler"]
         options = {name: old[name] for name in OPTIONS if name in old}
         options["multiprocessing_context"] = old["_DataLoader__multiprocessing_context"]
-        if sampler:
-            ranks = sampler.ranks if sampler.ranks[1] > 1 else None
-            new = loader_of(pipeline, old["collate_fn"].args[0], ranks=ranks, **options)
-        else:
-            every, stateful = old.get("snapshot_every_n_steps"), "snapshot_every_n_steps" in old
-            collate_fn = old["dataset"].collate_fn
-            new = loader_of(pipeline, collate_fn, stateful=stateful, snapshot_every_n_steps=every, **options)
-            new.dataset.restore(*(_saved(old.get(name), pipeline) for name in ("_resume", "_run")))
-        self.__class__, self.__dict__ = type(new), vars(new)  # type: ignore[assignment]
-
-
-def _saved(run: Any, pipeline: Any) -> Saved | None:
-    """What the pipeline's own pickle does not tell of a pass."""
-    if run is None or run.epoch != pipeline.epoch:
-        return None
-    progress, ended, workers = run.position
-    if ended:
-        return Saved(run.epoch, "end", pipeline.start_state())
-    return Saved(run.epoch, "within", pipeline.start_state(), of_torchdata(workers, progress)) if workers else None
+        if "snapshot_every_n_steps" in old:
+            options.update(stateful=True, snapshot_every_n_steps=old["snapshot_every_n_steps"])
+        new: Any = loader_of(pipeline, old["collate_fn"].args[0] if sampler else old["dataset"].collate_fn, **options)
+        if sampler and sampler.ranks[1] > 1:
+            new.batch_sampler.dealt = sampler.ranks
+        run = old.get("_resume") or old.get("_run")
+        if run and run.epoch == pipeline.epoch and (run.position.ended or run.position.workers):
+            progress, ended, workers = run.position
+            start = pipeline.at(run.epoch).next_start()
+            position = migrated(pipeline, start, ended, workers and of_torchdata(workers, progress))
+            if old.get("_resume"):
+                pipeline.load_state_dict(pipeline.state_of(position))
+            else:
+                pipeline.report_on(Pass(position, ended))
+        self.__class__, self.__dict__ = type(new), vars(new)
 
 
 old_module("rfx_torch._loader", Loader=_Loader, _Steps=_Part, Run=_Part, Position=_Position, _unchanged=unchanged)
