@@ -17,7 +17,7 @@ import numpy as np
 
 from rfx.data import Batcher, BucketBatcher, Chunker, LaplaceOrdering, Map, RowPacker, Shard, ShuffleBuffer, Source
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 class Decoded:
@@ -67,7 +67,7 @@ BUFFERS: dict[str, Callable[[Source, int], Any]] = {
     "BucketBatcher": lambda samples, size: BucketBatcher(samples, buckets=[(32, size), (64, size)], length_key="x"),
 }
 CUTS: dict[str, Callable[[Source], Any]] = {
-    "`Chunker`": lambda samples: Batcher(Chunker(samples, size=256), max_seqs=4),
+    "`Chunker`": lambda samples: Batcher(Chunker(samples, size=256), max_seqs=5),
     "`RowPacker`": lambda samples: RowPacker(samples, length=256, overlong="split"),
     "`Chunker` and `ShuffleBuffer`": lambda samples: ShuffleBuffer(Chunker(samples, size=256), buffer_size=100),
 }

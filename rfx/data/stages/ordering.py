@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+import numpy as np
+
 from .._samples import SOURCE_KEYS, Sample, check_int
 from .base import Arrivals, Stage
 
@@ -35,9 +37,8 @@ class LaplaceOrdering(Stage[Sample]):
     def _rule(self, arrivals: Arrivals) -> Iterator[int]:
         lengths, first = arrivals.lengths(self._keys[0]), 0
         bins, gone = divmod(arrivals.done, self._bin_size)
-        while held := list(itertools.islice(lengths, self._bin_size - gone)):
-            for place in sorted(range(len(held)), key=held.__getitem__, reverse=bins % 2 == 1):
-                yield first + place
+        while len(held := np.fromiter(itertools.islice(lengths, self._bin_size - gone), np.int64)):
+            yield from (first + np.argsort(-held if bins % 2 else held, kind="stable")).tolist()
             bins, gone, first = bins + 1, 0, first + len(held)
 
 

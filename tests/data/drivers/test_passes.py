@@ -1,5 +1,8 @@
 """After the exception of a damaged sample, `next` goes on with the others."""
 
+from contextlib import suppress
+
+import datasets
 import pytest
 
 from rfx.data import Batcher, Chunker, Map, RowPacker, ShuffleBuffer, Source
@@ -99,3 +102,45 @@ def test_a_generator_that_died_says_so_and_what_it_had_given_arrives():
     samples, (first, second) = despite_errors(ShuffleBuffer(Source(decoded(each) for each in SAMPLES), buffer_size=3))
     assert isinstance(first, OSError) and "any later samples are missing" in str(second)
     assert sorted(indices(samples)) == [0, 1, 2, 3]
+
+
+def test_a_damaged_row_of_a_hugging_face_dataset_costs_no_other_of_those_read_with_it(monkeypatch):
+    read = datasets.Dataset.__getitem__
+
+    def failing(self, key):
+        if set(DAMAGED) & set(key if isinstance(key, list) else [key]):
+            raise OSError(key)
+        return read(self, key)
+
+    source = Source(datasets.Dataset.from_list(SAMPLES))
+    monkeypatch.setattr(datasets.Dataset, "__getitem__", failing)
+    samples, errors = despite_errors(source)
+    assert (indices(samples), len(errors)) == (GOOD, len(DAMAGED))
+
+
+def test_a_stream_that_no_longer_fails_where_it_did_is_refused_on_resuming():
+    first, second = Source(Lines()), Source(Stream(SAMPLES))
+    running = iter(first)
+    for _ in range(8):
+        with suppress(OSError):
+            next(running)
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ValueError, match="other samples, or another order"):
+        list(second)
+
+
+@pytest.mark.parametrize("lengths", [None, [len(sample["x"]) for sample in SAMPLES]])
+def test_an_interruption_costs_no_sample(lengths):
+    class Interrupted(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            if self.reads == 25:
+                raise KeyboardInterrupt
+            return super().__getitem__(index)
+
+    running, batches = iter(STAGES["sorted"](Source(Interrupted(SAMPLES), lengths=lengths))), []
+    with pytest.raises(KeyboardInterrupt):
+        batches.extend(running)
+    assert plain([*batches, *running]) == plain(STAGES["sorted"](Source(SAMPLES)))

@@ -4,6 +4,7 @@ import json
 import pickle
 import warnings
 from collections import Counter
+from itertools import islice
 from random import Random
 
 import datasets
@@ -229,3 +230,26 @@ def test_bad_input_is_named(call, error, message):
 
 def test_a_stage_is_true_with_or_without_a_length():
     assert Batcher(Source([])) and Batcher(Source([], lengths=[]))
+
+
+@pytest.mark.filterwarnings("ignore:.*dropped")
+def test_a_shard_that_cuts_batches_plans_and_resumes_as_it_runs_at_any_place_in_a_pipeline():
+    checked = 0
+    for seed in range(120):
+        random = Random(seed)
+        spec = [stage for stage in random_spec(random, streams=False) if stage[0] != "Shard"]
+        ranks = {"world_size": (size := random.randint(2, 4)), "rank": random.randrange(size)}
+        spec.insert(random.choice([len(spec), random.randint(2, len(spec))]), ["Shard", ranks])
+        try:
+            expected = list(map(shown, build(spec)))
+        except ValueError:
+            with pytest.raises(ValueError, match="no batch is left to cut"):
+                list(build(spec, lengths="dict"))
+            continue
+        for lengths in (None, "dict"):
+            first, second = build(spec, lengths=lengths), build(spec, lengths=lengths)
+            head = list(islice(first, random.choice([len(expected) // 2, max(len(expected) - 1, 0)])))
+            second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+            assert list(map(shown, [*head, *second])) == expected, spec
+        checked += 1
+    assert checked > 50

@@ -1,3 +1,6 @@
+import hashlib
+from itertools import islice
+
 import numpy as np
 import pytest
 
@@ -54,3 +57,12 @@ def test_bad_shuffle_settings_are_named():
         ShuffleBuffer([], buffer_size=0)
     with pytest.raises(ValueError, match="ShuffleBuffer: sample 0 has no scalar under the key 'step'"):
         list(ShuffleBuffer([[{"x": [1]}]], buffer_size=2, monotonic_data_keys=["step"]))
+
+
+def test_a_large_buffer_gives_the_order_that_a_plain_list_gives():
+    size, coming, held, expected = 9000, iter(range(30_000)), [], []
+    for _ in range(30_000):
+        held += islice(coming, size - len(held))
+        digest = hashlib.sha256(f"5 1 0 {len(expected)}".encode()).digest()
+        expected.append(held.pop(int.from_bytes(digest, "big") % len(held)))
+    assert list(ShuffleBuffer(range(30_000), buffer_size=size, seed=5)) == expected
