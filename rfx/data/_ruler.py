@@ -31,7 +31,7 @@ class Ruler:
     ) -> None:
         self._owner, self._time_axes, self._keys, self._every = owner, time_axes, keys, every
         #: The keys whose first axis is taken for time from now on, with the type of their arrays, or `list`.
-        self._settled: dict[str, type] = {}
+        self._settled: dict[str, Any] = {}
         #: For each key of which that is not yet known: its first shape, and how many samples have had that first axis.
         self._shapes: dict[str, tuple[tuple[int, ...], int]] = {}
         #: The keys that have been seen with another length than the one that a cut goes by.
@@ -46,9 +46,10 @@ class Ruler:
             if key in METADATA_KEYS:
                 continue
             value = sample[key]
-            if type(value) is settled.get(key) and (type(value) is list or value.ndim):
+            kind = type(value)
+            if kind is settled.get(key) and (kind is list or value.ndim):
                 found[key] = len(value)
-            elif type(value) not in SCALAR_TYPES:
+            elif kind not in SCALAR_TYPES:
                 for path, sequence in _sequences(key, value):
                     found[path] = self._measure(path, sequence, sample, position)
         for key in keys or self._keys:

@@ -36,7 +36,8 @@ class Deal(Sequence[Order]):
     """
 
     def __init__(self, plan: Plan, shard: Shard | None, ranks: int, steps: int | None = None) -> None:
-        self.rank, self.ranks, drop = (shard._rank, shard._world_size, shard._drop) if shard else (None, ranks, None)
+        self.rank = shard._rank if shard else None
+        self.ranks, drop = (shard._world_size, shard._drop) if shard else (ranks, None)
         self.plan = plan = _cut_for(plan, self.ranks, drop, steps)
         self.steps = steps_for(len(plan), self.ranks, drop)
         if drop is None and (missing := (steps or self.steps) * self.ranks - len(plan)) > 0:

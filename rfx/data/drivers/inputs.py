@@ -179,7 +179,8 @@ class Streamed(Input):
         while self._asked <= position:
             self._asked += 1
             if self._asked - 1 in self.failures:
-                value = self._fail_again()
+                self._fail_again()
+                value = None
             elif (value := next(self._stream, _END)) is _END:
                 self._asked -= 1
                 self._end()

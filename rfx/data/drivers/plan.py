@@ -92,7 +92,7 @@ def first_plan(stages: Sequence[Stage], epoch: int, draw: int) -> Plan:
 
 def after_cut(plan: Plan, cut: Cut | None) -> Plan:
     """The plan with each long sample in its pieces, and with the next stage's tally."""
-    long = np.flatnonzero(cut.is_long(plan.lengths)) if cut else ()
+    long = np.flatnonzero(cut.is_long(plan.lengths)) if cut else np.arange(0)
     if not cut or not len(long):
         return replace(plan, tallies=(*plan.tallies, Tally()))
     if getattr(cut, "policy", None) == "error":
@@ -157,7 +157,7 @@ class _Arrivals:
     def lengths(self, key: str | None) -> Iterator[int]:
         first, *others = self._plan.lengths.values() if key is None else [self._plan.lengths[key]]
         for place in (place for other in others for place in np.flatnonzero(first != other)):
-            single_length(self._owner, *_sample_at(self._plan, place))
+            single_length(self._owner, *_sample_at(self._plan, int(place)))
         return ints_in(first)
 
     def by_key(self) -> Iterator[Mapping[Any, int]]:

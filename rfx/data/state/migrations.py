@@ -69,7 +69,7 @@ def under_old_defaults(stages: list[Stage]) -> list[Stage]:
 def _place(entry: dict[str, Any]) -> Place:
     name, count, buffers = entry["stage"], entry["count"], entry["buffers"]
     queue = [_stamp(value) for value in entry["queue"]] if name != "Shard" else []
-    tally = Tally(*entry["dropped"][:2], entry.get("cut", 0))
+    tally = Tally(entry["dropped"][0], entry["dropped"][1], entry.get("cut", 0))
     if name in ("Chunker", "RowPacker"):  # their last buffer had the sample that was being cut
         cutting = buffers.pop()
         waiting = buffers[0] if buffers else []

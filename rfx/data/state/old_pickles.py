@@ -27,7 +27,7 @@ class _Attributes:
 
 
 def register() -> None:
-    members = {
+    members: dict[str, dict[str, Any]] = {
         "_batchers": {"Batcher": data.Batcher, "BucketBatcher": data.BucketBatcher},
         "_chunker": {"Chunker": data.Chunker},
         "_collate_rows": {"collate_rows": data.collate_rows},

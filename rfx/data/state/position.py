@@ -21,7 +21,8 @@ class Tally(NamedTuple):
     cut_samples: int = 0
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     """Where one stage stands."""
 
     #: The items that wait in it, in the order of their arrival.

@@ -63,7 +63,7 @@ def position_in(state: Mapping[str, Any]) -> Position:
     places = [Place(count=first["count"])]
     for entry in others:
         waiting, cutting, piece = json.loads(entry["buffers"])
-        tally = Tally(*entry["dropped"][:2], entry["cut"])
+        tally = Tally(entry["dropped"][0], entry["dropped"][1], entry["cut"])
         queue = () if entry["stage"] == "Shard" else json.loads(entry["queue"])
         places.append(Place(waiting, queue, cutting, piece, entry["count"], tally))
     drained, old_defaults, fingerprints, failures = json.loads(first["queue"])
