@@ -108,6 +108,7 @@ def save(state: dict[str, Any], path: Path) -> None:
 def main(args: argparse.Namespace) -> None:
     rank, world_size = dist.get_rank(), dist.get_world_size()
     train_batches, dev_batches = pipelines(paragraphs()[: args.paragraphs])
+    # Shard cuts batches so that all ranks take the same steps. No sample is dropped, and no batch is empty.
     train = Shard(train_batches, rank=rank, world_size=world_size)
     dev = Shard(dev_batches, rank=rank, world_size=world_size)
     loader = rfx_torch.data_loader(train, collate_fn=collate_pairs)
@@ -127,13 +128,13 @@ def main(args: argparse.Namespace) -> None:
         state = torch.load(checkpoint)
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
-        train.load_state_dict(state["data"])  # the same on all ranks, so rank 0 has saved it for all
+        loader.load_state_dict(state["data"])  # the same on all ranks, so rank 0 has saved it for all
         updates, epoch_totals = state["updates"], state["epoch_totals"]
-        log(f"resumed in epoch {train.epoch} after update {updates}")
+        log(f"resumed in epoch {loader.epoch} after update {updates}")
     parallel = DistributedDataParallel(model)
 
-    for epoch in range(train.epoch, args.epochs + 1):
-        train.set_epoch(epoch)
+    for epoch in range(loader.epoch, args.epochs + 1):
+        loader.set_epoch(epoch)  # with several ranks, a pipeline does not move on by itself
         bar = tqdm(total=1.0, desc=f"epoch {epoch}", bar_format="{l_bar}{bar}| {elapsed}", disable=rank > 0)
         steps, loss, stats = 0, 0.0, PaddingStats()
         for batch in loader:
@@ -160,7 +161,7 @@ def main(args: argparse.Namespace) -> None:
             optimizer.zero_grad()
             updates, epoch_totals = updates + 1, epoch_totals + totals
             if updates % args.save_every == 0 and rank == 0:
-                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "data": train.state_dict()}
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "data": loader.state_dict()}
                 save({**state, "updates": updates, "epoch_totals": epoch_totals}, checkpoint)
                 log(f"update {updates}: at {now:.3f}, {steps} step(s), lr {rate:.5f}, gradient norm {norm:.3f}")
             steps, loss, stats = 0, 0.0, PaddingStats()

@@ -14,7 +14,7 @@ import rfx
 from rfx.data.pipeline import Pass, Pipeline
 
 from .._hooks import pin_nest
-from .epochs import Batches
+from .batches import Batches
 
 Batch = TypeVar("Batch", covariant=True)
 
@@ -63,11 +63,13 @@ class Loader(DataLoader[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stood when it last gave a batch."""
-        return self.dataset.epochs.state()
+        return self.dataset.pipeline.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set the epoch, and make the next iterator go on from `state`. A state that is refused changes nothing."""
-        self.dataset.epochs.load(state)
+        self.dataset.pipeline.load_state_dict(state)
+        if state["version"] == 2 and state["fitted"]:  # the world size of a trainer, whose 0 was always epoch 1
+            self.dataset.pipeline.note = [1, state["fitted"]]
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return Batches(self)

@@ -13,7 +13,8 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from rfx.data.pipeline import Order, Pipeline
 
-from .epochs import Epochs, world_size
+from .batches import world_size
+from .epochs import Epochs
 
 
 class Samples(Dataset):
@@ -141,9 +142,9 @@ class Orders:
             epochs.set_epoch(epochs.number)
         elif self._divided:
             raise ValueError(
-                "data_loader: no epoch was set, as when skip_first_batches() gets a wrapper around the prepared loader, "
-                "so the wrong samples would be skipped. Skip in the prepared loader itself, and wrap the result. In a "
-                "Trainer, do that in get_resumed_dataloader."
+                "data_loader: no epoch was set, as when skip_first_batches() gets a wrapper around the prepared "
+                "loader, so the wrong samples would be skipped. Skip in the prepared loader itself, and wrap the "
+                "result. In a Trainer, do that in get_resumed_dataloader."
             )
         if pipeline.resuming and pipeline.next_start().started and not self.sampler.was_prepared:
             raise ValueError(
@@ -151,7 +152,7 @@ class Orders:
                 "would leave out more. Resume in one way: load no state, or give the Trainer ignore_data_skip=True."
             )
         run = pipeline.begin(rank=self.dealt[0] if self.dealt else 0, ranks=ranks, steps=self.sampler.steps(ranks))
-        number, epochs.used = epochs.settle(run, (run.rank, ranks)), True
+        number, epochs.is_used = epochs.settle(run, ranks), True
         pipeline.refuse_state(
             "another loader was built from this one's parts, and does not tell how far it has come. "
             "Resume it as its trainer does: for accelerate, by set_epoch and skip_first_batches."

@@ -6,4 +6,4 @@ from .streamed import StreamedLoader
 
 
 class StatefulLoader(StreamedLoader, StatefulDataLoader):
-    """For checkpointing code that goes by torchdata's type. The iterator and the state are those of `StreamedLoader`."""
+    """For checkpointing code that goes by torchdata's type. Its iterator and state are those of `StreamedLoader`."""

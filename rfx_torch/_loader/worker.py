@@ -90,7 +90,7 @@ class Worker:
         if due:
             self._share = Share(self._pipeline.state_of(self._run.position()), progress=progress)
         else:
-            self._share = Share(None, self._share.since + 1, _digest(batch, self._share.digest), progress)
+            self._share = Share(None, self._share.since + 1, self._digest(batch, self._share.digest), progress)
         self._due = False
         return Step(result, (self._index, self._share))
 
@@ -103,12 +103,12 @@ class Worker:
         self._run = pipeline.begin(worker=start.worker, around_stream=self._whole if count > 1 else None)
         digest = 0
         for batch in itertools.islice(self._run, start.share.since):
-            digest = _digest(batch, digest)
+            digest = self._digest(batch, digest)
         if digest != start.share.digest:
             raise ValueError(
                 "data_loader: the batches since a worker's last saved state do not come out as they did before, so "
-                "the position is lost. If the lengths of samples are random, pass stateful=True, and no "
-                "snapshot_every_n_steps. For now, start another epoch with set_epoch()."
+                "the position is lost. If the lengths of samples are random, or the number of ranks may change, pass "
+                "stateful=True, and no snapshot_every_n_steps. For now, start another epoch with set_epoch()."
             )
         self._ahead = [self._fetch()]
         dataset = pipeline.dataset
@@ -123,6 +123,14 @@ class Worker:
             return self._run.fetch()
         except Exception as error:
             return error
+
+    def _digest(self, batch: Any, before: int) -> int:
+        """Of the places of the batch's samples in the epoch. Of ranks, which differ in those, only their number."""
+        if (shard := self._pipeline.shard) and shard[1] > 1:
+            return before + shard[1]
+        samples = batch if isinstance(batch, (list, tuple)) else [batch]
+        places = [sample.get("seq_idx") if isinstance(sample, Mapping) else None for sample in samples]
+        return zlib.crc32(repr(places).encode(), before)
 
     def _whole(self, stream: Iterable[Any]) -> Iterator[Any]:
         """The stream as the only worker would get it, so that it does not split itself, however deeply it is wrapped.
@@ -146,10 +154,3 @@ def _alone(function: Callable[[Any], Any], argument: Any) -> Any:
         return function(argument)
     finally:
         set_worker_info(info)
-
-
-def _digest(batch: Any, before: int) -> int:
-    """Of the places that the batch's samples have in the epoch."""
-    samples = batch if isinstance(batch, (list, tuple)) else [batch]
-    places = [sample.get("seq_idx") if isinstance(sample, Mapping) else None for sample in samples]
-    return zlib.crc32(repr(places).encode(), before)

@@ -121,8 +121,9 @@ def test_with_advance_epoch_what_fit_leaves_comes_first_in_the_next_pass():
 
 @pytest.mark.parametrize("lengths", [None, LENGTHS])
 def test_with_advance_epoch_a_pass_goes_on_where_the_last_was_stopped(lengths):
-    data = rfx_tf.dataset(pipeline(lengths), advance_epoch=True)
-    assert flat(flat(numbers(data.take(4)) for _ in range(8)))[:80] == flat(epoch_of(1) + epoch_of(2))
+    data, whole = (rfx_tf.dataset(pipeline(lengths), advance_epoch=True) for _ in range(2))
+    taken = flat(numbers(data.take(4)) for _ in range(8))
+    assert len(taken) > 25 and taken == flat(numbers(whole) for _ in range(3))[: len(taken)]
 
 
 @pytest.mark.parametrize("steps", [3, None])

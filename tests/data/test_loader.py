@@ -259,8 +259,32 @@ def test_batches_that_do_not_come_out_again_are_refused_and_stateful_resumes_the
         return sorted(head + indices(second))
 
     assert resumed(stateful=True) == list(range(200))
-    with pytest.raises(ValueError, match="do not come out as they did before.*stateful=True"):
+    with pytest.raises(ValueError, match="do not come out as they did before.*stateful=True") as error:
         resumed()
+    traceback.clear_frames(error.tb)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_what_the_workers_of_one_rank_have_saved_resumes_every_rank(stateful):
+    def loader(rank, ranks=2):
+        batches = Shard(Batcher(shuffled(dataset(120)), max_seqs=4), rank=rank, world_size=ranks)
+        return data_loader(batches, num_workers=2, stateful=stateful)
+
+    def rest(ranks):
+        loaders = [loader(rank, ranks) for rank in range(ranks)]
+        for each in loaders:
+            each.load_state_dict(first.state_dict())
+        return [index for each in loaders for index in indices(each)]
+
+    first = loader(0)
+    head = indices(itertools.islice(first, 5)) + indices(itertools.islice(loader(1), 5))
+    assert sorted(head + rest(2)) == list(range(120))
+    if stateful:
+        assert sorted(head + rest(3)) == list(range(120))
+    else:
+        with pytest.raises(ValueError, match="the number of ranks may change, pass stateful=True") as error:
+            rest(3)
+        traceback.clear_frames(error.tb)
 
 
 def planned(count=40):

@@ -61,8 +61,8 @@ def test_the_loss_falls(unbroken):
 
 
 @pytest.mark.slow
-def test_uneven_data_does_not_hang_the_run(unbroken):
-    assert "Shard: dropped the last 1 batch" in unbroken[0]
+def test_uneven_data_neither_hangs_the_run_nor_is_dropped(unbroken):
+    assert "dropped" not in unbroken[0]
     assert len(epochs_in(unbroken[0])) == 3
 
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import rfx
 from rfx.data import Shard
-from rfx_torch import data_loader, for_accelerate
+from rfx_torch import data_loader, for_accelerate, for_lightning
 from tests.data import trainers
 from tests.data.trainers import (
     EPOCHS,
@@ -210,19 +210,20 @@ def test_a_loader_without_lengths_cannot_be_prepared():
     [
         ({}, {}),
         ({}, {"hook": 0}),
+        ({}, {"wrap": Proxy}),
         ({}, {"same": True, "val_check_interval": 4, "limit_val_batches": 2}),
-        ({"lengths": None}, {"inside": True}),
-        ({"lengths": None}, {"inside": True, "same": True, "val_check_interval": 4}),
-        ({"lengths": None, "stateful": True, "num_workers": 2}, {"inside": True, "hook": 0}),
+        ({"lengths": None}, {"adapter": True}),
+        ({"lengths": None}, {"adapter": True, "same": True, "val_check_interval": 4}),
+        ({"lengths": None, "stateful": True, "num_workers": 2}, {"adapter": True, "hook": 1}),
     ],
-    ids=["lengths", "hook", "one loader", "no lengths", "no lengths, one loader", "workers"],
+    ids=["lengths", "hook", "proxy", "one loader", "no lengths", "no lengths, one loader", "workers"],
 )
 def test_lightning_resumes_from_every_kind_of_checkpoint(options, how, tmp_path):
     make = partial(loader, **options)
     steps = with_lightning(make, tmp_path, **how).steps
     check_epochs(steps)
     first, second, _ = map(len, by_epoch(steps))
-    for done, kind in itertools.product((first, first + 4, first + second), ("", "validated-", "ended-")):
+    for done, kind in itertools.product((first - 1, first, first + 4, first + second), ("", "validated-", "ended-")):
         if (tmp_path / f"{kind}{done}.ckpt").exists():
             assert with_lightning(make, tmp_path, f"{kind}{done}", **how).steps == steps[done:], (kind, done)
 
@@ -239,25 +240,17 @@ def test_lightning_resumes_epochs_that_it_cuts_short(lengths, limit, tmp_path):
 
 
 @slow
-def test_without_a_len_lightning_is_told_to_set_the_epoch_where_it_loads_no_state(tmp_path):
-    make = partial(loader, lengths=None)
-    done = len(by_epoch(with_lightning(make, tmp_path).steps)[0])
-    with pytest.raises(ValueError, match=r"epoch 2 was set after epoch 1 had begun.* set_epoch\(2\) on the loader"):
-        with_lightning(make, tmp_path, f"ended-{done}")
-
-
-@slow
-def test_without_a_len_lightning_goes_on_from_the_ended_state_of_a_plain_loop_once_the_epoch_is_set(tmp_path):
-    """Such a state is also what the second release saved under Lightning."""
-    make = partial(loader, lengths=None)
-    steps, batches = with_lightning(make, tmp_path).steps, make()
-    done = len(list(batches))
-    checkpoint = torch.load(tmp_path / f"{done}.ckpt")
-    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = [batches.state_dict()]
-    torch.save(checkpoint, tmp_path / f"{done}.ckpt")
-    with pytest.raises(ValueError, match=r"set_epoch\(2\) on the loader before fit"):
-        with_lightning(make, tmp_path, done)
-    assert with_lightning(make, tmp_path, done, wrap=lambda own: own.set_epoch(2) or own).steps == steps[done:]
+@pytest.mark.parametrize("wrap", [None, Proxy])
+def test_without_a_len_lightning_resumes_within_an_epoch_and_at_its_end_names_the_adapter(wrap, tmp_path):
+    run = partial(with_lightning, partial(loader, lengths=None), tmp_path, wrap=wrap)
+    steps = run().steps
+    check_epochs(steps)
+    done = len(by_epoch(steps)[0])
+    for name, count in [(1, 1), (done - 1, done - 1), (f"validated-{done}", done), (done + 2, done + 2)]:
+        assert run(name).steps == steps[count:], name
+    for name in (done, f"ended-{done}"):
+        with pytest.raises(ValueError, match=r"epoch 2 was set after epoch 1 had begun.*rfx_torch\.for_lightning"):
+            run(name)
 
 
 @slow
@@ -287,9 +280,10 @@ def test_fabric_follows_an_epoch_that_the_user_sets():
     assert [{int(batch["epoch"][0]) for batch in wrapped} for _ in range(2)] == [{5}, {6}]
 
 
-def test_for_accelerate_takes_only_a_loader():
+@pytest.mark.parametrize("adapter", [for_accelerate, for_lightning])
+def test_an_adapter_takes_only_a_loader(adapter):
     with pytest.raises(TypeError, match="expected what rfx_torch.data_loader returns, got a Batcher"):
-        for_accelerate(pipeline(), None)
+        adapter(pipeline(), None)
 
 
 def test_lightning_casts_a_default_batch_keeps_its_meta_and_weighs_what_is_logged_by_its_samples():

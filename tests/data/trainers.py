@@ -19,7 +19,7 @@ import transformers
 from tqdm import tqdm
 
 from rfx.data import Batcher, Shard, Source, collate
-from rfx_torch import data_loader, for_accelerate
+from rfx_torch import data_loader, for_accelerate, for_lightning
 
 LENGTHS = [1 + index * 7 % 13 for index in range(41)]
 SAMPLES = [{"x": [float(n)] * length, "n": n} for n, length in enumerate(LENGTHS)]
@@ -234,7 +234,7 @@ def lightning_trainer(**options):
     return lightning.Trainer(accelerator="cpu", max_epochs=EPOCHS, **quiet, **options)
 
 
-def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=False, inside=False, **more):
+def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=False, adapter=False, inside=False, **more):
     """It also saves after each validation, as `validated-STEP`, and at the end of each epoch, as `ended-STEP`."""
 
     class Saver(lightning.pytorch.callbacks.Checkpoint):
@@ -251,17 +251,13 @@ def with_lightning(make, folder, resume=None, *, wrap=None, hook=None, same=Fals
         def on_train_epoch_end(self, trainer, _):
             self.save(trainer, "ended-")
 
-    def train_dataloader():
-        own = batches if same or hook is not None else make()
-        own.set_epoch(trainer.current_epoch + (1 if hook is None else hook))
-        return own
-
     trainer, module, batches = lightning_trainer(callbacks=[Saver()], **more), Module(), make()
     if hook is not None:
         module.on_train_epoch_start = lambda: batches.set_epoch(module.current_epoch + hook)
-    training, validation = wrap(batches) if wrap else batches, batches if same else make(shuffle=False)
+    training = for_lightning(batches, trainer) if adapter else wrap(batches) if wrap else batches
+    validation = batches if same else make(shuffle=False)
     if inside:  # Lightning rebuilds a loader that is made inside its hook in another way
-        module.train_dataloader, training = train_dataloader, None
+        module.train_dataloader, training = lambda: make(), None
     trainer.fit(module, training, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     return module.model
 
@@ -286,7 +282,7 @@ def with_keras(make, folder, resume=None):
             tf.numpy_function(lambda numbers: seen.evaluated.extend(numbers.tolist()), [pair[1]], [])
             return {}
 
-    def save(*_):
+    def save(*_, **__):
         Path(path.format(len(seen.steps) + (resume or 0))).write_text(json.dumps(batches.state_dict()))
 
     def pairs(stage):
@@ -332,9 +328,8 @@ ROWS = {
     "Lightning, set_epoch in a hook": (partial(with_lightning, hook=0), {}, (1, 2)),
     "Lightning, proxy": (partial(with_lightning, wrap=Proxy), SHARD, (1, 2)),
     "Lightning, validating on it": (partial(with_lightning, same=True, val_check_interval=3), {}, (1, 2)),
-    "Lightning, no lengths": (with_lightning, STREAM, (1, 2)),
-    "Lightning, no lengths, proxy": (partial(with_lightning, wrap=Proxy), STREAM, (1,)),
-    "Lightning, no lengths, workers": (with_lightning, {"lengths": None, **WORKERS}, (1,)),
+    "Lightning, no lengths": (partial(with_lightning, adapter=True), STREAM, (1, 2)),
+    "Lightning, no lengths, workers": (partial(with_lightning, adapter=True), {**STREAM, **WORKERS}, (1, 2)),
     "Fabric": (with_fabric, {}, (1, 2)),
     "Fabric, no lengths": (with_fabric, STREAM, (1, 2)),
     "Keras": (with_keras, {}, (1,)),
@@ -356,7 +351,8 @@ def outcome(name, folder):
 def lightning_from_one_rank(folder, done=3):
     """Resume what Lightning has saved on one rank."""
     if rank() == 0:
-        with_lightning(loader, folder, devices=1, strategy="auto")
+        alone = data_loader(Shard(pipeline(), rank=0, world_size=1), collate_fn=as_dict)
+        with_lightning(lambda **_: alone, folder, devices=1, strategy="auto", limit_val_batches=0)
     torch.distributed.barrier()
     return with_lightning(loader, folder, done).steps
 
