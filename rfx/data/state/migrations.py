@@ -42,9 +42,14 @@ def position_in(state: dict[str, Any], pipeline: Pipeline) -> Position:
             "too. After it, BucketBatcher refuses a sample that fits no bucket, and a Shard keeps its last step.",
             stacklevel=1,
         )
-    if not pipeline.planned or not position.started:
+    if not pipeline.planned or not (position.started or state.get("fitted")):
         return position
-    draw, done, ended = _samples_done(state, pipeline._planner(position))
+    draw, done, steps = _samples_done(state, pipeline._planner(position))
+    if state.get("fitted"):  # a loader's note: the trainer's first epoch, and the length that the trainer was told
+        position = replace(position, note=[1, steps])
+    if not position.started:
+        return position
+    ended = places[0].count >= steps
     places = [Place(count=done), *[Place()] * (len(stages) - 1)]
     return replace(position, places=places, drained=ended, dealt=(draw, 0))
 
@@ -84,8 +89,8 @@ def _stamp(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {} if value is None else {"complete_frac": value}
 
 
-def _samples_done(state: dict[str, Any], planner: Planner) -> tuple[int, int, bool]:
-    """The draw, how many of its samples all ranks had been given, and whether that was their last step."""
+def _samples_done(state: dict[str, Any], planner: Planner) -> tuple[int, int, int]:
+    """The draw, how many of its samples all ranks had been given, and the steps that the epoch had."""
     epoch, step, last = state["epoch"], state["stages"][0]["count"], state["stages"][-1]
     shard = last["settings"] if last["stage"] == "Shard" else None
     ranks, drop = (shard["world_size"], shard["drop_remainder"]) if shard else (state["fitted"] or 1, None)
@@ -95,7 +100,7 @@ def _samples_done(state: dict[str, Any], planner: Planner) -> tuple[int, int, bo
 
     if not state["fitted"]:
         plan = planner.plan(epoch, epoch)
-        return epoch, int(plan.start(min(step * ranks, len(plan)))), step >= steps_of(plan)
+        return epoch, int(plan.start(min(step * ranks, len(plan)))), steps_of(plan)
 
     # Under a trainer, each epoch was fitted to the steps of the first.
     plan = planner.plan(1, 1)
@@ -109,7 +114,7 @@ def _samples_done(state: dict[str, Any], planner: Planner) -> tuple[int, int, bo
     if plan.offsets is not None:
         cut = len(plan) <= (steps - 1) * ranks or drop is not False
         offsets = _halved(plan.offsets, min(steps * ranks, plan.num_samples) if cut else 0).tolist()
-    return draw, offsets[min(step * ranks, len(offsets) - 1)], step >= steps
+    return draw, offsets[min(step * ranks, len(offsets) - 1)], steps
 
 
 def _halved(offsets: np.ndarray, count: int) -> np.ndarray:

@@ -101,6 +101,7 @@ def test_an_epoch_that_was_fitted_to_a_trainer_gives_all_that_had_not_been_seen(
         stage = build(case["spec"], lengths="dict")
         stage.load_state_dict(case["state"])
         pipeline = pipeline_of(stage, "test")
+        assert pipeline.note[0] == 1 and 0 <= pipeline.steps(case["ranks"]) - pipeline.note[1] < 5
         run = pipeline.begin(ranks=case["ranks"], steps=pipeline.steps(case["ranks"]))
         check_each_sample_once(case, map(pipeline.read, run.deal[run.step * run.deal.ranks :]))
 
