@@ -29,8 +29,8 @@ class Decoded:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> dict[str, list[int]]:
-        return {"x": [1] * self.lengths[index]}
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        return {"x": np.arange(self.lengths[index])}
 
 
 def source(count: int, *, planned: bool) -> Source:
