@@ -40,19 +40,20 @@ def for_accelerate(loader: Loader[Any], accelerator: Any) -> Any:
     """
     _check("for_accelerate", loader)
     if accelerator.num_processes > 1:
-        from accelerate.utils import recursively_apply
-
-        accelerator.gather = partial(recursively_apply, _joined, error_on_other_type=True)
+        accelerator.gather = _gather
     return accelerator.prepare(loader)
 
 
-def _joined(part: torch.Tensor) -> torch.Tensor:
-    from accelerate.utils import gather, pad_across_processes
+def _gather(tensor: Any) -> Any:
+    from accelerate.utils import gather, pad_across_processes, recursively_apply  # type: ignore[import-untyped]
 
-    part = torch.atleast_1d(part)
-    sizes = gather(torch.tensor([len(part)], device=part.device)).tolist()
-    padded = gather(pad_across_processes(part, dim=0)).unflatten(0, (len(sizes), max(sizes)))
-    return torch.cat([rows[:size] for rows, size in zip(padded, sizes)])
+    def joined(part: torch.Tensor) -> torch.Tensor:
+        part = torch.atleast_1d(part)
+        sizes = gather(torch.tensor([len(part)], device=part.device)).tolist()
+        padded = gather(pad_across_processes(part, dim=0)).unflatten(0, (len(sizes), max(sizes)))
+        return torch.cat([rows[:size] for rows, size in zip(padded, sizes)])
+
+    return recursively_apply(joined, tensor, error_on_other_type=True)
 
 
 def _check(name: str, loader: Any) -> None:

@@ -68,8 +68,6 @@ class Loader(DataLoader[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set the epoch, and make the next iterator go on from `state`. A state that is refused changes nothing."""
         self.dataset.pipeline.load_state_dict(state)
-        if state["version"] == 2 and state["fitted"]:  # the world size of a trainer, whose 0 was always epoch 1
-            self.dataset.pipeline.note = [1, state["fitted"]]
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return Batches(self)

@@ -69,6 +69,7 @@ class Batches(Iterator[Any]):
         self.number, self.leads = number, True
         if self.is_early:  # take back its first batch, which is still in the trainer's hand
             self._pipeline.report_on(Pass(self.run.start))
+        self._check_len(self._epochs.epoch_of(number))
         self._epochs.set_epoch(number)
         if self.is_early and not self._count:  # Lightning has seen the end, and will not ask again
             self._check_epoch()
@@ -80,19 +81,23 @@ class Batches(Iterator[Any]):
             return
         if epochs.number is None and (coming := epochs.coming()) is not None:
             pipeline.set_epoch(max(epochs.epoch_of(coming), pipeline.epoch if pipeline.resuming else 0))
-        ranks = self._checked_ranks()
+        self._check_ranks()
         self.run, self._steps = self._loader._begin(pipeline)
-        self.number = epochs.settle(self.run, ranks)
-        self.is_early = self.number is None and not (pipeline.planned and not pipeline.scheduled)
+        self.number = epochs.settle(self.run, self._len())
+        self.is_early = self.number is None and self._len() is None
 
     def _catch_up(self) -> None:
         """Go on with a pass that began before any number."""
         if self.leads:
             self._check_epoch()
-            self._epochs.settle(self.run, self._checked_ranks())
+            self._check_ranks()
+            self._epochs.settle(self.run, None)
             self._pipeline.report_on(self.run)
             self._epochs.is_ahead = True
         self.is_early = False
+
+    def _len(self) -> int | None:
+        return len(self) if self._pipeline.planned and not self._pipeline.scheduled else None
 
     def _check_epoch(self) -> None:
         if self._pipeline.epoch != self.run.epoch:
@@ -102,21 +107,24 @@ class Batches(Iterator[Any]):
                 "rfx_torch.for_lightning(loader, trainer) to fit(), and leave set_epoch to it."
             )
 
-    def _checked_ranks(self) -> int:
+    def _check_ranks(self) -> None:
         """A loop of the user's may run on one rank alone. A trainer does not, and a loop from epoch 0 may be one."""
-        pipeline, ranks = self._pipeline, self._loader._ranks()
-        if not ranks and world_size() > 1 and (self._epochs.number is not None or pipeline.epoch == 0):
+        is_trainer = self._epochs.number is not None or self._pipeline.epoch == 0
+        if is_trainer and world_size() > 1 and not self._loader._ranks():
             raise ValueError(
                 f"data_loader: each of the {world_size()} ranks would get all batches, since neither the pipeline nor "
                 "the trainer divides them. End the pipeline with Shard(batches, rank=..., world_size=...). "
                 "If each rank has data of its own, say so with rank=0 and world_size=1."
             )
-        count = ranks[1] if ranks else 1
-        before = pipeline.note[1] if pipeline.note and pipeline.resuming and not pipeline.complete else count
-        if self.leads and self.run is None and count > before and pipeline.next_start().started:
+
+    def _check_len(self, epoch: int) -> None:
+        """Lightning takes the steps that it had done off today's len(), even where it goes on to the next `epoch`."""
+        pipeline, steps = self._pipeline, self._len()
+        if not (steps and pipeline.resuming and pipeline.note and (before := pipeline.note[1])):
+            return
+        if (steps > before and epoch > pipeline.epoch) if pipeline.complete else steps < before:
             raise ValueError(
-                f"data_loader: the state was saved within an epoch on {before} rank(s). On {count}, Lightning would "
-                "count the same steps as done, and end the epoch early. Resume on no more ranks than before, or from "
-                "a checkpoint at the end of an epoch."
+                f"data_loader: an epoch had {before} steps when the state was saved, and has {steps} here, with "
+                "another number of ranks or another release of rfx. From this checkpoint, Lightning would end an epoch "
+                "early. Resume as before, or from a checkpoint that was saved in on_train_epoch_end, as by default."
             )
-        return count

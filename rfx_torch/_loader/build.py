@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 import rfx
 from rfx.data import collate
-from rfx.data.pipeline import Pipeline, check_int, pipeline_of
+from rfx.data.pipeline import check_int, pipeline_of
 
 from .base import Batch, Loader
 from .planned import planned_loader
@@ -46,17 +46,7 @@ def data_loader(
     for name in ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"):
         if name in options:
             raise TypeError(f"data_loader: {name} has no meaning here. The pipeline orders and batches the samples.")
-    return loader_of(pipeline_of(batches, "data_loader"), collate_fn, stateful=stateful, **options)
-
-
-def loader_of(
-    pipeline: Pipeline,
-    collate_fn: Callable[[Any], Any],
-    *,
-    stateful: bool = False,
-    snapshot_every_n_steps: int | None = None,
-    **options: Any,
-) -> Loader:
+    pipeline, snapshot_every_n_steps = pipeline_of(batches, "data_loader"), options.pop("snapshot_every_n_steps", None)
     if pipeline.planned:
         return planned_loader(pipeline, collate_fn, **options)
     num_workers = options.get("num_workers", 0)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Epochs:
     """Shared by a loader and all that trainers build from its parts.
 
-    The pipeline's `note`, which is saved with its state, has the epoch of number 0 and the trainer's world size.
+    The pipeline's `note`, which is saved with its state, has the epoch of number 0 and the loader's len(), or None.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
@@ -87,11 +87,11 @@ class Epochs:
             self.held = weakref.ref(batches)
         return not is_repeated
 
-    def settle(self, run: Pass, ranks: int) -> int | None:
+    def settle(self, run: Pass, steps: int | None) -> int | None:
         """Note that `run` is the pass of the trainer's number, and return that, if there is one."""
         number, self.number, self.is_used, self._left = self.number, None, False, None
         if number is not None:
-            self.pipeline.note, self._has_counted = [run.epoch - number, ranks], True
+            self.pipeline.note, self._has_counted = [run.epoch - number, steps], True
         return number
 
     def _stays(self, epoch: int) -> bool:
@@ -99,8 +99,9 @@ class Epochs:
         pipeline, held = self.pipeline, self.held()
         if epoch < pipeline.epoch and (pipeline.resuming or (held and held.leads and held.is_early)):
             return True  # it has begun anew
-        if held and (held.leads or (held.run and held.run is pipeline.latest and held.run.position().ended)):
-            return False
+        run = pipeline.latest
+        if held and (held.leads or (run and run is held.run and run.position().ended)):
+            return False  # it goes on from an earlier run, or from the last batch of the epoch
         # Fabric counts every iter(): also those before a state was loaded, and a look at one batch after that.
         return self._has_counted and self._is_waiting() and not pipeline.complete
 

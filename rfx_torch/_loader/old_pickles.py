@@ -8,7 +8,7 @@ from rfx.data.pipeline import Pass, pipeline_of
 from rfx.data.state.pickles import old_module
 
 from .base import OPTIONS, Loader, collated, unchanged
-from .build import loader_of
+from .build import data_loader
 from .states import migrated, of_torchdata
 
 
@@ -32,7 +32,8 @@ class _Loader(Loader):
         options["multiprocessing_context"] = old["_DataLoader__multiprocessing_context"]
         if "snapshot_every_n_steps" in old:
             options.update(stateful=True, snapshot_every_n_steps=old["snapshot_every_n_steps"])
-        new: Any = loader_of(pipeline, old["collate_fn"].args[0] if sampler else old["dataset"].collate_fn, **options)
+        collate_fn = old["collate_fn"].args[0] if sampler else old["dataset"].collate_fn
+        new: Any = data_loader(old["dataset"].pipeline, collate_fn=collate_fn, **options)
         if sampler and sampler.ranks[1] > 1:
             new.batch_sampler.dealt = sampler.ranks
         run = old.get("_resume") or old.get("_run")

@@ -151,8 +151,9 @@ class Orders:
                 "data_loader: a loaded state already leaves out the batches that are done, and skip_first_batches() "
                 "would leave out more. Resume in one way: load no state, or give the Trainer ignore_data_skip=True."
             )
-        run = pipeline.begin(rank=self.dealt[0] if self.dealt else 0, ranks=ranks, steps=self.sampler.steps(ranks))
-        number, epochs.is_used = epochs.settle(run, ranks), True
+        steps = self.sampler.steps(ranks)
+        run = pipeline.begin(rank=self.dealt[0] if self.dealt else 0, ranks=ranks, steps=steps)
+        number, epochs.is_used = epochs.settle(run, steps), True
         pipeline.refuse_state(
             "another loader was built from this one's parts, and does not tell how far it has come. "
             "Resume it as its trainer does: for accelerate, by set_epoch and skip_first_batches."

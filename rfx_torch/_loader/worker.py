@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from rfx.data.pipeline import Fingerprints, Pipeline, progress_in
+from rfx.data.pipeline import Fingerprints, Pass, Pipeline, progress_in
 
 from .._hooks import WorkerInfo, set_worker_info
 from .base import Step, collated
@@ -61,6 +61,13 @@ class Ended:
 
 class Worker:
     """Answers each task. The mark of a `Step` is the worker's index and its `Share`."""
+
+    _run: Pass
+    #: What it last sent, and whether its next batch comes with a state.
+    _share: Share
+    _due: bool
+    #: The first batch of the pass, or the exception in its place, until that is sent.
+    _ahead: list[Any]
 
     def __init__(self, pipeline: Pipeline, collate_fn: Callable[[Any], Any], every: int) -> None:
         self._pipeline, self._collate_fn, self._every = pipeline, collate_fn, every

@@ -46,6 +46,15 @@ def test_a_state_gives_the_batches_that_had_not_been_seen_also_after_being_saved
         assert samples(rest) == samples(case["rest"])
 
 
+def test_the_state_of_a_trainers_loader_keeps_its_len_for_lightning():
+    fitted = [case for case in cases("json", json.loads) if case.get("by_trainer") and "shard" not in case["options"]]
+    for case in fitted:
+        loader = loader_of(**case["options"])
+        loader.load_state_dict(case["state"])
+        assert loader.dataset.pipeline.note == [1, len(case["head"] + case["rest"])]
+    assert fitted
+
+
 @pytest.mark.parametrize("case", cases("pkl", pickle.loads), ids=name)
 def test_a_pickle_opens_with_its_options_and_its_position(case):
     opened, new = pickle.loads(case["pickle"]), loader_of(**case["options"])

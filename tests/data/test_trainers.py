@@ -240,6 +240,19 @@ def test_lightning_resumes_epochs_that_it_cuts_short(lengths, limit, tmp_path):
 
 
 @slow
+def test_lightning_resumes_on_fewer_ranks_but_not_where_it_would_shorten_the_next_epoch(tmp_path):
+    def on_rank(rank):
+        return lambda **_: data_loader(Shard(pipeline(), rank=rank, world_size=2), collate_fn=trainers.as_dict)
+
+    ranks = [with_lightning(on_rank(rank), tmp_path, limit_val_batches=1).steps for rank in (1, 0)]
+    steps = len(on_rank(0)())
+    for name, done in [(3, 3), (steps - 1, steps - 1), (f"validated-{steps}", steps), (f"ended-{steps}", steps)]:
+        check_epochs(ranks[0][:done] + ranks[1][:done] + with_lightning(loader, tmp_path, name).steps)
+    with pytest.raises(ValueError, match=f"an epoch had {steps} steps when the state was saved"):
+        with_lightning(loader, tmp_path, steps)
+
+
+@slow
 @pytest.mark.parametrize("wrap", [None, Proxy])
 def test_without_a_len_lightning_resumes_within_an_epoch_and_at_its_end_names_the_adapter(wrap, tmp_path):
     run = partial(with_lightning, partial(loader, lengths=None), tmp_path, wrap=wrap)

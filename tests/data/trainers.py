@@ -375,7 +375,7 @@ REFUSALS = {
     "2 ranks would get all batches": partial(with_trainer, loader),
     "neither the pipeline nor the trainer divides": partial(with_lightning, partial(loader, lengths=None)),
     "no epoch was set, as when skip_first_batches() gets a wrapper": trainer_skips_in_a_wrapper,
-    "saved within an epoch on 1 rank(s). On 2, Lightning": lightning_from_one_rank,
+    "From this checkpoint, Lightning would end an epoch early": lightning_from_one_rank,
     "drop_remainder": lambda _: list(accelerate.Accelerator(cpu=True).prepare(data_loader(pipeline(max_seqs=1)))),
     "but Shard has world_size=3": lambda _: len(
         accelerate.Accelerator(cpu=True).prepare(data_loader(Shard(pipeline(), rank=0, world_size=3)))
