@@ -91,6 +91,16 @@ def _as_literal(message: str) -> str:
     return printable.replace("\\", "%5C").replace('"', "%22").replace("''", "'%27")
 
 
+@torch.library.custom_op("rfx::all_batches", mutates_args=())
+def _all_batches(condition: torch.Tensor) -> torch.Tensor:
+    """``all``, over the axes of vmap too. It is an op because torch.compile cannot trace the unwrapping."""
+    return condition.all()
+
+
+_all_batches.register_fake(lambda condition: condition.new_empty(()))
+_all_batches.register_vmap(lambda info, axes, condition: (_hooks.of_all_batches(condition).all(), None))
+
+
 def _device(like: Raw) -> Any:
     return "cpu" if like is None else like.device
 
@@ -424,9 +434,10 @@ class TorchBackend(Backend):
         if not isinstance(condition, torch.Tensor):
             _hooks.check(condition)
         elif is_compiling():
-            _hooks.assert_async(condition.all() if condition.ndim else condition, _as_literal(message))
+            every = _all_batches(condition) if _hooks.transformed() else condition  # vmap has no rule for an assert
+            _hooks.assert_async(every.all() if every.ndim else every, _as_literal(message))
         else:
-            every = _hooks.of_all_batches(condition)  # vmap has no rule for an assert
+            every = _hooks.of_all_batches(condition)
             _hooks.assert_async(every.all() if every.ndim else every, message)
         if not is_dynamo_compiling() and _is_exporting() and verdicts.enabled:  # it may go to ONNX, which has no assert
             if not isinstance(condition, torch.Tensor):

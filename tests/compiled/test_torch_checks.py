@@ -47,13 +47,23 @@ def test_each_check_raises_when_compiled(way):
             compiled(*arrays(case))
 
 
-@pytest.mark.slow
-def test_a_check_raises_under_a_compiled_vmap():
-    compiled = torch.compile(torch.func.vmap(lambda *raws: CASES[0](*raws)), backend="aot_eager", fullgraph=True)
-    values = torch.tensor(np.stack([VALUES, VALUES]))
-    assert compiled(values, torch.tensor([[3, 1], [1, 1]]))[0].tolist() == [10, 5]
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("transforms", ["vmap", "vmap grad", "vmap vmap", "grad"])
+def test_a_check_raises_under_compiled_transforms(transforms, compiler):
+    def fn(values, lengths):
+        x = rfx.from_padded(values, lengths)
+        return rfx.reduce_sum(x * x, axis=x.dims).raw_tensor
+
+    values, good, bad = torch.tensor(VALUES), torch.tensor([3, 1]), torch.tensor([4, 1])
+    for name in reversed(transforms.split()):
+        fn = getattr(torch.func, name)(fn)
+        if name == "vmap":
+            values, good, bad = torch.stack([values, values]), torch.stack([good, good]), torch.stack([good, bad])
+    torch.compiler.reset()
+    compiled = torch.compile(fn, backend=compiler, fullgraph=True)
+    torch.testing.assert_close(compiled(values, good), fn(values, good))
     with pytest.raises(RuntimeError, match="from_padded: a size of 'time'"):
-        compiled(values, torch.tensor([[3, 1], [4, 1]]))
+        compiled(values, bad)
 
 
 @pytest.mark.slow
