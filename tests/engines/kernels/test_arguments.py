@@ -105,7 +105,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("take", "mode", [5, *WILD]),
         ("take", "target_plan", [Plan([3, 1], 3, 0).handle, Plan([1] * 3, 3, 1).handle]),
         ("add", "dtype", [1, 2, 4, *WILD]),
-        ("reduce", "mode", [5, -2, 2**62, -(2**63)]),
+        ("reduce", "mode", [5, -3, 2**62, -(2**63)]),
         ("reduce", "dtype", [1, 3, 4, *WILD]),
         ("reduce", "plan", [Plan([3, 2], 4, 1, np.ones((2, 4), bool)).handle]),
         ("reduce_gradient", "gradient", [np.ones((2, 4), "f4"), np.ones((2, 3))]),
