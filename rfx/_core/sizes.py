@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import NUMPY, Array, Backend, Raw, Size
+from .._backends import NUMPY, Array, Backend, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, check_positions, index_number, to_index
 from .._engines import mirrors
 from .._engines.choice import choose
@@ -33,7 +33,7 @@ def checked_sizes(
 
     Only a missing capacity waits for a device.
     """
-    if capacity is not None and (type(capacity) is not int or not 0 <= capacity <= MAX_EXTENT):
+    if capacity is not None and (type(capacity) is not int or under_dynamo() or not 0 <= capacity <= MAX_EXTENT):
         capacity, symbolic = as_size(op, f"the capacity of {name!r}", capacity)
         if size._backend is NUMPY and symbolic is not NUMPY:
             size = size._like(symbolic.convert(size._raw, None), size._dims, symbolic)

@@ -20,6 +20,7 @@ import torch
 import rfx
 import rfx_torch
 from rfx._core.dim import trusted_dim
+from rfx._versions import older
 from tests.compiled.compilers import Compiler
 from tests.compiled.test_plain_compile import graphs_of
 from tests.modes import marks
@@ -104,8 +105,11 @@ def test_a_compiled_module_shares_buffers_and_hooks():
 )
 def test_an_operator_that_breaks_the_graph_has_a_spelling_that_does_not(breaking, instead):
     compiler, args = Compiler("torch"), (rfx.from_padded(RAW, LENGTHS), torch.tensor(0.5))
-    with pytest.raises(torch._dynamo.exc.Unsupported):
-        compiler(breaking)(*args)
+    if breaking(*args).dtype == "bool" and not older(torch.__version__, "2.14"):
+        assert compiler(breaking)(*args).to_list() == breaking(*args).to_list()
+    else:
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            compiler(breaking)(*args)
     assert compiler(instead)(*args).to_list() == breaking(*args).to_list()
 
 
