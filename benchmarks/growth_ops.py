@@ -184,6 +184,7 @@ PADDED = {
     "Packing.pad": lambda b: partial(rfx.Packing.pad, b.packing, b.packed),
 }
 
+_WITHIN = ["cumsum", "reverse_sequence", "sort", "softmax", "moments", "last", "reduce_argmax"]
 SKEWED = {
     **_PACKING,
     "Packing.pack of [B, F]": lambda b: partial(rfx.Packing.pack, b.packing, b.each),
@@ -196,7 +197,12 @@ SKEWED = {
     ),
     "masked_select": lambda b: partial(rfx.masked_select, b.packed, mask=b.packing.position_ids == 0, dims=[b.rows]),
     **{name: _along(name, "packed", "rows") for name in ["reduce_sum", "moments", "softmax"]},
-    **{f"{name}, within": _along(name, "packed", "packing") for name in ["cumsum", "reverse_sequence", "sort"]},
+    **{f"{name}, within": _along(name, "packed", "packing") for name in _WITHIN},
+    "shift_left, within": _along("shift_left", "packed", "packing", pad_value=0.0),
+    "top_k, within": _along("top_k", "packed", "packing", k=2),
+    "Packing.coords, time-major": lambda b: partial(rfx.Packing.coords, rfx.Packing(b.dims[::-1]), b.time),
+    "Packing.from_cu_seqlens": lambda b: partial(rfx.Packing.from_cu_seqlens, b.packing.cu_seqlens),
+    "Packing.from_position_ids": lambda b: partial(rfx.Packing.from_position_ids, b.packing.position_ids),
     "apply": lambda b: partial(rfx.apply, np.negative, b.packed, in_dims=b.feature, out_dims=b.feature),
 }
 
