@@ -16,6 +16,12 @@ def by_torch_func(fn, values, direction):
     return torch.func.jvp(fn, (values,), (direction,))[1]
 
 
+def by_a_jacobian(fn, values, direction):
+    import torch
+
+    return [(jacobian * direction.nan_to_num()).sum((-2, -1)) for jacobian in torch.func.jacfwd(fn)(values)]
+
+
 def by_dual_arrays(fn, values, direction):
     from torch.autograd import forward_ad
 
@@ -71,6 +77,7 @@ def by_jax(fn, values, direction):
 WAYS = [
     pytest.param(modes.TORCH, by_torch_func, id="torch.func"),
     pytest.param(modes.TORCH, without_gradients(by_torch_func), id="torch.func-no_grad"),
+    pytest.param(modes.TORCH, by_a_jacobian, id="jacfwd"),
     pytest.param(modes.TORCH, by_dual_arrays, id="forward_ad"),
     pytest.param(modes.TORCH, without_gradients(by_dual_arrays), id="forward_ad-no_grad"),
     *[pytest.param(mode, by_dual_arrays, id=mode.name, marks=pytest.mark.triton) for mode in modes.TRITON[:1]],
@@ -116,6 +123,18 @@ def products(x, time, _):
     return [rfx.matmul(x, x, reduce=time), rfx.matmul(x, other, reduce=[])]
 
 
+def shapes(x, time, _):
+    both, pair = rfx.stack([x, x * x])
+    merged, flat = rfx.merge_dims(both, dims=[time, pair])
+    return [merged, rfx.split_dims(merged, axis=flat, dims=[time, pair]), *rfx.split(both, axis=pair, out_dims=[1, 1])]
+
+
+def ends(x, time, _):
+    value = rfx.reduce_sum(x, axis=time)
+    longer, more = rfx.pad(x, axis=time, left=2, value=value)
+    return [rfx.pad(longer, axis=more, right=1, mode="reflect")[0], rfx.shift_left(x, axis=time, pad_value=value)]
+
+
 def back(x):
     return rfx.reverse_sequence(x, axis=x.dim("time"))
 
@@ -140,10 +159,15 @@ SMOOTH = {
     "joins": lambda x, t, _: [rfx.concat((x, t), (x, t))[0], rfx.stack([x, x])[0], rfx.slice(x, axis=t, start=1)[0]],
     "pads": lambda x, t, _: [rfx.pad(x, axis=t, left=1, mode="replicate")[0], rfx.repeat(x, axis=t, repeats=2)[0]],
     **{f"scatter {mode}": scattered(mode) for mode in ("sum", "mean", "logsumexp", "first")},
+    "shapes": shapes,
+    "ends": ends,
+    "from_attention_mask": lambda x, *_: [rfx.from_attention_mask(x.raw_tensor, VALID)],
+    "from_list": lambda x, *_: [rfx.from_list([x.raw_tensor[0], x.raw_tensor[3, :2]])],
     "windows": windows,
     "selections": selections,
     "products": products,
     "apply": lambda x, *_: [rfx.apply(lambda rows: rows * rows, x)],
+    "apply along": lambda x, t, _: [rfx.apply(lambda rows: rows * rows, x, in_dims=[t], out_dims=[t], pad_value=0)],
 }
 KINKED = {
     "extrema": lambda x, *_: [rfx.maximum(x, back(x)), rfx.minimum(x, back(x)), rfx.maximum(x, 3), rfx.minimum(3, x)],
@@ -220,3 +244,20 @@ def test_a_logit_of_minus_infinity_has_no_part_in_a_tangent(mode, forward):
 @pytest.mark.parametrize("mode, forward", WAYS + GRAPHS)
 def test_at_ties_tangents_agree_with_the_backward_pass(mode, forward):
     assert_tangents(mode, forward, SMOOTH | KINKED, TIED, by_the_backward_pass)
+
+
+@pytest.mark.slow
+def test_compiled_tangents_at_ties_and_near_one_hot():
+    import torch
+
+    def run(raw):
+        x = rfx.from_padded(raw, lengths)
+        time = x.dims[1]
+        results = [rfx.softmax(x, axis=time), rfx.maximum(x, 3), rfx.clip_by_value(x, 0, 3)]
+        return [y.copy_masked(0).raw_tensor for y in results]
+
+    lengths, values, direction = modes.TORCH.arrays(
+        [[2, 1], [[3.0, -50.0], [3.0, np.nan]], [[1.0, 0.0], [1.0, np.nan]]]
+    )
+    found = torch.compile(by_torch_func, fullgraph=True, backend="aot_eager")(run, values, direction)
+    np.testing.assert_allclose(torch.stack(found), [[[0, 0]] * 2, [[1, 0]] * 2, [[1, 0]] * 2], atol=1e-12)

@@ -55,6 +55,37 @@ STATIC_GRAPH, INDUCTOR = StaticGraph("tf-function"), Inductor("inductor")
 ROWS = 200_000  # added up one after the other in float32, so many tenths are wrong in the third digit
 
 
+@pytest.mark.parametrize("mode", modes.params([modes.JAX_JIT, XLA, TORCH_FUNC]))
+@pytest.mark.parametrize("columns", [(), (2,)])
+def test_two_million_tenths(mode, columns):
+    count = 2_000_000
+
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        packing, time = rfx.Packing(x.dims[:2], capacity=count), x.dims[1]
+        first = dict(indices=rfx.range_over_dim(time) * 0, indices_dim=time, out_dim=rfx.Dim(1))
+        results = [rfx.scatter(x, **first, mode="mean")]
+        for y, axis in [(x, time), (packing.pack(x), packing)]:
+            results += [rfx.reduce_mean(y, axis=axis), rfx.last(rfx.cumsum(y, axis=axis), axis=axis) / count]
+            results.append(rfx.reduce_sum(rfx.softmax(y, axis=axis), axis=axis) / 10)
+        return [y.raw_tensor for y in results]
+
+    found = mode.run(run, [np.full((1, count, *columns), 0.1, np.float32), np.array([count])])
+    np.testing.assert_allclose([raw.flat[0] for raw in found], 0.1, rtol=1e-5)
+
+
+@pytest.mark.triton
+def test_triton_keeps_the_digits_of_a_long_scatter():
+    def run(raw, index):
+        rows = rfx.Dim(len(raw))
+        x, index = [rfx.convert_to_tensor(part, dims=[rows]) for part in (raw, index)]
+        return [rfx.scatter(x, indices=index, indices_dim=rows, out_dim=rfx.Dim(1)).raw_tensor]
+
+    mode = modes.TRITON[0]
+    np.testing.assert_allclose(mode.run(run, [np.full(70_000, 0.1, np.float32), np.zeros(70_000, int)])[0], 7000, 1e-6)
+    assert "add_rows" in mode.launched
+
+
 @pytest.mark.slow
 def test_inductor_keeps_the_digits_of_sums_over_few_columns():
     def run(raw, lengths):
