@@ -75,7 +75,7 @@ $(VENV)/.bench: setup.cfg $(VENV)/.frameworks
 	@touch $@
 
 # The install succeeds even if the kernels do not compile, so an old build must not be left to stand in for them.
-$(KERNELS): $(wildcard rfx/_engines/csrc/* rfx/_core/*.c) setup.py setup.cfg $(VENV)/.frameworks
+$(KERNELS): $(wildcard rfx/_engines/native/csrc/* rfx/_core/*.c) setup.py setup.cfg $(VENV)/.frameworks
 	@rm -f rfx/*/*.so
 	@$(QUIETLY) "Building rfx" $(INSTALL) --no-deps -e .
 	@test -f $@ || echo "The C kernels did not build, so rfx runs the portable way. To see why: $(INSTALL) -v -e ." >&2

@@ -31,7 +31,7 @@ def module(name: str, source: str, headers: list[str]) -> Extension:
 
 setup(
     ext_modules=[
-        module("rfx._engines._kernels", "rfx/_engines/csrc/module.c", glob("rfx/_engines/csrc/*.h")),
+        module("rfx._engines._kernels", "rfx/_engines/native/csrc/module.c", glob("rfx/_engines/native/csrc/*.h")),
         module("rfx._core._pattern", "rfx/_core/pattern.c", []),
     ],
     cmdclass={"build_ext": Build},

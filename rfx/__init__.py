@@ -9,22 +9,18 @@ from ._core.checked import checked as _checked
 from ._core.dim import Dim
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
-from ._ops import elementwise as _elementwise
-from ._ops.apply import apply
-from ._ops.attention_mask import from_attention_mask
-from ._ops.clip import clip_by_value
-from ._ops.concat import concat
-from ._ops.create import convert_to_tensor, from_list, from_padded
-from ._ops.derive import conv_dim, derive_dim
-from ._ops.elementwise import cast, combine, logical_not, maximum, minimum, where
-from ._ops.functions import exp, isfinite, log, rsqrt, sigmoid, sqrt, stop_gradient, tanh
-from ._ops.gather import gather
-from ._ops.matmul import matmul
-from ._ops.order import sort, top_k
-from ._ops.pack import masked_scatter, masked_select, pack_padded, pad_packed
-from ._ops.packing import Packing
-from ._ops.pad import pad
-from ._ops.reduce import (
+from ._ops.apply.op import apply
+from ._ops.indexing.gather import gather
+from ._ops.indexing.order import sort, top_k
+from ._ops.indexing.repeat import repeat
+from ._ops.indexing.scatter import scatter
+from ._ops.indexing.window import overlap_add, window
+from ._ops.math import elementwise as _elementwise
+from ._ops.math.clip import clip_by_value
+from ._ops.math.elementwise import cast, combine, logical_not, maximum, minimum, where
+from ._ops.math.functions import exp, isfinite, log, rsqrt, sigmoid, sqrt, stop_gradient, tanh
+from ._ops.math.matmul import matmul
+from ._ops.math.reduce import (
     cumsum,
     log_softmax,
     moments,
@@ -39,12 +35,16 @@ from ._ops.reduce import (
     reduce_sum,
     softmax,
 )
-from ._ops.repeat import repeat
-from ._ops.scatter import scatter
-from ._ops.sequence import last, reverse_sequence, shift_left, shift_right, slice
-from ._ops.shape import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
-from ._ops.stack import split, stack
-from ._ops.window import overlap_add, window
+from ._ops.packing.pack import masked_scatter, masked_select, pack_padded, pad_packed
+from ._ops.packing.packing import Packing
+from ._ops.sequence.concat import concat
+from ._ops.sequence.copies import last, reverse_sequence, shift_left, shift_right, slice
+from ._ops.sequence.derive import conv_dim, derive_dim
+from ._ops.sequence.pad import pad
+from ._ops.sequence.stack import split, stack
+from ._ops.shape.attention_mask import from_attention_mask
+from ._ops.shape.create import convert_to_tensor, from_list, from_padded
+from ._ops.shape.dims import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
 from ._report import show_config
 
 __version__ = "0.2.0"

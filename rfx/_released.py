@@ -10,14 +10,19 @@ from types import ModuleType
 from typing import Any
 
 from ._backends import NUMPY, backend_named
+from ._core.call import Call
 from ._core.dim import Dim
-from ._core.placement import Place
 from ._core.structure import extents
 from ._core.tensor import Tensor, make
+from ._engines.portable import Engine
+from ._ops.packing.packing import packing_from
 
-_FLAT_MODULES = (
+#: The modules that defined public names, in one release or the other.
+_MODULES = (
     "_apply _attention_mask _backend _clip _convert _dim _elementwise _gather _native _pack _packing _reduce _scatter "
-    "_sequence _shape _tensor _tensor_dict"
+    "_sequence _shape _tensor _tensor_dict _ops.apply _ops.attention_mask _ops.clip _ops.concat _ops.create "
+    "_ops.derive _ops.elementwise _ops.functions _ops.gather _ops.matmul _ops.order _ops.pack _ops.packing _ops.pad "
+    "_ops.reduce _ops.repeat _ops.scatter _ops.sequence _ops.shape _ops.stack _ops.window"
 )
 
 
@@ -42,15 +47,18 @@ def parts_in_plan(state: tuple[None, dict[str, Any]]) -> tuple[Tensor | None, Di
     planner, home = backend_named(plan.at.backend.name), backend_named(plan.home.backend.name)
     chosen = plan._selected if plan.runs is None else plan.runs._mask
     mask = make(planner.reshape(chosen, extents(plan.padded)), plan.padded, planner, "bool")
-    return Place(home, plan.home.like).bring(mask), plan.dim, plan.dims
+    return Call("Packing", Engine(home, plan.home.like)).bring(mask), plan.dim, plan.dims
 
 
 def answer_to_old_names(public: dict[str, Any]) -> None:
-    for name in _FLAT_MODULES.split():
-        old_module(f"rfx.{name}", **public)
-    for name, op in public.items():  # its own module has the bare op, which would not pass a failed check on
-        if hasattr(op, "__wrapped__"):
-            old_module(op.__wrapped__.__module__, **{name: op})
+    def public_name(name: str) -> Any:
+        if name not in public:
+            raise AttributeError(name)
+        return public[name]
+
+    for name in _MODULES.split():
+        old_module(f"rfx.{name}", __getattr__=public_name)  # some are folders now, whose own names must stay
+    old_module("rfx._ops.packing", packing_from=packing_from)
     old_module("rfx._plan", Plan=_Fields)
     old_module("rfx._place", Place=_Fields)
     old_module("rfx._native", Runs=_Fields)

@@ -12,7 +12,7 @@ from ._core.dim import Dim, full_dim, static_dim
 from ._core.row_order import remember_order
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
-from ._ops.packing import Packing, packing_from, parts_of
+from ._ops.packing.packing import Packing, packing_from, parts_of
 
 _VERSION = 2
 

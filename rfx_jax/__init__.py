@@ -2,9 +2,9 @@
 
 import jax as _jax
 
-from rfx import _versions
+from rfx import _frameworks
 
-_versions.require("rfx_jax", "jax", _jax.__version__, _versions.FLOORS["jax"])  # before the imports that fail
+_frameworks.require("rfx_jax", "jax", _jax.__version__, _frameworks.FLOORS["jax"])  # before the imports that fail
 
 from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._transforms import grad, jit, value_and_grad

@@ -14,8 +14,20 @@ from jax import lax
 from jax import numpy as jnp
 from jax.core import Tracer
 
-from rfx._backends import NUMPY, Array, Backend, Number, Raw, Size, verdicts
-from rfx._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed
+from rfx._frameworks import (
+    INT_RANGE,
+    KINDS,
+    NUMPY,
+    PLAIN_FLOATS,
+    Array,
+    Backend,
+    Number,
+    Raw,
+    Size,
+    check_positions,
+    narrowed,
+    verdicts,
+)
 
 from . import _check, _hooks, _reduce, _sums
 

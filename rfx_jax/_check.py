@@ -21,7 +21,7 @@ from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from rfx._backends import Raw
+from rfx._frameworks import Raw
 
 from . import _hooks
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from rfx._backends import Raw
+from rfx._frameworks import Raw
 
 _PARTS = 8
 _LARGE, _RUN = 2**18, 64  # the values of an array that outgrows the cache, and those in a row that are worth a loop

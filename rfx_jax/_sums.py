@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from rfx._backends import Raw
+from rfx._frameworks import Raw
 
 _PER_SLOT = 256  # rows, on average
 _GOLDEN = np.uint32(2654435761)  # multiples of it are spread evenly, so no period of an index meets a single slot

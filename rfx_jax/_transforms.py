@@ -15,11 +15,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 from jax import numpy as jnp
 
-from rfx import Tensor
-from rfx._backends import Raw
-from rfx._core.dim import Dim, scope
-from rfx._core.structure import describe
-from rfx._interop.boundary import Flat, Key, Rebuilt, may_hold_dims
+from rfx import Dim, Tensor
+from rfx._frameworks import Flat, Key, Raw, Rebuilt, describe, may_hold_dims, scope
 
 from ._backend import JAX
 from ._check import FAILED

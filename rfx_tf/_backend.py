@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rfx._backends import Array, Backend, Number, Raw, Size, verdicts
-from rfx._backends.on_numpy import numpy_dtype
-from rfx._backends.protocol import Saved
+from rfx._frameworks import Array, Backend, Number, Raw, Saved, Size, numpy_dtype, verdicts
 
 from . import _flags, _hooks
 
@@ -442,7 +440,7 @@ class TensorFlowBackend(Backend):
 
         return self._nonlinear([raw, *sources], lambda raw, *_: raw, adjoint, "operands")
 
-    def _gate(self, condition: Raw, raw: Raw) -> Raw:
+    def _drop_gradient(self, condition: Raw, raw: Raw) -> Raw:
         if not self._takes_adjoints(True):
             return self.where(condition, raw, None)
         return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward

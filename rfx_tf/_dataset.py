@@ -10,10 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from rfx import TensorDict
-from rfx._backends import Raw
-from rfx._core.tensor_dict import Withheld
-from rfx._display import header
-from rfx._interop.boundary import Flat, Key, Rebuilt
+from rfx._frameworks import Flat, Key, Raw, Rebuilt, Withheld, header
 from rfx.data import collate
 from rfx.data.pipeline import pipeline_of
 

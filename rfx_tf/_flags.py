@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rfx._backends import Raw
+from rfx._frameworks import Raw
 
 Flags = list[tuple[str, Raw]]  # the message of each check, and whether it has failed
 

@@ -12,9 +12,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import tensorflow as tf
 
-from rfx._backends import Raw
-from rfx._core.dim import scope
-from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
+from rfx._frameworks import Flat, Key, Raw, Rebuilt, call, scope, static_shapes
 
 from . import _hooks
 from ._backend import TF

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from rfx import Dim, Tensor
-from rfx._core.checked import checked
-from rfx._interop import ragged as ragged_layouts
+from rfx._frameworks import checked
+from rfx._frameworks import ragged as ragged_layouts
 
 from ._backend import TF
 

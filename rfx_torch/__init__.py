@@ -2,9 +2,11 @@
 
 import torch as _torch
 
-from rfx import _versions
+from rfx import _frameworks
 
-_versions.require("rfx_torch", "torch", _torch.__version__, _versions.FLOORS["torch"])  # before the imports that fail
+_frameworks.require(
+    "rfx_torch", "torch", _torch.__version__, _frameworks.FLOORS["torch"]
+)  # before the imports that fail
 
 from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._compile import compile

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from rfx._backends import Raw, Size
-from rfx._backends.protocol import Saved
+from rfx._frameworks import Raw, Saved, Size
 
 from . import _containers  # noqa: F401  (gradients are found through them)
 from ._hooks import is_view, is_zero, plain_apply

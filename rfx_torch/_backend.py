@@ -14,13 +14,20 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true, statically_known_true
 
-from rfx._backends import Array, Backend, Number, Raw, Size, verdicts
-from rfx._backends.dtypes import KINDS
-from rfx._backends.on_numpy import numpy_dtype
-from rfx._backends.protocol import Saved
-from rfx._engines import native
-from rfx._engines.lines import product
-from rfx._versions import older
+from rfx._frameworks import (
+    KINDS,
+    Array,
+    Backend,
+    Number,
+    Raw,
+    Saved,
+    Size,
+    native,
+    numpy_dtype,
+    older,
+    product,
+    verdicts,
+)
 
 from . import _hooks, _triton, _watching
 from ._autograd import Cumsum, apply_linear, apply_nonlinear, loses_digits

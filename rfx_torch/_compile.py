@@ -14,10 +14,7 @@ from typing import Any, TypeVar, overload
 import torch
 
 import rfx
-from rfx._backends import Raw
-from rfx._core.dim import scope
-from rfx._interop.boundary import Flat, Key, Rebuilt, call, static_shapes
-from rfx._versions import require
+from rfx._frameworks import Flat, Key, Raw, Rebuilt, call, require, scope, static_shapes
 
 from . import _hooks
 from ._backend import TORCH, is_compiling

@@ -13,7 +13,7 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from rfx import Tensor, TensorDict
-from rfx._core.tensor import refilled
+from rfx._frameworks import refilled
 
 _NOT_EXPORTED = (
     "torch.export: an exported program cannot take or return a Tensor with dynamic Dims, since it would keep the "

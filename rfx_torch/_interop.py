@@ -9,7 +9,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from rfx import Dim, Tensor
-from rfx._interop import ragged as ragged_layouts
+from rfx._frameworks import ragged as ragged_layouts
 
 from ._backend import TORCH
 

@@ -14,7 +14,7 @@ import pytest
 
 from rfx._backends import backend_of
 from rfx._backends.on_numpy import numpy_dtype
-from rfx._engines import choice, native
+from rfx._engines import choose, native
 
 BACKENDS = ("numpy", "torch", "tf")
 _BITS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}  # torch cannot take these from NumPy
@@ -73,10 +73,10 @@ class Mode:
         """Run on this mode's engine, and fail if it was another. ``kernel_calls`` then says what C did."""
         watched = Watched(native._c)
         switched = mock.patch.multiple(native, kernels=watched if self.kernels else None, _c=watched)
-        with switched, mock.patch.object(choice, "_natives", {}):
+        with switched, mock.patch.object(choose, "_natives", {}):
             if not self.traced and self.device is None:
                 raw = self.array([1.0])
-                assert choice.choose(backend_of(raw), [raw]).name == self.engine
+                assert choose.choose(backend_of(raw), [raw]).name == self.engine
             yield
         self.kernel_calls = watched.calls
         assert self.kernels or not watched.calls
@@ -186,7 +186,7 @@ class TorchInterpreted(Torch):
 
         with interpreting() as self.launched, super().active():
             raw = self.array([1.0])
-            assert choice.choose(backend_of(raw), [raw]).name == self.engine
+            assert choose.choose(backend_of(raw), [raw]).name == self.engine
             yield
 
 

@@ -40,6 +40,16 @@ def test_only_the_registry_imports_the_packages_of_the_frameworks():
     }
 
 
+def test_the_packages_of_the_frameworks_use_the_stated_interface():
+    found = {
+        (path.as_posix(), node.module)
+        for path, node in nodes("rfx_torch", "rfx_tf", "rfx_jax")
+        if isinstance(node, ast.ImportFrom) and node.level == 0 and node.module.startswith("rfx.")
+    }
+    others = [(path, name) for path, name in found if name not in ("rfx._frameworks", "rfx.data", "rfx.data.pipeline")]
+    assert [(path, name) for path, name in others if "_triton/" not in path or "._engines" not in name] == []
+
+
 def test_backends_and_engines_name_no_dim_or_tensor():
     def names(node):
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("torch", "tf", "tensorflow"):

@@ -17,6 +17,8 @@ from . import upward
 
 if TYPE_CHECKING:
     from .._engines.mirrors import Mirror
+    from .._engines.plans import Lines
+    from .call import Call
     from .row_order import RowOrder
     from .tensor import Tensor
 
@@ -50,7 +52,7 @@ class Dim:
 
     __slots__ = (
         *"_name _size _deps _extent _static _capped _padded _backend _origin".split(),
-        *"_scope _replayed _mirror _order _selected _doubt __weakref__".split(),
+        *"_scope _replayed _mirror _plans _order _selected _doubt __weakref__".split(),
     )
 
     _name: str | None
@@ -66,6 +68,7 @@ class Dim:
     _replayed: bool  # a CUDA graph made its sizes, and makes them anew in each replay
     # These are no part of a recipe's pattern.
     _mirror: Mirror | None  # the sizes as ops on a device want them
+    _plans: dict[int, Lines] | None  # of its plain lengths on the host, by the number of axes that are groups
     _order: RowOrder  # of its rows, if it is a packed Dim
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
     _doubt: tuple[Any, Any] | None  # a trace, and a Verdict in it that no new sizes could carry; see checked.py
@@ -75,7 +78,7 @@ class Dim:
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
-        data = None if like is None else placement.beside("Dim", like)
+        data = None if like is None else beside.Like("Dim", like)
         if isinstance(size, tensor.Tensor):
             size, extent, mirror = sizes.checked_sizes("Dim", size, name, capacity, data)
             _set_sizes(self, name, size, extent, capacity is not None, mirror)
@@ -117,7 +120,7 @@ class Dim:
         """
         structure.check_not_captured("get_size_tensor", (self,))
         if like is not None:
-            return placement.beside("get_size_tensor", like).size_tensor(self)
+            return beside.Like("get_size_tensor", like).size_tensor(self)
         if self._size is not None:
             structure.check_replayed((self,), self._size._backend, self._size._raw)
             return sizes.copied(self._size)
@@ -173,7 +176,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = dim._order = dim._selected = dim._doubt = dim._origin = None
+    dim._mirror = dim._plans = dim._order = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = False
     dim._scope = scope.current
 
@@ -202,7 +205,7 @@ def trusted_dim(name: str | None, size: Tensor, extent: Size, capped: bool, mirr
 def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: bool, mirror: Mirror | None) -> None:
     dim._name = name
     dim._size = size
-    dim._mirror = mirror
+    dim._mirror, dim._plans = mirror, {}
     dim._order = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
@@ -214,9 +217,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._scope = scope.current
 
 
-def sized_dim(
-    op: str, size: Tensor, name: str | None, capacity: Size | None, data: placement.Place | None = None
-) -> Dim:
+def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None, data: Call | None = None) -> Dim:
     """``Dim(size, ...)``, with errors that name ``op``."""
     size, extent, mirror = sizes.checked_sizes(op, size, name, capacity, data)
     return trusted_dim(name, size, extent, capacity is not None, mirror)
@@ -249,4 +250,4 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
 
 
 # A Dim's sizes are a Tensor, which has Dims. These come last, and in this order, since each builds on those before it.
-from . import structure, tensor, placement, sizes  # noqa: E402, I001
+from . import structure, tensor, like as beside, sizes  # noqa: E402, I001

@@ -32,4 +32,4 @@ def _visit(value: Any, known: dict[Dim, Dim], new_dim: Callable[..., Dim], new_t
         _visit(dim, known, new_dim, new_tensor) for dim in (*value._dims, value._sparse, value._feature)
     ]
     y = new_tensor(value, tuple(dims))
-    return make(y._raw, y._dims, y._backend, value._dtype, value._name, sparse, feature)
+    return make(y._raw, y._dims, y._backend, value._dtype, name=value._name, sparse=sparse, feature=feature)

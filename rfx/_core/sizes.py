@@ -10,24 +10,25 @@ import numpy as np
 from .._backends import NUMPY, Array, Backend, Raw, Size, under_dynamo
 from .._backends.dtypes import INT_RANGE, check_positions, index_number, to_index
 from .._engines import mirrors
-from .._engines.choice import choose
-from .._engines.interface import Engine
-from .._engines.lines import Lines, Unfixed, largest_of
+from .._engines.choose import choose
 from .._engines.mirrors import Mirror
+from .._engines.plans import Lines, Packed, Unfixed, largest_of
 from .._engines.rules import Rule
+from .call import Call, call_at
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
-from .frames import masked
-from .placement import Place, place
+from .padding import masked
 from .structure import check_replayed, has_padding, volume
 from .tensor import Tensor, make
 
 
 def copied(size: Tensor) -> Tensor:
-    return make(size._backend._copy(size._raw), size._dims, size._backend, size._dtype, size._name, size._sparse)
+    return make(
+        size._backend._copy(size._raw), size._dims, size._backend, size._dtype, name=size._name, sparse=size._sparse
+    )
 
 
 def checked_sizes(
-    op: str, size: Tensor, name: str | None, capacity: Size | None, data: Place | None = None
+    op: str, size: Tensor, name: str | None, capacity: Size | None, data: Call | None = None
 ) -> tuple[Tensor, Size, Mirror | None]:
     """A checked copy of the sizes of a new Dim, its extent, and its Mirror if its ``data`` or they are on a device.
 
@@ -55,63 +56,59 @@ def checked_sizes(
     return size, capacity, None if data is None else uploaded(size, size._view(), capacity, data)
 
 
-def uploaded(size: Tensor, host: Array | None, extent: Size, data: Place) -> Mirror | None:
+def uploaded(size: Tensor, host: Array | None, extent: Size, data: Call | Mirror) -> Mirror | None:
     """The Mirror of sizes whose values are ``host``, if the data is on a device."""
-    if host is None or data.like is None:
+    if host is None or data.device is None:
         return None
     near = size._raw if size._backend.on_device(size._raw) else None
-    return mirrors.from_host(data.backend, data.like, near, host, None if has_padding(size._dims) else extent)
+    return mirrors.from_host(data.backend, data.device, near, host, None if has_padding(size._dims) else extent)
 
 
 def mapped_dim(
-    engine: Engine, dim: Dim, function: Rule | Callable[[Backend, Raw], Raw], name: str | None, extent: Size
+    call: Call, dim: Dim, function: Rule | Callable[[Backend, Raw], Raw], name: str | None, extent: Size
 ) -> Dim:
-    """A Dim like ``dim``, whose sizes lie beside ``engine``, with a function of those that is at most ``extent``.
+    """A Dim like ``dim``, whose sizes lie where ``call`` runs, with a function of those that is at most ``extent``.
 
     Sizes that are in both places are mapped on the host and uploaded, which costs less than a launch for each step.
     """
-    backend, mirror, deps, index = engine.backend, dim._mirror, dim._deps, engine.backend._index
-    check_replayed((dim,), backend, engine.like)
+    backend, mirror, deps = call.backend, dim._mirror, dim._deps
+    check_replayed((dim,), backend, call.device)
     host = None if mirror is None or any([dep._size is not None for dep in deps]) else mirror.on_host()
     if mirror is None or host is None:
         size: Any = dim._size
-        raw = to_index(backend, engine.bring(size._raw))
-        raw = engine.derive(raw, function) if isinstance(function, Rule) else function(backend, raw)
-        return trusted_dim(name, make(raw, deps, backend, index), extent, dim._capped)
+        raw = to_index(backend, call.raw(size))
+        raw = call.engine.derive(raw, function) if isinstance(function, Rule) else function(backend, raw)
+        return trusted_dim(name, call.tensor(raw, deps), extent, dim._capped)
     host = np.array(function(NUMPY, to_index(NUMPY, host)))
-    size = make(backend.convert(host, engine.like), deps, backend, index)
-    return trusted_dim(
-        name, size, extent, dim._capped, uploaded(size, host, extent, Place(mirror.backend, mirror.like))
-    )
+    size = call.tensor(backend.convert(host, call.device), deps)
+    return trusted_dim(name, size, extent, dim._capped, uploaded(size, host, extent, mirror))
 
 
-def dim_of_lengths(engine: Engine, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:
+def dim_of_lengths(call: Call, lines: Lines, outer: tuple[Dim, ...], name: str | None, capped: bool) -> Dim:
     """The Dim along the width of a new plan."""
-    raw, mirror = mirrors.of_lengths(engine, lines)
-    return trusted_dim(name, make(raw, outer, engine.backend, engine.backend._index), lines.width, capped, mirror)
+    raw, mirror = mirrors.of_lengths(call.engine, lines)
+    return trusted_dim(name, call.tensor(raw, outer), lines.width, capped, mirror)
 
 
-def dim_of_totals(
-    op: str, engine: Engine, lines: Lines, groups: tuple[Dim, ...], name: str | None, capacity: Size | None
-) -> Dim:
-    """The Dim of a plan's packed rows."""
-    backend, extent = engine.backend, capacity
+def packed_dim(
+    call: Call, lines: Lines, groups: tuple[Dim, ...], name: str | None, capacity: Size | None
+) -> tuple[Dim, Packed]:
+    """The Dim of the packed rows of some lines, and the plan of those."""
     if capacity is None:
         try:
-            extent = lines.largest()
+            packed = call.engine.packed(lines)
         except Unfixed as error:
-            raise needs_capacity(op, name, error.mode) from None
-        if not groups:
-            return full_dim(name, extent, backend)
+            raise needs_capacity(call.op, name, error.mode) from None
+        if len(groups) == 0:
+            return full_dim(name, packed.extent, call.backend), packed
     elif type(capacity) is int and lines.on_host() is not None:
-        check_room(op, name, lines.largest(), capacity)
-    elif engine.name == "triton":  # its check is never dropped, so the copy that it makes can be the sizes
-        checked = engine.admit(lines.totals(), capacity, _out_of_range(op, name))
-        return dim_of_lengths(engine, checked, groups, name, True)
+        check_room(call.op, name, lines.largest(), capacity)
+        packed = Packed(lines, capacity, False)
     else:
-        return sized_dim(op, make(engine.bring(lines.totals()), groups, backend, backend._index), name, capacity)
-    raw, mirror = mirrors.of_totals(engine, lines)
-    return trusted_dim(name, make(raw, groups, backend, backend._index), extent, capacity is not None, mirror)
+        dim = sized_dim(call.op, call.tensor(call.engine.bring(lines.totals()), groups), name, capacity)
+        return dim, Packed(lines, dim._extent, False)
+    raw, mirror = mirrors.of_totals(call.engine, lines)
+    return trusted_dim(name, call.tensor(raw, groups), packed.extent, capacity is not None, mirror), packed
 
 
 def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
@@ -123,7 +120,7 @@ def check_room(op: str, name: str | None, size: int, capacity: int) -> None:
 
 
 def _unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None) -> tuple[Tensor, Size, Mirror | None]:
-    at = place(op, [size])
+    at = call_at(op, [size])
     extent: Size = capacity
     backend, problem = at.backend, _out_of_range(op, name)
     if capacity is None:
@@ -131,8 +128,8 @@ def _unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None
             extent = largest_of(backend, backend.reshape(at.index(size), [volume(size._dims)]))
         except Unfixed as error:
             raise needs_capacity(op, name, error.mode) from None
-    if at.like is not None and size._backend is backend and not backend.tracing() and extent <= MAX_EXTENT:
-        raw, mirror = mirrors.from_device(backend, size._raw, extent, problem)
+    if at.device is not None and size._backend is backend and not backend.tracing() and extent <= MAX_EXTENT:
+        raw, mirror = mirrors.of_lengths(at.engine, at.engine.admit(size._raw, extent, problem))  # which is a copy
         return size._like(backend.cast(raw, size._dtype), size._dims), extent, mirror
     values = at.index(size)
     limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from .._backends import Backend, Raw, Size
-from .._engines.lines import Axes
+from .._engines.axes import Axes
 from .dim import Dim, scope
 
 MAX_RANK = 16
@@ -82,11 +82,13 @@ def check_closed(op: str, dims: Sequence[Dim]) -> None:
                 )
 
 
-def check_has(op: str, what: str, dims: Sequence[Dim], wanted: Sequence[Dim]) -> None:
+def check_has(
+    op: str, what: str, dims: Sequence[Dim], wanted: Sequence[Dim], remedy: str = "Pass one of its Dims."
+) -> None:
     for dim in wanted:
         if dim not in dims:
             namesake = dim._name is not None and dim._name in [other._name for other in dims]
-            remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else "Pass one of its Dims."
+            remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else remedy
             raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
 
 

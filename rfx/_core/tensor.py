@@ -134,7 +134,7 @@ class Tensor:
 
     def copy_masked(self, value: Number) -> Tensor:
         """The same Tensor with ``value`` in all of its padding."""
-        return frames.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
+        return padding.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
 
     def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> Tensor:
         """The Tensor on another backend or device, as :meth:`TensorDict.to` moves it.
@@ -161,7 +161,9 @@ class Tensor:
     def _like(self, raw: Raw, dims: tuple[Dim, ...], backend: Backend | None = None) -> Tensor:
         """Values of the same meaning, in another array."""
         feature = self._feature if self._feature is not None and self._feature in dims else None
-        return make(raw, dims, backend or self._backend, self._dtype, self._name, self._sparse, feature)
+        return make(
+            raw, dims, backend or self._backend, self._dtype, name=self._name, sparse=self._sparse, feature=feature
+        )
 
     def _view(self) -> Array | None:
         return self._backend.view(self._raw)
@@ -239,6 +241,7 @@ def make(
     dims: tuple[Dim, ...],
     backend: Backend,
     dtype: str,
+    *,
     name: str | None = None,
     sparse: Dim | None = None,
     feature: Dim | None = None,
@@ -260,7 +263,7 @@ def refilled(raw: Any, name: str | None, dims: tuple[Dim, ...], sparse: Dim | No
     """A Tensor around what a map over a nest has made of its array. An array must fit the Dims. Anything else, such as
     None or a shape, is only held, for the next map to read."""
     if backend_of(raw) is None:
-        return make(raw, dims, NUMPY, "object", name, sparse, feature)
+        return make(raw, dims, NUMPY, "object", name=name, sparse=sparse, feature=feature)
     return Tensor(name, dims, raw_tensor=raw, sparse_dim=sparse, feature_dim=feature)
 
 
@@ -317,7 +320,7 @@ def _join(raw: Raw, backend: Backend, dim: Dim) -> tuple[Raw, Backend]:
         )  # not so under a mode that only watches
         return (dim._backend.convert(raw.copy(), None), dim._backend) if symbolic else (raw, backend)
     if dim._size is not None:
-        raise placement.mixed("Tensor", backend, dim._backend)
+        raise site.mixed("Tensor", backend, dim._backend)
     return raw, backend
 
 
@@ -349,4 +352,4 @@ def _fit(backend: Backend, raw: Raw, dims: tuple[Dim, ...]) -> Raw:
     return raw
 
 
-from . import frames, placement, transfer  # noqa: E402  (they build on Tensor, whose methods call them)
+from . import padding, site, transfer  # noqa: E402  (they build on Tensor, whose methods call them)

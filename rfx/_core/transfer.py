@@ -9,9 +9,10 @@ from .._backends import Backend, Raw, backend_named
 from .._backends.dtypes import TooWide
 from .._backends.registry import is_torch_device
 from .._engines.mirrors import Mirror
+from .._engines.portable import Engine
+from .call import Call
 from .dim import Dim, full_dim, sized_dim, trusted_dim
-from .frames import masked
-from .placement import Place
+from .padding import masked
 from .rebuild import rebuilder
 from .sizes import uploaded
 from .tensor import Tensor, make
@@ -22,7 +23,7 @@ def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[T
     if backend is None or (device is None and (type(backend) is int or is_torch_device(backend))):
         backend, device = "torch", device if backend is None else backend
     if not isinstance(backend, str):
-        raise ValueError(
+        raise TypeError(
             f"{op}: expected the name of a backend, or a device, got {backend!r}. For a dtype, use rfx.cast."
         )
     target = backend_named(backend)
@@ -58,7 +59,7 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
         if dim._size is None or size is None:
             return full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
         arrives = dim._size._view() is None and size._view() is not None
-        if dim._capped and arrives:  # its check may have been dropped
+        if dim._capped and arrives:  # its check may have been turned off
             return sized_dim(op, size, dim._name, dim._extent)
         return trusted_dim(dim._name, size, dim._extent, dim._capped, _mirror_of(dim, size))
 
@@ -74,4 +75,4 @@ def _mirror_of(dim: Dim, size: Tensor) -> Mirror | None:
         return None
     host = old._view()
     host = mirror.on_host() if host is None and mirror is not None else host
-    return uploaded(size, host, dim._extent, Place(size._backend, size._raw))
+    return uploaded(size, host, dim._extent, Call("to", Engine(size._backend, size._raw)))

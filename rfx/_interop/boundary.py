@@ -18,13 +18,13 @@ from typing import Any
 
 from .._backends import NUMPY, Backend, Raw, backend_of
 from .._core.dim import Dim, full_dim, scope, sized_dim, static_dim, trusted_dim
-from .._core.placement import mixed
 from .._core.row_order import remember_order, without_dims
+from .._core.site import mixed
 from .._core.structure import check_not_captured, check_replayed
 from .._core.tensor import Tensor, make
 from .._core.tensor_dict import TensorDict, Withheld
 from .._core.transfer import converted
-from .._ops.packing import Packing, packing_from, parts_of
+from .._ops.packing.packing import Packing, packing_from, parts_of
 
 # A key is (nodes, dims, layouts): plain tuples, which compilers take as constants.
 #   node:   (kind, what, children)
@@ -209,9 +209,9 @@ class Rebuilt:
             tuple([dims[number] for number in numbers]),
             self._backend,
             dtype,
-            name,
-            None if sparse is None else dims[sparse],
-            None if feature is None else dims[feature],
+            name=name,
+            sparse=None if sparse is None else dims[sparse],
+            feature=None if feature is None else dims[feature],
         )
 
     def _value(self, kind: str, what: Any, children: Sequence[Node]) -> Any:

@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from .._backends import Array, Backend, Raw, Size
+from .._backends import NUMPY, Array, Backend, Raw, Size
+from .._core.call import Call, call_at, call_nearest, call_on_host
 from .._core.dim import Dim, full_dim, sized_dim, trusted_dim
-from .._core.frames import frame_of, plan
-from .._core.placement import HOST, Place, engine_at, nearest, place, site_of
+from .._core.frames import frame_of
 from .._core.sizes import copied
 from .._core.structure import check_closed, check_dims, describe, extents, outer_first, volume, without
 from .._core.tensor import Tensor, check_tensor, make, take_in
-from .._ops.create import feature_dims
-from .._ops.gather import gather
-from .._ops.pack import pack_padded, pad_packed
-from .._ops.shape import check_same_sizes, range_over_dim
+from .._ops.indexing.gather import gather
+from .._ops.packing.pack import pack_padded, pad_packed
+from .._ops.shape.create import feature_dims
+from .._ops.shape.dims import check_same_sizes, range_over_dim
 
 Dims = Sequence[Dim] | Dim | None
 _OTHER_SIZES = "Pass the Dims that it was made from, or none."
 
 
-def _levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Place, tuple[Dim, ...]]:
+def _levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Call, tuple[Dim, ...]]:
     """Where the result belongs, and the Dims that have lengths or that lengths vary along, outermost first."""
     ragged = [dim for dim in check_tensor(op, "x", x)._dims if dim._deps]
     if not ragged:
@@ -38,17 +38,17 @@ def _levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Place, 
             f"{op}: this layout has one batch Dim and one Dim with lengths, but x has {describe(levels)}. "
             f"Make one Dim of {describe(levels[:-1])} with pack_padded."
         )
-    return place(op, [x], start=backend), levels
+    return call_at(op, [x], start=backend), levels
 
 
 def _is_full(levels: Sequence[Dim]) -> bool:
     """Whether lengths that are on the host show that there is no padding."""
-    if nearest("", [], levels) is not HOST:
+    if call_nearest("", [], levels).backend is not NUMPY:
         return False
-    return bool(plan("", engine_at(site_of("", [], levels)), frame_of((), levels)).largest() == volume(levels))
+    return bool(call_at("", [], levels).plan(frame_of((), levels)).largest() == volume(levels))
 
 
-def _rows(at: Place, x: Tensor, levels: tuple[Dim, ...]) -> Raw:
+def _rows(at: Call, x: Tensor, levels: tuple[Dim, ...]) -> Raw:
     """The valid rows, as a view where that is possible."""
     rest = without(x._dims, levels)
     if _is_full(levels):
@@ -71,7 +71,7 @@ def to_levels(op: str, x: Tensor, backend: Backend, nested: bool) -> tuple[Raw, 
 def _flat(op: str, raw: Raw, features: Sequence[Dim] = ()) -> Tensor:
     raw, backend = take_in(op, raw)
     rows = full_dim("rows", backend.shape(raw)[0], backend)
-    return make(raw, (rows, *features), backend, backend.dtype(raw), None, None, features[-1] if features else None)
+    return make(raw, (rows, *features), backend, backend.dtype(raw), feature=features[-1] if features else None)
 
 
 def _padded(flat: Tensor, levels: Sequence[Dim]) -> Tensor:
@@ -90,7 +90,7 @@ def _describe(op: str, rows: Raw, count: Size, lengths: Sequence[Any], dims: Dim
         raise ValueError(f"{op}: dims {describe(given)} are more than there are axes. {_OTHER_SIZES}")
     for depth in range(len(given)):
         check_closed(op, given[: depth + 1])
-    place(op, [make(rows, (), backend, backend.dtype(rows))], given)
+    call_at(op, [make(rows, (), backend, backend.dtype(rows))], given)
     result: list[Dim] = []
 
     def add(dim: Dim) -> None:
@@ -126,7 +126,7 @@ def from_spans(op: str, rows: Raw, starts: Raw, lengths: Raw, dims: Dims) -> Ten
 
 def _steps(batch: Dim, time: Dim) -> Tensor:
     steps = range_over_dim(time)
-    at = place("range_over_dim", [steps], [batch])
+    at = call_at("range_over_dim", [steps], [batch])
     return at.tensor(at.expand(at.align(steps, (batch, time)), (batch, time)), (batch, time))
 
 
@@ -142,7 +142,7 @@ def to_time_major(op: str, x: Tensor, backend: Backend) -> tuple[Raw, Array, Arr
     index, rest = (order * time._extent + steps)[running], without(x._dims, (batch, time))
     flat, picks = Dim(volume((batch, time))), Dim(len(index))
     rows = at.backend.reshape(at.align(x, (batch, time, *rest)), extents((flat, *rest)))
-    rows = gather(at.tensor(rows, (flat, *rest), x._dtype), indices=HOST.tensor(index, [picks]), axis=flat)
+    rows = gather(at.tensor(rows, (flat, *rest), x._dtype), indices=call_on_host(op).tensor(index, [picks]), axis=flat)
     return rows._raw, running.sum(1), order
 
 
@@ -152,4 +152,4 @@ def from_time_major(op: str, rows: Raw, counts: Array, ranks: Array, dims: Dims)
     flat, levels = _describe(op, rows, len(ranks), [running.sum(1)], dims)
     index = np.full(extents(levels), -1, np.int64)
     index[: len(ranks), : len(counts)] = np.where(running, ranks[:, None] + counts.cumsum() - counts, -1)
-    return gather(flat, indices=HOST.tensor(index, levels), axis=flat._dims[0])
+    return gather(flat, indices=call_on_host(op).tensor(index, levels), axis=flat._dims[0])

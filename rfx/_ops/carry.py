@@ -6,20 +6,23 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._backends import Number, Raw, Size
+from .._core.call import Call, call_at
 from .._core.dim import Dim, sized_dim
-from .._core.frames import masked
-from .._core.placement import Place, place, site_of
+from .._core.padding import masked
+from .._core.site import site_of
 from .._core.structure import depends_on, has_padding, without
-from .._core.tensor import Tensor, check_tensor, make
+from .._core.tensor import Tensor, check_tensor
 from .._core.tensor_dict import TensorDict
-from .._engines import gradients
-from .._engines.choice import choose
+from .._engines import adjoints
+from .._engines.choose import choose
+from .._engines.plans import Copy, Layout
 
 Source = TypeVar("Source", Tensor, TensorDict, dict[str, Tensor])
+Entries = dict[Any, Any]  # a source's Tensors by key. A lone Tensor has the key None.
 
 
-def entries_of(source: Any) -> dict[Any, Any]:
-    """A source's Tensors by key, unchecked. A lone Tensor has the key None."""
+def entries_of(source: Any) -> Entries:
+    """They are not checked yet."""
     if type(source) is Tensor:
         return {None: source}
     if type(source) is dict:
@@ -27,7 +30,7 @@ def entries_of(source: Any) -> dict[Any, Any]:
     return dict(source) if isinstance(source, Mapping) else {None: source}
 
 
-def check_entries(op: str, entries: dict[Any, Any]) -> None:
+def check_entries(op: str, entries: Entries) -> None:
     site_of(op, [check_tensor(op, called(key), x) for key, x in entries.items()])
 
 
@@ -81,7 +84,7 @@ class Carrier:
             if known is old:
                 return new
         sizes = old.get_size_tensor()
-        at = place(self._op, [sizes])
+        at = call_at(self._op, [sizes])
         sizes = self._move(at.tensor(at.index(sizes), sizes._dims), self)
         adopted = None if self._adopt is None else self._adopt(old, sizes)
         self._followed.append((old, adopted or sized_dim(self._op, sizes, old._name, old.capacity)))
@@ -90,17 +93,17 @@ class Carrier:
 
 def with_dims(op: str, x: Tensor, old: Sequence[Dim], new: Sequence[Dim]) -> Tensor:
     """The Tensor with new Dims in place of old ones, each axis cut or filled with zeros to its new extent."""
-    at = place(op, [x], new)
+    at = call_at(op, [x], new)
     raw, dims, feature = at.raw(x), list(x._dims), x._feature
     for before, after in zip(old, new):
         if after is not before and before in dims:
             raw = resize(at, raw, dims, dims.index(before), after._extent)
             dims[dims.index(before)] = after
             feature = after if feature is before else feature
-    return make(raw, tuple(dims), at.backend, x._dtype, x._name, x._sparse, feature)
+    return at.moved(x, raw, tuple(dims), feature)
 
 
-def resize(at: Place, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) -> Raw:
+def resize(at: Call, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) -> Raw:
     """An array over ``dims``, with one axis cut or filled with zeros to a new extent."""
     backend, dim = at.backend, dims[axis]
     if backend.decide(extent == dim._extent):
@@ -108,5 +111,5 @@ def resize(at: Place, raw: Raw, dims: Sequence[Dim], axis: int, extent: Size) ->
     if backend.decide(extent <= dim._extent):
         return backend.narrow(raw, axis, extent)
     engine = choose(backend, [raw])
-    source, target = [engine.plan([size], 0, False, ()) for size in (dim._extent, extent)]
-    return gradients.copy(engine, source, target, raw, None, axis, 0, 0, None)
+    source, target = [engine.plan(Layout([size])) for size in (dim._extent, extent)]
+    return adjoints.move(engine, "copy", Copy(source, target, between=axis), raw)

@@ -7,11 +7,12 @@ from typing import Any
 
 from .._backends import NUMPY, Backend, Raw
 from .._backends.dtypes import INT_RANGE, KINDS
+from .._core.call import Call
 from .._core.dim import Dim, full_dim, trusted_dim
-from .._core.placement import Place
 from .._core.rebuild import rebuilder
 from .._core.tensor import Tensor, make
 from .._core.transfer import converted
+from .._engines.choose import choose
 from .._ops.carry import resize
 from ._calls import map_leaves, matches
 
@@ -38,7 +39,7 @@ def on_backend(backend: Backend, tree: Any) -> Any:
 
 def _resized(x: Tensor, raw: Raw, dims: tuple[Dim, ...]) -> Tensor:
     """``raw``, an array like that of ``x``, cut or filled to the extents of ``dims``."""
-    at = Place(x._backend, raw if x._backend.on_device(raw) else None)
+    at = Call("rfx.testing", choose(x._backend, [raw]))
     for axis, dim in enumerate(dims):
         raw = resize(at, raw, [Dim(size) for size in x._backend.shape(raw)], axis, dim._extent)
     return make(raw, dims, x._backend, x._dtype)

@@ -13,8 +13,8 @@ from .._backends.dtypes import PLAIN_FLOATS, accumulator
 from .._core.dim import Dim
 from .._core.structure import extents, outer_first
 from .._core.tensor import Tensor, make
-from .._ops.elementwise import cast
-from .._ops.reduce import reduce_sum
+from .._ops.math.elementwise import cast
+from .._ops.math.reduce import reduce_sum
 from ._autodiff import AUTODIFF, named_weights
 from ._calls import call, has_dim, leaves_of, map_leaves, matches, results_of
 from ._compare import Comparison, wrapped

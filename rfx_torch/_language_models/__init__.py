@@ -1,6 +1,6 @@
 """Language models on packed sequences: their inputs, a check that they honour these, and a mask for attention."""
 
-from rfx.data.state.pickles import old_module
+from rfx._frameworks import old_module
 
 from .flex import block_mask
 from .inputs import transformers_inputs

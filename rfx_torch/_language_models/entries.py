@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 import rfx
+from rfx._frameworks import is_sequence
 from rfx.data import collate
-from rfx.data._samples import is_sequence
 
 OP = "transformers_inputs"
 #: Masks that are 1 for the tokens to learn, as TRL's datasets and a tokenizer's chat template name them.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import rfx
-from rfx.data._samples import check_int
+from rfx._frameworks import check_int
 
 from .entries import LOSS_MASKS, OP, read
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from rfx._frameworks import check_int
 from rfx.data import collate_rows
-from rfx.data._samples import check_int
 
 from .inputs import transformers_inputs
 

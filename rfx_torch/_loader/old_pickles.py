@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from rfx._frameworks import old_module
 from rfx.data.pipeline import Pass, pipeline_of
-from rfx.data.state.pickles import old_module
 
 from .base import OPTIONS, Loader, collated, unchanged
 from .build import data_loader

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rfx._frameworks import saved
 from rfx.data.pipeline import Pipeline, Position
-from rfx.data.state.saved import VERSION, check_seal, check_version, damaged, sealed, unpacked
 
 from .worker import Share
 
@@ -20,29 +20,31 @@ _KEYS = {"pipeline", "num_workers", "position", "torchdata"}
 
 
 def wrapped(state: dict[str, Any]) -> dict[str, Any]:
-    return sealed({"version": VERSION, "pipeline": state, "num_workers": 0, "position": [], "torchdata": []})
+    return saved.sealed(
+        {"version": saved.VERSION, "pipeline": state, "num_workers": 0, "position": [], "torchdata": []}
+    )
 
 
 def unwrapped(state: Any, pipeline: Pipeline) -> Any:
     """The pipeline's state for a loader's of any format. Anything else is the pipeline's to judge."""
     if not isinstance(state, Mapping) or set(state) - {"version", "checksum"} != _KEYS:
         return state
-    check_version(_CALLER, version := state.get("version", 1))
+    saved.check_version(_CALLER, version := state.get("version", 1))
     try:
         if "version" in state or "checksum" in state:
-            check_seal(state)
+            saved.check_seal(state)
         if version > 2:
             return state["pipeline"]
         own, progress, ended, inner = _of_format_1(state) if version == 1 else _of_format_2(state)
         workers = inner and of_torchdata(inner, progress)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise damaged(_CALLER, error) from error
+        raise saved.damaged(_CALLER, error) from error
     return pipeline.state_of(migrated(pipeline, pipeline.position_in(own), ended, workers))
 
 
 def _of_format_2(state: Mapping[str, Any]) -> tuple[Any, ...]:
     progress, ended = state["position"] or ((), False)
-    return state["pipeline"], progress, ended, unpacked(state["torchdata"])
+    return state["pipeline"], progress, ended, saved.unpacked(state["torchdata"])
 
 
 def _of_format_1(state: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -84,6 +86,6 @@ def migrated(pipeline: Pipeline, own: Position, ended: bool, workers: Any) -> Po
             if position.epoch != own.epoch:
                 raise ValueError("its epochs differ")
         except ValueError as error:
-            raise damaged(_CALLER, error) from error
+            raise saved.damaged(_CALLER, error) from error
         shares.append(share._replace(state=pipeline.state_of(position)))
     return replace(own, workers={**workers, "shares": shares})

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from rfx._backends import Backend, Raw
 from rfx._engines import native
-from rfx._versions import require
+from rfx._frameworks import Backend, Raw, require
 
 from .._hooks import forward_mode, has_storage, is_zero
 

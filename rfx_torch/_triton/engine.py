@@ -10,11 +10,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from rfx._backends import NUMPY, Backend, Number, Raw, Size
-from rfx._engines.choice import choose
-from rfx._engines.interface import Engine, Part
-from rfx._engines.lines import CLIP, ONE_SOURCE, ONE_TARGET, SKIP, Axes, Bound, Lines, Picks, Refused, restored
-from rfx._engines.mirrors import Twin
+from rfx._engines.axes import Axes, restored
+from rfx._engines.choose import choose
+from rfx._engines.plans import CLIP, ONE_SOURCE, ONE_TARGET, SKIP, Copy, Layout, Lines, Packed, Picks, Refused, Slide
+from rfx._engines.portable import Engine
+from rfx._engines.portable.engine import Part, Sequences
+from rfx._frameworks import NUMPY, Backend, Device, Number, Raw, Size
 
 from .._autograd import loses_digits
 from . import Unsupported, tables
@@ -36,104 +37,83 @@ def _or_portable(method: _Method) -> _Method:
     inherited = getattr(Engine, method.__name__)
 
     @functools.wraps(method)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         try:
-            return method(*arguments)
+            return method(*arguments, **options)
         except Unsupported:
             pass
-        return inherited(*arguments)
+        return inherited(*arguments, **options)
 
     return cast(_Method, call)
 
 
-class TritonPicks(Picks):
-    """The first call that uses these picks works them out, and checks them. ``take`` does so within its own launch."""
+class _Found:
+    """Gives the flat positions of some picks. The first call that needs them works them out and checks them, which
+    ``take`` does within its own launch. ``arrays`` and ``numbers`` are the picks as the kernels take them."""
 
-    __slots__ = ("device", "place", "problem", "arrays", "numbers", "backend")
-    backend: Backend
-    device: int
-    place: torch.device
-    problem: str
-    arrays: tuple[Raw, ...]  # as the kernels take them
-    numbers: tuple[int, ...]
+    def __init__(self, engine: Triton, picks: Picks, problem: str, *, arrays: Any, numbers: tuple[int, ...]) -> None:
+        self.engine, self._picks, self._problem, self._arrays, self._numbers = engine, picks, problem, arrays, numbers
+        self.flat: Raw = None
 
     def launch(self, kernel: Kernel, moved: tuple[Raw, ...], columns: int = 1, wide: int = 1) -> None:
-        count = self.numbers[0] * self.numbers[2]
-        flat = torch.empty(count, dtype=torch.int64, device=self.place)
-        rest = ((*self.numbers, columns), self.mode, wide) if moved else (self.numbers, self.mode)
-        kernel(self.device, blocks(count * columns), (*moved, flat, *self.arrays), *rest)
-        self._flat = flat
+        count, outside = self._numbers[0] * self._numbers[2], self._picks.outside
+        flat = self.engine.device.new_empty(count, dtype=torch.int64)
+        rest = ((*self._numbers, columns), outside, wide) if moved else (self._numbers, outside)
+        kernel(self.engine.ordinal, blocks(count * columns), (*moved, flat, *self._arrays), *rest)
+        self.flat = flat
 
-    def flat(self, problem: str = "") -> Raw:
-        if self._flat is None:
+    def __call__(self) -> Raw:
+        if self.flat is None:
             try:
                 self.launch(planning.pick, ())
             except Unsupported:
-                near = [
-                    lines.beside(self.backend, torch.empty(0, device=self.place))
-                    for lines in (self.source, self.target)
-                ]
-                self._flat = Picks(near[0], near[1], self.index, self.axes, self.mode).flat(self.problem)
-        return self._flat
+                self.flat = self.engine.bring(Engine.pick(self.engine, self._picks, self._problem).found)
+        return self.flat
 
 
 class Triton(Engine):
-    """For plain torch arrays on the current CUDA device, whose number is ``device``, and for lengths on the host."""
+    """For plain torch arrays on the current CUDA device, whose number is ``ordinal``, and for lengths on the host."""
 
-    __slots__ = ("device",)
+    __slots__ = ("ordinal",)
     name = "triton"
 
-    def __init__(self, backend: Backend, like: Raw, device: int) -> None:
-        self.backend, self.like, self.device = backend, like, device
+    def __init__(self, backend: Backend, device: Device, ordinal: int) -> None:
+        self.backend, self.device, self.ordinal = backend, device, ordinal
+
+    def holds(self, raw: Raw) -> bool:
+        return raw.device == self.device.device
 
     def _plan(self, lines: Lines) -> Plan:
-        return tables.plan_of(self.backend, self.like, self.device, self.near(lines))
+        return tables.plan_of(self, self.near(lines))
 
     def _host(self, arrays: Sequence[Raw], *plans: Lines) -> Engine | None:
         """The host's engine, if these arrays and plans are all there."""
         for raw in arrays:
             if type(raw) is not np.ndarray and self.backend.on_device(raw):
                 return None
-        if any([lines.backend is not NUMPY for lines in plans]):
-            return None
-        return (
-            choose(self.backend, arrays)
-            if all([lines.handle is not None for lines in plans])
-            else Engine(self.backend, None)
-        )
+        return choose(self.backend, arrays) if all([lines.backend is NUMPY for lines in plans]) else None
 
     # Planning
 
     @_or_portable
-    def plan(
-        self,
-        shape: list[Size],
-        kept: int,
-        unit: bool,
-        bounds: Sequence[Bound],
-        mask: Raw = None,
-        mask_axes: Axes = None,
-        longest_first: bool = False,
-    ) -> Lines:
-        arrays = [raw for _, raw, _ in bounds] + ([] if mask is None else [mask])
+    def plan(self, layout: Layout) -> Lines:
+        arrays = [raw for _, raw, _ in layout.bounds] + ([] if layout.mask is None else [layout.mask])
         if not arrays:  # all positions count, which takes no table
-            return Lines(self.backend, self.like, shape, kept, unit, (), None, None, False)
+            return Lines(self.backend, self.device, layout)
         host = self._host(arrays)
         if host is not None:
-            return host.plan(shape, kept, unit, bounds, mask, mask_axes, longest_first)
-        bounds = [(axis, self.bring(raw), axes) for axis, raw, axes in bounds]
-        mask = None if mask is None else self.bring(mask)
-        return tables.measured(
-            self.backend, self.like, self.device, shape, kept, unit, bounds, mask, mask_axes, longest_first
-        )
+            return host.plan(layout)
+        bounds = [(axis, self.bring(raw), axes) for axis, raw, axes in layout.bounds]
+        mask = None if layout.mask is None else self.bring(layout.mask)
+        return tables.measured(self, layout._replace(bounds=bounds, mask=mask))
 
     @_or_portable
     def admit(self, sizes: Raw, width: Size, problem: str) -> Lines:
-        return tables.admitted(self.backend, self.device, sizes, width)
+        return tables.admitted(self, sizes, width)
 
     @_or_portable
-    def own(self, lines: Lines) -> Lines:
-        return TritonLines(self.backend, self._plan(lines), lines.shape, lines.kept, lines.unit)
+    def upload(self, lines: Lines) -> Lines:
+        return TritonLines(self.backend, self._plan(lines), Layout(lines.shape, lines.group_axes, lines.widthless))
 
     @_or_portable
     def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
@@ -146,12 +126,12 @@ class Triton(Engine):
             for raw, own in zip(bounds, axes)
         ]
         numbers = [raw if isinstance(raw, int) else _FAR for raw in bounds]
-        table = tables.new_table(self.like, plan.lines)
+        table = tables.new_table(self, plan.lines)
         first = table.new_empty(outer)
         planning.cut(
-            self.device, blocks(plan.lines), (table, first, plan.table, *arrays), (plan.lines, plan.width, *numbers)
+            self.ordinal, blocks(plan.lines), (table, first, plan.table, *arrays), (plan.lines, plan.width, *numbers)
         )
-        return first, self._with_table(lines, plan, table, width, self._cut_twin(lines, bounds, axes, width))
+        return first, self._with_table(lines, plan, table, width)
 
     @_or_portable
     def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
@@ -159,10 +139,10 @@ class Triton(Engine):
         if host is not None:
             return host.chain(parts, width)
         plans = self._parts(parts)
-        table, count = tables.new_table(self.like, plans[0].lines), plans[0].lines
+        table, count = tables.new_table(self, plans[0].lines), plans[0].lines
         arrays, widths = [plan.table for plan in plans], [plan.width for plan in plans]
-        planning.chain(self.device, blocks(count), (table, *arrays), (count, *widths))
-        return self._with_table(parts[0], plans[0], table, width, self._chain_twin(parts, width))
+        planning.chain(self.ordinal, blocks(count), (table, *arrays), (count, *widths))
+        return self._with_table(parts[0], plans[0], table, width)
 
     def _parts(self, parts: Sequence[Lines]) -> list[Plan]:
         """Their plans, and empty ones for the kernel's other places."""
@@ -174,126 +154,106 @@ class Triton(Engine):
         raw = self.bring(raw)
         return dense(self.backend, integers(self.backend, raw, None, raw.shape)[0], axes, outer, True)
 
-    def _with_table(self, lines: Lines, plan: Plan, table: Raw, width: Size | None, twin: Twin | None) -> Lines:
-        """``Lines.with_lengths``, from a table that a kernel has just written."""
+    def _with_table(self, lines: Lines, plan: Plan, table: Raw, width: Size | None) -> Lines:
+        """The same lines with the lengths in a table that a kernel has just written."""
         tables.sum_up(table, plan.lines)
-        if twin is not None:
-            width = twin.host().width
-        elif width is None:
-            width = tables.largest(self.backend, table[: plan.lines])
+        width = tables.largest(self.backend, table[: plan.lines]) if width is None else width
         plan = Plan(table, None, None, plan.lines, plan.per_group, width)
-        return TritonLines(self.backend, plan, [*lines.outer, width], lines.kept, False).pair(twin)
+        return TritonLines(self.backend, plan, Layout([*lines.outer, width], lines.group_axes))
+
+    def packed(self, lines: Lines) -> Packed:
+        return super().packed(lines) if type(lines) is Lines else Packed(lines, lines.largest(), lines.group_axes == 0)
 
     @_or_portable
-    def has_totals(self, lines: Lines, totals: Raw, axes: Axes) -> bool:
-        """The next pack or pad asserts it, unless a group may be padding: the table shows such a one as empty."""
-        if lines.twin is not None and isinstance(totals, int):
-            return super().has_totals(lines, totals, axes)
-        if type(lines) is not TritonLines or not lines.all_groups_count or lines.like.device != self.like.device:
-            return False
-        groups = lines.shape[: lines.kept]
-        lines.unchecked = (None, totals) if isinstance(totals, int) else (self._for_each_line(totals, axes, groups), 0)
-        return True
+    def packed_as(self, packed: Packed, totals: Raw, axes: Axes) -> Packed | None:
+        """A move asserts it, unless a group may be padding: the table shows such a one as empty."""
+        lines, number = packed.lines, isinstance(totals, int)
+        if lines.host is not None and number:
+            return super().packed_as(packed, totals, axes)
+        if type(lines) is not TritonLines or not lines.all_groups_count or not self.holds(lines.device):
+            return None
+        return packed._replace(
+            totals=(None, totals) if number else (self._for_each_line(totals, axes, lines.groups), 0)
+        )
 
     @_or_portable
-    def pick(self, source: Lines, target: Lines, index: Raw, axes: Axes, mode: int, problem: str) -> Picks:
-        given, plan = self._plan(source), self._plan(target)
+    def pick(self, picks: Picks, problem: str) -> Picks:
+        given, plan, index = self._plan(picks.source), self._plan(picks.target), picks.indices
         raw, every, size, number = None, 1, 1, index
         if not isinstance(index, int):
-            (raw, every, size), number = integers(self.backend, self.bring(index), axes, target.shape), 0
+            (raw, every, size), number = integers(self.backend, self.bring(index), picks.axes, picks.target.shape), 0
         elif given.table is None and plan.table is None and not -given.width <= index < given.width:
-            if mode not in (CLIP, SKIP):
+            if picks.outside not in (CLIP, SKIP):
                 raise Refused  # an error, where an assertion would end the CUDA context
-        picks = TritonPicks(source, target, index, axes, mode)
-        picks.backend, picks.device, picks.place, picks.problem = self.backend, self.device, self.like.device, problem
-        picks.arrays = raw, given.table, plan.table, plan.ranks
-        picks.numbers = (*plan[3:], given.width, every, size, number)
-        return picks
+        arrays, numbers = (raw, given.table, plan.table, plan.ranks), (*plan[3:], given.width, every, size, number)
+        engine = Triton(self.backend, self.device.new_empty(0), self.ordinal)  # a backward pass is not to hold the data
+        return picks._replace(found=_Found(engine, picks, problem, arrays=arrays, numbers=numbers))
 
-    def positions(self, lines: Lines, extent: int) -> Raw | None:
-        """``Lines.positions``, or None if the kernel cannot tell them."""
-        try:
-            plan = self._plan(lines)
-            result = plan.table.new_empty([*lines.shape[: lines.kept], extent])
-            self._pack(plan, result, None, extent, 0, False, 1, 1, None)
-        except Unsupported:
-            return None
+    @_or_portable
+    def positions(self, packed: Packed) -> Raw:
+        plan = self._plan(packed.lines)
+        result = self.device.new_empty([*packed.lines.groups, packed.extent], dtype=torch.int64)
+        self._pack(packed._replace(tight=False, totals=None), plan, (result, None), 0, (1, 1))
         return result
 
     # Moving rows of any dtype
 
     @_or_portable
-    def pack(self, lines: Lines, raw: Raw, axes: Axes, extent: Size, fill: Number | None, tight: bool) -> Raw:
+    def pack(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        lines = packed.lines
         plan, raw = self._plan(lines), dense(self.backend, raw, axes, lines.shape)
         row = raw.shape[len(lines.shape) :]
-        result = raw.new_empty([*lines.shape[: lines.kept], extent, *row])
-        columns, wide = vectors(row, result, raw)
-        self._pack(plan, result, raw, extent, fill_bits(fill, raw), tight, columns, wide, lines.unchecked)
-        return _checked(lines, result)
+        result = raw.new_empty([*lines.groups, packed.extent, *row])
+        self._pack(packed, plan, (result, raw), fill_bits(fill, raw), vectors(row, result, raw))
+        return result
 
-    def _pack(
-        self,
-        plan: Plan,
-        result: Raw,
-        raw: Raw,
-        extent: int,
-        fill: int,
-        tight: bool,
-        columns: int,
-        wide: int,
-        totals: Any,
-    ) -> None:
-        rows = max(plan.lines * plan.width, plan.lines // plan.per_group * checked(extent))
-        kernel, (sizes, wanted) = moving.checked_pack if totals else moving.pack, totals or (None, -1)
-        numbers = (*plan[3:], extent, columns, fill, wanted)
-        kernel(self.device, blocks(rows * columns), (result, raw, *plan[:3], sizes), numbers, not tight, wide)
+    def _pack(self, packed: Packed, plan: Plan, moved: tuple[Raw, Raw], fill: int, row: tuple[int, int]) -> None:
+        rows, (columns, wide) = max(plan.lines * plan.width, plan.lines // plan.per_group * checked(packed.extent)), row
+        kernel, (sizes, wanted) = moving.checked_pack if packed.totals else moving.pack, packed.totals or (None, -1)
+        numbers = (*plan[3:], packed.extent, columns, fill, wanted)
+        kernel(self.ordinal, blocks(rows * columns), (*moved, *plan[:3], sizes), numbers, not packed.tight, wide)
 
     @_or_portable
-    def pad(
-        self, lines: Lines, raw: Raw, axes: Axes, fill: Number | None, tight: bool, backup: Raw, backup_axes: Axes
-    ) -> Raw:
-        plan, raw = self._plan(lines), dense(self.backend, raw, axes, lines.shape[: lines.kept])
-        extent, row = checked(raw.shape[lines.kept]), raw.shape[lines.kept + 1 :]
+    def pad(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        return self._pad(packed, dense(self.backend, raw, axes, packed.lines.groups), fill, None)
+
+    @_or_portable
+    def pad_over(self, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
+        return self._pad(packed, dense(self.backend, raw, axes, packed.lines.groups), None, backup)
+
+    def _pad(self, packed: Packed, raw: Raw, fill: Number | None, backup: tuple[Raw, Axes] | None) -> Raw:
+        lines, plan = packed.lines, self._plan(packed.lines)
+        extent, row = checked(raw.shape[lines.group_axes]), raw.shape[lines.group_axes + 1 :]
         result = raw.new_empty([*lines.shape, *row])
-        if backup is not None:
-            backup = dense(self.backend, backup, backup_axes, result.shape, True)
-        columns, wide = vectors(row, result, raw, backup)
-        kernel, (sizes, wanted) = moving.checked_pad if lines.unchecked else moving.pad, lines.unchecked or (None, -1)
-        arrays, numbers = (result, raw, backup, *plan[:3], sizes), (*plan[3:], extent, columns, fill_bits(fill, raw))
-        kernel(self.device, blocks(plan.lines * plan.width * columns), arrays, (*numbers, wanted), wide)
-        return _checked(lines, result)
+        other = None if backup is None else dense(self.backend, *backup, result.shape, True)
+        columns, wide = vectors(row, result, raw, other)
+        kernel, (sizes, wanted) = moving.checked_pad if packed.totals else moving.pad, packed.totals or (None, -1)
+        arrays, numbers = (result, raw, other, *plan[:3], sizes), (*plan[3:], extent, columns, fill_bits(fill, raw))
+        kernel(self.ordinal, blocks(plan.lines * plan.width * columns), arrays, (*numbers, wanted), wide)
+        return result
 
     @_or_portable
-    def keep(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
-        return self._keep(lines, raw, fill, False)
+    def fill_padding(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
+        return self._fill(lines, raw, fill, repeats=False)
 
     @_or_portable
-    def stuff(self, lines: Lines, raw: Raw, fill: Number | None) -> Raw:
-        return self._keep(lines, raw, fill, True)
+    def repeat_valid(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
+        return self._fill(lines, raw, fill, repeats=True)
 
-    def _keep(self, lines: Lines, raw: Raw, fill: Number | None, stuff: bool) -> Raw:
+    def _fill(self, lines: Lines, raw: Raw, fill: Number | None, *, repeats: bool) -> Raw:
         plan = self._plan(lines)
-        if plan.table is None or (stuff and plan.ranks is not None):
+        if plan.table is None or (repeats and plan.ranks is not None):
             raise Unsupported
         raw = dense(self.backend, raw, None, lines.shape)
         result = raw.new_empty(raw.shape)
         columns, wide = vectors(raw.shape[len(lines.shape) :], result, raw)
         arrays, numbers = (result, raw, plan.table, plan.ranks), (plan.lines, plan.width, columns, fill_bits(fill, raw))
-        moving.keep(self.device, blocks(plan.lines * plan.width * columns), arrays, numbers, stuff, wide)
+        moving.keep(self.ordinal, blocks(plan.lines * plan.width * columns), arrays, numbers, repeats, wide)
         return result
 
     @_or_portable
-    def copy(
-        self,
-        source: Lines,
-        target: Lines,
-        raw: Raw,
-        axes: Axes,
-        between: int,
-        first: Raw,
-        flips: int,
-        fill: Number | None,
-    ) -> Raw:
+    def copy(self, copy: Copy, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        source, target, first, flips, between, _ = copy
         given, plan, outer = self._plan(source), self._plan(target), target.outer
         raw = dense(self.backend, raw, axes, outer)
         front, row = _around(source, raw, between)
@@ -302,7 +262,7 @@ class Triton(Engine):
         firsts, first = (None, first) if isinstance(first, int) else (self._for_each_line(first, None, outer), 0)
         numbers = (plan.lines, sequences // plan.lines, plan.width, given.width, first, flips, columns)
         arrays, programs = (result, raw, plan.table, given.table, firsts), blocks(sequences * plan.width * columns)
-        moving.copy(self.device, programs, arrays, (*numbers, fill_bits(fill, raw)), wide)
+        moving.copy(self.ordinal, programs, arrays, (*numbers, fill_bits(fill, raw)), wide)
         return result
 
     @_or_portable
@@ -316,14 +276,13 @@ class Triton(Engine):
         columns, wide = vectors(row, result, *raws)
         arrays = (result, *raws, *[None] * (_PARTS - len(raws)), *[plan.table for plan in plans])
         numbers = (count, sequences // count, width, *[plan.width for plan in plans], columns)
-        moving.join(self.device, blocks(sequences * width * columns), arrays, numbers, wide)
+        moving.join(self.ordinal, blocks(sequences * width * columns), arrays, numbers, wide)
         return result
 
     @_or_portable
-    def slide(
-        self, lines: Lines, raw: Raw, axes: Axes, extent: Size, first: int, flags: int, fill: Number | None
-    ) -> Raw:
-        plan, packed = self._plan(lines), [*lines.shape[: lines.kept], checked(extent)]
+    def slide(self, slide: Slide, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        (lines, extent, *_), first, flags = slide
+        plan, packed = self._plan(lines), [*lines.groups, checked(extent)]
         if plan.starts is not None:
             raise Unsupported
         sides = bool(flags & ONE_SOURCE), bool(flags & ONE_TARGET)
@@ -333,16 +292,16 @@ class Triton(Engine):
         columns, wide = vectors(raw.shape[len(over) :], result, raw)
         programs = blocks(max(plan.lines * steps, math.prod(into)) * columns)
         numbers = (*plan[3:], extent, steps, first, flags, columns, fill_bits(fill, raw))
-        moving.slide(self.device, programs, (result, raw, plan.table), numbers, *sides, wide)
+        moving.slide(self.ordinal, programs, (result, raw, plan.table), numbers, *sides, wide)
         return result
 
     @_or_portable
-    def take(self, picks: Picks, raw: Raw, axes: Axes) -> Raw:
+    def take(self, picks: Picks, raw: Raw, axes: Axes, fill: None) -> Raw:
         raw = dense(self.backend, raw, axes, picks.source.shape)
         row = raw.shape[len(picks.source.shape) :]
-        result = raw.new_empty([*picks.target.shape, *row])
-        if type(picks) is TritonPicks and picks._flat is None and picks.place == raw.device and raw.numel():
-            picks.launch(planning.pick_and_take, (result, raw), *vectors(row, result, raw))
+        result, found = raw.new_empty([*picks.target.shape, *row]), picks.found
+        if isinstance(found, _Found) and found.flat is None and found.engine.holds(raw) and raw.numel():
+            found.launch(planning.pick_and_take, (result, raw), *vectors(row, result, raw))
         else:
             self._by_index(moving.take, picks, result, raw, vectors(row, result, raw))
         return result
@@ -350,10 +309,10 @@ class Triton(Engine):
     def _by_index(self, kernel: Kernel, picks: Picks, result: Raw, raw: Raw, row: tuple[int, int]) -> None:
         if not (raw.numel() and result.numel()):
             raise Unsupported
-        flat, (columns, wide) = self.bring(picks.flat()).contiguous(), row
+        flat, (columns, wide) = self.bring(self._found(picks)[1]).contiguous(), row
         if flat.device != raw.device:
             raise Unsupported
-        kernel(self.device, blocks(flat.numel() * columns), (result, raw, flat), (flat.numel(), columns), wide)
+        kernel(self.ordinal, blocks(flat.numel() * columns), (result, raw, flat), (flat.numel(), columns), wide)
 
     # Computing
 
@@ -370,53 +329,49 @@ class Triton(Engine):
         return result.to(raw.dtype)
 
     @_or_portable
-    def reduce(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
+    def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
         check_floats(raw)
-        groups, plan = lines.shape[: lines.kept], self._plan(lines)
-        raw = dense(self.backend, raw, axes, groups if packed else lines.shape)
-        row = raw.shape[lines.kept + 1 if packed else len(lines.shape) :]
-        result = raw.new_empty([*(lines.outer if packed else groups), *row])
-        self._along(reducing.reduce, mode, plan, raw.shape[lines.kept] if packed else None, row, result, raw)
+        over, into = _shapes(plan)
+        raw = dense(self.backend, raw, axes, over)
+        result = raw.new_empty([*into, *raw.shape[len(over) :]])
+        self._along(reducing.reduce, mode, plan, raw.shape[len(over) :], result, raw)
         return result
 
     @_or_portable
-    def reduce_gradient(
-        self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes, gradient: Raw, extent: Size
-    ) -> Raw:
+    def reduce_gradient(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         check_floats(gradient)
         if axes is not None and -1 in axes:
             raise Unsupported
-        groups, plan = lines.shape[: lines.kept], self._plan(lines)
-        reduced = lines.outer if packed else groups
-        gradient, row = dense(self.backend, gradient, None, reduced), gradient.shape[len(reduced) :]
-        result = gradient.new_empty([*groups, extent, *row] if packed else [*lines.shape, *row])
+        over, into = _shapes(plan)
+        gradient, row = dense(self.backend, gradient, None, into), gradient.shape[len(into) :]
+        result = gradient.new_empty([*over, *row])
         raw = None if mode in ("sum", "mean") else dense(self.backend, raw, axes, result.shape)
-        self._along(reducing.spread, mode, plan, extent if packed else None, row, result, raw, gradient)
+        self._along(reducing.spread, mode, plan, row, result, raw, gradient)
         return restored(self.backend, result, axes)
 
     @_or_portable
-    def softmax(self, log: bool, lines: Lines, packed: bool, raw: Raw, axes: Axes) -> Raw:
-        return self._normalize("log_softmax" if log else "softmax", lines, packed, raw, axes, None).contiguous()
+    def softmax(self, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+        return self._normalize("log_softmax" if log else "softmax", plan, raw, axes, gradient=None).contiguous()
 
     @_or_portable
-    def softmax_gradient(self, log: bool, lines: Lines, packed: bool, result: Raw, axes: Axes, gradient: Raw) -> Raw:
-        mode = "log_softmax_gradient" if log else "softmax_gradient"
-        return self._normalize(mode, lines, packed, result, axes, gradient)
+    def softmax_gradient(self, log: bool, plan: Sequences, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+        return self._normalize(
+            "log_softmax_gradient" if log else "softmax_gradient", plan, result, axes, gradient=gradient
+        )
 
-    def _normalize(self, mode: str, lines: Lines, packed: bool, raw: Raw, axes: Axes, gradient: Raw) -> Raw:
+    def _normalize(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         check_floats(raw)
-        plan, over = self._plan(lines), lines.shape[: lines.kept] if packed else lines.shape
+        over = _shapes(plan)[0]
         raw = dense(self.backend, raw, axes, over)
-        extent, row = raw.shape[lines.kept] if packed else None, raw.shape[len(over) + packed :]
         gradient = None if gradient is None else dense(self.backend, gradient, axes, raw.shape)
         result = raw.new_empty(raw.shape)
-        self._along(reducing.spread, mode, plan, extent, row, result, raw, gradient)
+        self._along(reducing.spread, mode, plan, raw.shape[len(over) :], result, raw, gradient)
         return restored(self.backend, result, axes)
 
-    def _along(
-        self, kernel: Kernel, mode: str, plan: Plan, extent: int | None, row: Sequence[int], *arrays: Raw
-    ) -> None:
-        """Launch along each sequence. The ``extent`` is None unless the rows are packed."""
+    def _along(self, kernel: Kernel, mode: str, along: Sequences, row: Sequence[int], *arrays: Raw) -> None:
+        """Launch along each sequence."""
+        lines, extent = along[:2] if isinstance(along, Packed) else (along, None)
+        plan = self._plan(lines)
         columns, wide = vectors(row, *arrays)
         size, ranks = columns * wide, None
         if extent is not None:
@@ -431,7 +386,7 @@ class Triton(Engine):
         if plan.starts is not None or (programs < _FEW_PROGRAMS and length > rows * _MANY_STEPS):
             raise Unsupported
         numbers = (*plan[3:], extent or 0, columns)
-        kernel(self.device, programs, (*arrays, plan.table, ranks), numbers, mode, layout, rows, items, wide)
+        kernel(self.ordinal, programs, (*arrays, plan.table, ranks), numbers, mode, layout, rows, items, wide)
 
     @_or_portable
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
@@ -446,39 +401,39 @@ class Triton(Engine):
         columns, wide = vectors(shape[count:], result, a, b)
         arrays, numbers = (result, a, b, *plan[:2]), (plan.lines, plan.width, columns, *a_numbers, *b_numbers)
         programs = blocks(plan.lines * plan.width * columns)
-        pointwise.combine(self.device, programs, arrays, numbers, op, a_spread, b_spread, wide)
+        pointwise.combine(self.ordinal, programs, arrays, numbers, op, a_spread, b_spread, wide)
         return result
 
     @_or_portable
-    def clip(self, lines: Lines, raw: Raw, low: float, high: float) -> Raw:
-        return self._clip(lines, raw, low, high, None)
+    def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
+        return self._clip(lines, raw, bounds, None)
 
     @_or_portable
-    def clip_gradient(self, lines: Lines, raw: Raw, low: float, high: float, gradient: Raw) -> Raw:
-        return self._clip(lines, raw, low, high, dense(self.backend, gradient, None, raw.shape))
+    def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
+        return self._clip(lines, raw, bounds, dense(self.backend, gradient, None, raw.shape))
 
-    def _clip(self, lines: Lines, raw: Raw, low: float, high: float, gradient: Raw) -> Raw:
+    def _clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float], gradient: Raw) -> Raw:
         check_floats(raw)
         plan, raw = self._plan(lines), dense(self.backend, raw, None, lines.shape)
         result = raw.new_empty(raw.shape)
         columns, wide = vectors(raw.shape[len(lines.shape) :], result, raw, gradient)
-        numbers = (plan.lines, plan.width, columns, number_bits(low, raw), number_bits(high, raw))
+        numbers = (plan.lines, plan.width, columns, *[number_bits(bound, raw) for bound in bounds])
         programs = blocks(plan.lines * plan.width * columns)
-        pointwise.clip(self.device, programs, (result, raw, gradient, *plan[:2]), numbers, wide)
+        pointwise.clip(self.ordinal, programs, (result, raw, gradient, *plan[:2]), numbers, wide)
         return result
 
 
-def _checked(lines: Lines, result: Raw) -> Raw:
-    """After the launch that has made the result."""
-    if lines.unchecked is not None:
-        lines.unchecked = None
-    return result
+def _shapes(plan: Sequences) -> tuple[list[int], list[int]]:
+    """The axes before those of a row: in the operand of a reduction, and in its result."""
+    if isinstance(plan, Packed):
+        return [*plan.lines.groups, plan.extent], plan.lines.outer
+    return plan.shape, plan.groups
 
 
 def _around(lines: Lines, raw: Raw, between: int) -> tuple[Sequence[int], Sequence[int]]:
     """The axes before and after the width, in an array that is arranged as in ``copy``."""
     shape, end = raw.shape, len(lines.outer) + between
-    if lines.unit:
+    if lines.widthless:
         return shape[:end], shape[end:]
     if shape[end] != lines.width:
         raise Unsupported

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rfx._backends import Raw
+from rfx._frameworks import Raw
 
 from . import Unsupported, turn_off
 

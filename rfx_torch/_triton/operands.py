@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import torch
 
-from rfx._backends import Backend, Number, Raw
-from rfx._backends.dtypes import to_index
-from rfx._engines.lines import Axes, arranged
+from rfx._engines.axes import Axes, arranged
+from rfx._frameworks import Backend, Number, Raw, to_index
 
 from . import Unsupported
 from .kernels.places import BLOCK as _BLOCK

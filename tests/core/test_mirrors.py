@@ -250,7 +250,7 @@ def test_another_stream_takes_only_the_copy_on_the_host(counted, maker):
     x = counted(OVERWRITTEN[maker])[0]
     packing = counted(rfx.Packing, x.dims)[0] if maker == "on the host" else None
     if maker != "on the device":
-        x.dims[1]._mirror._near.lengths().zero_()  # as if its upload had not happened yet
+        x.dims[1]._mirror.near.lengths().zero_()  # as if its upload had not happened yet
     with mock.patch.object(TorchBackend, "_queue", lambda self, like: "another stream"):
         (sums, (rows, _)), work = counted(lambda: (rfx.reduce_sum(x, axis=x.dims[1]), rfx.pack_padded(x, dims=x.dims)))
         assert (sums.to_list(), rows.to_list()) == ([6, 0, 9], [1, 2, 3, 4, 5])

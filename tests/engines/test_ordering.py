@@ -9,8 +9,9 @@ import pytest
 import rfx
 from rfx._backends import NUMPY, backend_of
 from rfx._backends.on_numpy import numpy_dtype
-from rfx._engines.choice import choose
-from rfx._engines.ordering import NAN_FIRST
+from rfx._engines.choose import choose
+from rfx._engines.plans import Layout, Packed, Scan
+from rfx._engines.portable.ordering import NAN_FIRST
 from tests import modes
 
 LENGTHS = [0, 1, 23, 24, 25, 0, 33, 1100, 97]
@@ -35,7 +36,7 @@ def _planned(mode, values):
     raw = mode.array(values)
     engine = choose(backend_of(raw), [raw])
     shape, bounds = [len(LENGTHS), max(LENGTHS)], ((1, np.array(LENGTHS), (0, -1)),)
-    return engine, engine.plan(shape, 0, False, bounds), raw
+    return engine, engine.plan(Layout(shape, bounds=bounds)), raw
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16", "int8"])
@@ -49,7 +50,7 @@ def test_lines_are_ordered_stably_with_nan_as_the_largest(eager, dtype):
             expected[line, : LENGTHS[line], column] = _ranked(padded[line, : LENGTHS[line], column], descending)
         if packed and k is None:
             expected = np.concatenate([line[:n] for line, n in zip(expected, LENGTHS)] + [np.zeros((3, 2))])
-        found = eager.numpy(engine.order(lines, packed, raw, k, descending))
+        found = eager.numpy(engine.order(Packed(lines, len(rows), False) if packed else lines, raw, k, descending))
         np.testing.assert_array_equal(found, expected if k is None else expected[:, :k])
 
 
@@ -60,7 +61,7 @@ def test_the_best_are_found_along_a_vector_and_in_many_columns(dtype, columns, k
     padded[7, [1099, 64, 700], 0] = math.nan, 9, -9
     for direction in range(3):
         engine, lines, raw = _planned(modes.NUMPY, padded)
-        found = engine.order(lines, False, raw, k, direction)
+        found = engine.order(lines, raw, k, direction)
         for line, column in itertools.product(range(len(LENGTHS)), {0, columns - 1}):
             expected = _ranked(padded[line, : LENGTHS[line], column], direction)
             assert found[line, :, column].tolist() == (expected + [0] * k)[:k]
@@ -75,7 +76,9 @@ def test_a_running_sum_is_not_spoilt_by_the_line_before(eager, columns, backward
     engine, lines, raw = _planned(eager, np.concatenate([*parts, tail]))
     step = -1 if backward else 1
     expected = np.concatenate([*[part[::step].cumsum(0)[::step] for part in parts], np.zeros_like(tail)])
-    np.testing.assert_array_equal(eager.numpy(engine.scan(lines, raw, backward)), expected)
+    np.testing.assert_array_equal(
+        eager.numpy(engine.scan(Scan(Packed(lines, len(expected), False), backward), raw, None, None)), expected
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import rfx
-from rfx._engines import products
+from rfx._engines.portable import products
 from tests import modes, oracle
 from tests.oracle import check, closure, minus, positions
 from tests.strategies import in_every_mode

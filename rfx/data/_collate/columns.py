@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rfx
-from rfx._core.placement import MAX_BYTES
+from rfx._core.call import MAX_BYTES
 
 from .._samples import is_number, is_sequence
 from .axes import Axes, Axis

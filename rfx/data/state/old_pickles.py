@@ -6,12 +6,13 @@ from collections import deque
 from typing import Any
 
 from ... import data
+from ..._released import old_module
 from .._samples import Batch
 from ..drivers.passes import Pass
 from ..stages.base import Stage
 from ..stages.source import Reader
 from . import migrations
-from .pickles import class_of, old_module
+from .pickles import class_of
 from .position import Position
 
 #: What the releases' stages had. Any other attribute is a subclass's own.

@@ -6,8 +6,6 @@ A stage is stored as the call that builds it, with its epoch and its saved state
 
 from __future__ import annotations
 
-import sys
-from types import ModuleType
 from typing import Any
 
 import rfx.data
@@ -69,8 +67,3 @@ def _load_stage(name: str, upstream: Any, arguments: Any, progress: Any, subclas
 
 def class_of(name: str) -> Any:
     return Reader if name == Reader._name else getattr(rfx.data, name)
-
-
-def old_module(name: str, **members: Any) -> None:
-    """Let pickle find these members under the name of a module that a release had."""
-    vars(sys.modules.setdefault(name, ModuleType(name))).update(members)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from rfx._engines import lines as _lines
+from rfx._engines import plans
 
 from ..launch import kernel
 from .places import BLOCK, length_of, offset_of, places, quotient, rank_of, read, write
 
-_FLIP_SOURCE, _FLIP_TARGET = tl.constexpr(_lines.FLIP_SOURCE), tl.constexpr(_lines.FLIP_TARGET)
+_FLIP_SOURCE, _FLIP_TARGET = tl.constexpr(plans.FLIP_SOURCE), tl.constexpr(plans.FLIP_TARGET)
 
 
 @triton.jit

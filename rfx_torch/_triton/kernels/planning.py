@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from rfx._engines import lines as _lines
+from rfx._engines import plans
 
 from ..launch import kernel
 from .places import BLOCK, length_of, places, quotient, rank_of, read, write
 
-_STRICT, _FROM_END = tl.constexpr(_lines.STRICT), tl.constexpr(_lines.FROM_END)
-_CLIP, _MIRROR = tl.constexpr(_lines.CLIP), tl.constexpr(_lines.MIRROR)
+_STRICT, _FROM_END = tl.constexpr(plans.STRICT), tl.constexpr(plans.FROM_END)
+_CLIP, _MIRROR = tl.constexpr(plans.CLIP), tl.constexpr(plans.MIRROR)
 
 
 @triton.jit

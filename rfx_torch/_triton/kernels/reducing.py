@@ -1,4 +1,4 @@
-"""The kernels that compute along sequences, by the formulas of ``rfx._engines.grouping``.
+"""The kernels that compute along sequences, by the formulas of ``rfx._engines.portable.grouping``.
 
 A program has ``ITEMS`` items of each row of one sequence, and reads ``ROWS`` rows at a time. Each of those has a sum
 of its own until the end, so a sum is blocked, and its order is fixed.

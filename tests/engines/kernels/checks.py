@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, FLIP_SOURCE, FLIP_TARGET, FROM_END, MIRROR, STRICT
+from rfx._engines.plans import CLIP, FLIP_SOURCE, FLIP_TARGET, FROM_END, MIRROR, STRICT
 from tests.engines.kernels.helpers import HOST, byte_mask, noise, ragged, same
 
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP
+from rfx._engines.plans import CLIP
 
 WILD = [-1, -(2**31), 2**31 - 1, 2**32, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
 LAYOUTS = ["plain", "fortran", "spaced", "reversed", "broadcast", "unaligned", "read_only"]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, FROM_END, STRICT
+from rfx._engines.plans import CLIP, FROM_END, STRICT
 from tests.engines.kernels.checks import named_rows
 from tests.engines.kernels.helpers import (
     CLAMP,

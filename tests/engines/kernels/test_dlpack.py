@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, STRICT
+from rfx._engines.plans import CLIP, STRICT
 from tests.engines.kernels.helpers import (
     KERNELS,
     LAYOUTS,

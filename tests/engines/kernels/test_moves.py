@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, FROM_END, MIRROR, STRICT
+from rfx._engines.plans import CLIP, FROM_END, MIRROR, STRICT
 from tests.engines.kernels.checks import check_copy, check_every_move, check_join, check_pack_pad_and_keep, check_take
 from tests.engines.kernels.helpers import HOST, LAYOUTS, WILD, Plan, byte_mask, laid_out, noise, ragged, same
 

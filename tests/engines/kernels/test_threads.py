@@ -13,7 +13,7 @@ import pytest
 import rfx
 from rfx._core import recipes
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import CLIP, STRICT
+from rfx._engines.plans import CLIP, STRICT
 from tests.engines.kernels.checks import check_copy, check_join, check_pack_pad_and_keep, check_take
 from tests.engines.kernels.helpers import (
     CLAMP_GRADIENT,

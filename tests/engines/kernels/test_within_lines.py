@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rfx._engines import _kernels as kernels
-from rfx._engines.lines import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET
+from rfx._engines.plans import FLIP_SOURCE, FLIP_TARGET, ONE_SOURCE, ONE_TARGET
 from tests.engines.kernels.helpers import FLOATS, HOST, LAYOUTS, Host, Plan, laid_out, noise, ragged, same
 
 LENGTHS = [0, 1, 24, 25, 300, 2, 1100]  # around the insertion sort, and beyond a tile

@@ -1,0 +1,117 @@
+"""The part of the backend protocol that a framework overrides for speed or precision alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from .arrays import Arrays, Number, Raw, Size
+
+
+class Derived(Arrays):
+    """Each default is made of the methods of ``Arrays``."""
+
+    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
+        """Clip to numbers with ``low <= high``, without regard to the gradient."""
+        raw = raw if low is None else self.elementwise("maximum", raw, low)
+        return raw if high is None else self.elementwise("minimum", raw, high)
+
+    def function(self, name: str, raw: Raw) -> Raw:
+        """``sqrt``, ``rsqrt``, ``tanh`` or ``sigmoid`` of each of some floats."""
+        compute = self.elementwise
+        if name in ("sqrt", "rsqrt"):
+            return compute("pow", raw, 0.5 if name == "sqrt" else -0.5)
+        positive = compute("ge", raw, 0.0)
+        size = self.where(positive, raw, compute("neg", raw))
+        small = compute("exp", compute("mul", size, -2.0 if name == "tanh" else -1.0))  # which cannot overflow
+        if name == "sigmoid":
+            return compute("truediv", self.where(positive, 1.0, small), compute("add", small, 1.0))
+        result = compute("truediv", compute("sub", 1.0, small), compute("add", small, 1.0))
+        result = self.where(compute("lt", size, 5e-3 if self.dtype(raw) != "float64" else 1e-5), size, result)
+        return self.where(positive, result, compute("neg", result))
+
+    def matmul(self, a: Raw, b: Raw) -> Raw:
+        """``[G, M, K]`` times ``[G, K, N]``, of one dtype."""
+        (groups, rows, inner), columns = self.shape(a), self.shape(b)[2]
+        a, b = self.reshape(a, [groups, rows, inner, 1]), self.reshape(b, [groups, 1, inner, columns])
+        return self.reduce("sum", self.elementwise("mul", a, b), 2, 0)
+
+    def order(self, raw: Raw, k: Size, descending: bool) -> Raw:
+        """The positions of the first ``k`` values of each row of a matrix, in their stable order. NaN is largest."""
+        (rows, width), like = self.shape(raw), raw if self.on_device(raw) else None
+        size, floats = rows * width, "float" in self.dtype(raw)
+        values = self.reshape(raw, [size])
+        nan = self.elementwise("ne", values, values)
+        values = self.where(nan, math.inf, values) if floats else values
+        by_value = self.argsort(self.elementwise("neg" if floats else "invert", values) if descending else values)
+        keys = self.broadcast_to(self.reshape(self.arange(rows, like), [rows, 1]), [rows, width])
+        keys = self.reshape(keys, [size]) * 2 + self.cast(nan, self._index) * (-1 if descending else 1)
+        keys = self.reshape(self.take_rows(self.reshape(keys, [size, 1]), by_value, False, None), [size])
+        found = self.take_rows(self.reshape(by_value, [size, 1]), self.argsort(keys), False, None)
+        found = self.reshape(found, [rows, width]) - self.reshape(self.arange(rows, like), [rows, 1]) * width
+        return self.narrow(found, 1, k)
+
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        """``take_rows`` with holes, where these are many and the result is the larger array."""
+        return self.take_rows(rows, index, True, fill)
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        """``counts[i]`` rows for each line, filled to ``width``; or None, if ``spread_rows`` is as fast."""
+        return None
+
+    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
+        """``size`` rows of ``fill``, with these at a distinct index each; or None, if ``spread_rows`` is as fast."""
+        return None
+
+    def _copy(self, raw: Raw) -> Raw:
+        """An array that can be overwritten without changing this one."""
+        return self.where(self.full((), True, "bool", raw if self.on_device(raw) else None), raw, raw)
+
+    def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        """The inverse of ``_concat_along``: views, where the framework has them."""
+        shape, like, start, parts = self.shape(raw), raw if self.on_device(raw) else None, 0, []
+        others = [*range(axis), *range(axis + 1, len(shape))]
+        rest = [shape[other] for other in others]
+        rows = self.reshape(self.transpose(raw, [axis, *others]), [shape[axis], math.prod(rest)])
+        for size in sizes:
+            part = self.reshape(self.take_rows(rows, self.arange(size, like) + start, False, None), [size, *rest])
+            parts.append(self.transpose(part, [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]))
+            start += size
+        return parts
+
+    def _split_apart(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
+        """``_split`` of an array that nothing else holds, into parts that may each be overwritten."""
+        return self._split(raw, axis, sizes)
+
+    def _concat_along(self, raws: Sequence[Raw], axis: int) -> Raw:
+        rank = len(self.shape(raws[0]))
+        joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
+        return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
+
+    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
+        """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
+        return self.arange(count, like) * step
+
+    def _numbers(self, count: Size, like: Raw) -> Raw:
+        """The same with a step of 1."""
+        return self.arange(count, like)
+
+    def _constant(self, value: Number | None, raw: Raw) -> Raw:
+        """A scalar of the dtype of ``raw`` and beside it, to be read only."""
+        return self.full((), value, self.dtype(raw), raw if self.on_device(raw) else None)
+
+    def _finite(self, raw: Raw) -> Raw:
+        """Floats with 0 in place of NaN and the infinities, without regard to the gradient."""
+        return self.where(self.elementwise("lt", self.elementwise("abs", raw), math.inf), raw, 0.0)
+
+    def _divided(self, raw: Raw, counts: Raw) -> Raw:
+        """Floats divided by integers, with broadcasting."""
+        return self.elementwise("truediv", raw, self.cast(counts, self.dtype(raw)))
+
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+        """``scatter_rows`` by sum, which keeps its digits if up to ``most`` rows meet."""
+        return self.scatter_rows("sum", rows, index, size, 0)
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        """``take_rows``, whose gradient keeps its digits if a row is taken up to ``most`` times."""
+        return self.take_rows(rows, index, holes, fill)

@@ -1,0 +1,157 @@
+"""The primitives that compute. Their gradients need the operands or the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..._backends import Array, Backend, Raw, Size
+from ..._backends.dtypes import PLAIN_FLOATS
+from ..._backends.protocol import Saved
+from ..axes import Axes
+from ..choose import choose
+from ..plans import Lines
+from ..portable.engine import Engine, Sequences
+from .broadcasting import summed
+from .moves import drop_padding_gradient, move
+
+
+def _takes_floats(engine: Engine, raw: Raw, sums: bool = False) -> bool:
+    return engine.backend._takes_adjoints(sums) and engine.backend.dtype(raw) in PLAIN_FLOATS
+
+
+def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
+    """The engine for a gradient's kernel, which has no adjoint."""
+    engine = choose(backend, arrays)
+    return engine.portable if backend.gradients_enabled() and any(map(backend.records_gradient, arrays)) else engine
+
+
+def reduce(engine: Engine, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return engine.reduce(mode, plan, raw, axes)
+    slope = "mean" if mode == "centre" else mode
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], *saved: Raw) -> list[Raw]:
+        engine, raw = _for_gradient(backend, gradient, *saved), saved[0] if saved else None
+        return [engine.reduce_gradient(slope, plan, raw, axes, gradient=gradient)]
+
+    saves: Saved = "nothing" if slope in ("sum", "mean") else "operands"
+    result = None
+    if _takes_floats(engine, raw):
+        result = backend._nonlinear([raw], lambda raw: engine.reduce(mode, plan, raw, axes), adjoint, saves)
+    return engine.portable.reduce(mode, plan, raw, axes) if result is None else result
+
+
+def softmax(engine: Engine, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return engine.softmax(log, plan, raw, axes)
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
+        return [_for_gradient(backend, gradient, result).softmax_gradient(log, plan, result, axes, gradient=gradient)]
+
+    result = None
+    if _takes_floats(engine, raw, True):
+        result = backend._nonlinear([raw], lambda raw: engine.softmax(log, plan, raw, axes), adjoint, "result")
+    return engine.portable.softmax(log, plan, raw, axes) if result is None else result
+
+
+def matmul(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
+    backend = engine.backend
+    if not (backend.records_gradient(a) or backend.records_gradient(b)):
+        return engine.matmul(a, b, sizes)
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], a: Raw, b: Raw) -> list[Raw]:
+        engine, (a, b) = choose(backend, (gradient, a, b)), [backend.transpose(raw, [0, 2, 1]) for raw in (a, b)]
+        return [
+            matmul(engine, gradient, b, sizes[:, [0, 2, 1]]) if wanted[0] else None,
+            matmul(engine, a, gradient, sizes[:, [1, 0, 2]]) if wanted[1] else None,
+        ]
+
+    result = None
+    if backend._takes_adjoints():
+        result = backend._nonlinear([a, b], lambda a, b: engine.matmul(a, b, sizes), adjoint, "operands")
+    return engine.portable.matmul(a, b, sizes) if result is None else result
+
+
+def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
+    """For an array whose gradient is recorded."""
+    backend = engine.backend
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], raw: Raw) -> list[Raw]:
+        return [_for_gradient(backend, gradient, raw).clip_gradient(lines, raw, bounds, gradient=gradient)]
+
+    result = None
+    if backend._takes_adjoints():
+        result = backend._nonlinear([raw], lambda raw: engine.clip(lines, raw, bounds), adjoint, "operands")
+    return engine.portable.clip(lines, raw, bounds) if result is None else result
+
+
+def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: Sequence[tuple[int, ...]]) -> Raw:
+    """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
+    backend = engine.backend
+    sums = len(lacking[0]) > 0 or len(lacking[1]) > 0
+    if not backend._takes_adjoints(sums):
+        if sums:
+            a, b = _broadcast(backend, a, b, lacking)  # the backend's own way keeps the digits of their gradients
+        if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
+            return drop_padding_gradient(engine, lines, backend.elementwise(op, a, b))
+        if op == "mul" and not lacking[0] and not lacking[1]:
+            return backend.elementwise(
+                op, drop_padding_gradient(engine, lines, a), drop_padding_gradient(engine, lines, b)
+            )
+        return engine.portable.combine(op, lines, a, b)
+    first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
+    raws = [a, b] if first is None and second is None else [a] if first is None else [b]
+    shapes = [backend.shape(raw) if axes else None for raw, axes in zip((a, b), lacking)]
+    square = a is b and op == "mul"
+
+    def operands(raws: Sequence[Raw]) -> tuple[Raw, Raw]:
+        return raws[0] if first is None else first, raws[-1] if second is None else second
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], *saved: Raw) -> list[Raw]:
+        engine, (a, b) = choose(backend, (gradient, *saved)), operands(saved or [None])
+        for_a, for_b = first is None and wanted[0], second is None and wanted[-1]
+        if op == "mul":
+            left = _combined(engine, op, lines, gradient, b, lacking=lacking[1]) if for_a else None
+            right = left if square else _combined(engine, op, lines, gradient, a, lacking=lacking[0]) if for_b else None
+        elif op == "truediv":
+            left = _combined(engine, op, lines, gradient, b, lacking=lacking[1])
+            right = _combined(engine, "mul", lines, left, a, lacking=lacking[0]) if for_b else None
+            right = _combined(engine, op, lines, right, b, lacking=lacking[1]) if for_b else None
+        else:
+            left = right = move(engine, "fill_padding", lines, gradient)
+        results = [_unbroadcast(backend, left, lacking[0], shapes[0]) if for_a else None] if first is None else []
+        if second is None:
+            right = _unbroadcast(backend, right, lacking[1], shapes[1]) if for_b else None
+            results.append(backend.elementwise("neg", right) if for_b and op in ("sub", "truediv") else right)
+        return results
+
+    saves: Saved = "operands" if (op == "mul" and len(raws) == 2) or (op == "truediv" and second is None) else "nothing"
+
+    def forward(*raws: Raw) -> Raw:
+        return backend.elementwise(op, *operands(raws)) if lean else engine.combine(op, lines, *operands(raws))
+
+    lean = backend.tracing()  # in a graph, zeros in the padding would take a pass of their own
+    result = backend._nonlinear(raws, forward, adjoint, saves)
+    return engine.portable.combine(op, lines, a, b) if result is None else result
+
+
+def _broadcast(backend: Backend, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> tuple[Raw, Raw]:
+    """Two aligned arrays in their joint shape. One of them may lack the first axes."""
+    first, second = backend.shape(a), backend.shape(b)
+    rank = max(len(first), len(second))
+    shape = [(second if axis in lacking[0] else first)[axis - rank] for axis in range(rank)]
+    return backend.broadcast_to(a, shape) if lacking[0] else a, backend.broadcast_to(b, shape) if lacking[1] else b
+
+
+def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, *, lacking: tuple[int, ...]) -> Raw:
+    backend = engine.backend
+    records = backend.records_gradient(gradient) or (type(other) is not float and backend.records_gradient(other))
+    if records and not backend.tracing():
+        return combine(engine, op, lines, gradient, other, lacking=[(), lacking])
+    return engine.combine(op, lines, gradient, other)
+
+
+def _unbroadcast(backend: Backend, gradient: Raw, axes: Sequence[int], shape: Sequence[Size] | None) -> Raw:
+    return gradient if shape is None else backend.reshape(summed(backend, gradient, axes), shape)

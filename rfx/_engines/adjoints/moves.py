@@ -1,0 +1,136 @@
+"""The moves, which are linear: the gradient of each is another move."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._backends import Backend, Number, Raw
+from ..._backends.dtypes import PLAIN_FLOATS, accumulator
+from ..axes import Axes, restored
+from ..choose import choose
+from ..plans import Copy, Lines, Packed, Picks, Scan, Slide
+from ..portable.engine import Engine, Part
+from ..portable.planning import beside
+from .broadcasting import arranged_over, summed_to
+
+#: For each move, the one that takes a gradient back, and how its plan follows, if that is another.
+_ADJOINTS: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
+    "pack": ("pad", Packed.reversed),
+    "pad": ("pack", Packed.reversed),
+    "fill_padding": ("fill_padding", None),
+    "repeat_valid": ("fill_padding", None),
+    "copy": ("copy", Copy.reversed),
+    "slide": ("slide", Slide.reversed),
+    "take": ("add", None),
+    "add": ("take", None),
+    "scan": ("scan", Scan.reversed),
+}
+
+
+def move(engine: Engine, name: str, plan: Any, raw: Raw, *, axes: Axes = None, fill: Number | None = None) -> Raw:
+    """The engine's move of that name. The gradient of a broadcast operand is a sum, which the portable engine has."""
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return getattr(engine, name)(plan, raw, axes, fill)
+    plan = engine.lasting(plan) if name == "take" else plan
+    if name == "pad" and axes is not None and -1 in axes:  # all groups have the same rows
+        raw, axes = arranged_over(backend, raw, axes, plan.lines.groups), None
+    if (axes is not None and -1 in axes) or not backend._takes_adjoints():
+        return getattr(engine.portable, name)(plan, raw, axes, fill)
+    return backend.linear(
+        raw,
+        lambda raw: getattr(engine, name)(plan, raw, axes, fill),
+        lambda gradient: restored(backend, _moved_back(backend, name, plan, gradient), axes),
+    )
+
+
+def _moved_back(backend: Backend, name: str, plan: Any, gradient: Raw) -> Raw:
+    adjoint, reverse = _ADJOINTS[name]
+    return move(choose(backend, [gradient]), adjoint, plan if reverse is None else reverse(plan), gradient)
+
+
+def drop_padding_gradient(engine: Engine, lines: Lines, raw: Raw) -> Raw:
+    """The same valid values, but a gradient that arrives in the padding is dropped. It copies only if it must."""
+    backend = engine.backend
+    if backend._takes_adjoints():
+        return backend.linear(
+            raw, backend.stop_gradient, lambda grad: _moved_back(backend, "fill_padding", lines, grad)
+        )
+    valid = engine.valid(lines, len(backend.shape(raw)))
+    return raw if valid is None else backend._drop_gradient(valid, raw)
+
+
+def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
+    backend, lines, (other, other_axes) = engine.backend, packed.lines, backup
+    if not (backend.records_gradient(raw) or backend.records_gradient(other)):
+        return engine.pad_over(packed, raw, axes, backup)
+    raw = arranged_over(backend, raw, axes, lines.groups)
+    shape, dtype = backend.shape(raw), backend.dtype(raw)
+
+    def forward(raw: Raw, other: Raw) -> Raw:
+        return engine.pad_over(packed, raw, None, (other, other_axes))
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool]) -> list[Raw]:
+        results = [_moved_back(backend, "pad", packed, gradient) if wanted[0] else None, None]
+        if wanted[1]:  # what remains if zeros are padded over it
+            engine = choose(backend, [gradient])
+            zeros = backend.broadcast_to(backend.full((), None, dtype, engine.device), shape)
+            remains = pad_over(engine, packed.reversed(), zeros, None, (gradient, None))
+            results[1] = summed_to(backend, remains, other_axes)
+        return results
+
+    if backend._takes_adjoints(other_axes is not None and -1 in other_axes):
+        result = backend._nonlinear([raw, other], forward, adjoint, "nothing")
+        if result is not None:
+            return result
+    other = arranged_over(backend, other, other_axes, [*lines.shape, *shape[lines.group_axes + 1 :]])
+    return engine.portable.pad_over(packed, raw, None, (other, None))
+
+
+def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> Raw:
+    backend, raws = engine.backend, [raw for _, raw, _ in parts]
+    if not any([backend.records_gradient(raw) for raw in raws]):
+        return engine.join(target, parts, between)
+    sources = [(source, axes) for source, _, axes in parts]
+
+    def forward(*raws: Raw) -> Raw:
+        return engine.join(target, [(source, raw, axes) for (source, axes), raw in zip(sources, raws)], between)
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool]) -> list[Raw]:
+        engine, results = choose(backend, [gradient]), []
+        first: Raw = 0
+        for (source, axes), is_wanted in zip(sources, wanted):
+            moved = move(engine, "copy", Copy(target, source, first, between=between), gradient) if is_wanted else None
+            results.append(summed_to(backend, moved, axes) if is_wanted else None)
+            first = beside(source, target.backend, target.device).lengths() + first
+        return results
+
+    result = backend._nonlinear(raws, forward, adjoint, "nothing") if backend._takes_adjoints() else None
+    return engine.portable.join(target, parts, between) if result is None else result
+
+
+def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
+    """Only the sum and the mean are linear."""
+    backend = engine.backend
+    if not backend.records_gradient(raw):
+        return engine.scatter(mode, picks, raw, axes)
+    picks, raw = engine.lasting(picks), arranged_over(backend, raw, axes, picks.target.shape)
+    if mode == "sum":
+        return move(engine, "add", picks, raw)
+    if mode != "mean" or not backend._takes_adjoints() or backend.dtype(raw) not in PLAIN_FLOATS:
+        return engine.portable.scatter(mode, picks, raw, None)
+    return backend.linear(
+        raw,
+        lambda raw: engine.scatter(mode, picks, raw, None),
+        lambda gradient: _moved_back(backend, "add", picks, _shared_out(choose(backend, [gradient]), picks, gradient)),
+    )
+
+
+def _shared_out(engine: Engine, picks: Picks, gradient: Raw) -> Raw:
+    """Each row divided by the number of rows that are sent to it."""
+    backend, dtype, shape = engine.backend, engine.backend.dtype(gradient), picks.source.shape
+    ones = backend.full(picks.target.shape, 1.0, accumulator("rfx", dtype), engine.device)
+    counts = backend.elementwise("maximum", engine.scatter("sum", picks, ones, None), 1.0)
+    counts = backend.reshape(counts, [*shape, *[1] * (len(backend.shape(gradient)) - len(shape))])
+    return backend.cast(backend.elementwise("truediv", backend.cast(gradient, backend.dtype(ones)), counts), dtype)

@@ -1,0 +1,366 @@
+"""The primitives: what each does, and its definition in the framework's own ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._backends import NUMPY, Array, Backend, Device, Number, Raw, Size, under_dynamo
+from ..._backends.dtypes import index_beside
+from ..axes import Axes, arranged, both, product
+from ..plans import ONE_SOURCE, ONE_TARGET, Copy, Layout, Lines, Packed, Picks, Scan, Slide
+from ..rules import Rule
+from . import indices, moving, ordering, planning, products, scanning, sliding, time_major
+from .grouping import Grouping, Indexed, Padded
+from .moving import Lookup, taken
+
+Part = tuple[Lines, Raw, Axes]
+Sequences = Lines | Packed  # padded, all lines of a group are one sequence; packed, each line is one
+
+
+class Engine:
+    """Runs primitives on the arrays of ``backend``, on ``device``.
+
+    An operand comes with the Axes that arrange it as its plan sees it; one of -1 is broadcast. A result is arranged
+    already, unless it has the operand's shape. Padding is never used, and a result has zeros or ``fill`` there.
+    """
+
+    __slots__ = ("backend", "device")
+    name = "portable"
+    reads_numpy = False  # it reads an index of NumPy's as it is, and NumPy's calls cost least
+
+    def __init__(self, backend: Backend, device: Device) -> None:
+        self.backend = backend
+        self.device = device
+
+    @property
+    def portable(self) -> Engine:
+        """The engine whose ops the framework can differentiate by itself."""
+        return Engine(self.backend, self.device)
+
+    def bring(self, raw: Raw) -> Raw:
+        """An array of NumPy or of this backend, as this engine takes it."""
+        return self.backend.convert(raw, self.device)
+
+    def exceeds(self, size: Size, limit: int) -> bool:
+        """Whether a size, which may be a symbol, is known to be above a limit."""
+        return isinstance(size, int) and bool(self.backend.decide(size > limit))
+
+    # Planning
+
+    def plan(self, layout: Layout) -> Lines:
+        """Lengths and a mask as lines. What can be read on the host is planned in NumPy, whose calls cost least."""
+        on_host = self._layout_on_host(layout)
+        if on_host is None:
+            return planning.planned(self.backend, self.device, layout)
+        return planning.planned(NUMPY, None, on_host)
+
+    def plan_time_major(self, layout: Layout) -> Lines | None:
+        """A leaner plan for ``[time, sequences...]``, where that matters and the host can read the lengths."""
+        on_host = self._layout_on_host(layout)
+        return None if on_host is None else time_major.sparse_plan(on_host)
+
+    def admit(self, sizes: Raw, width: Size, problem: str) -> Lines:
+        """The plan of a line for each of some sizes on the device. It asserts that they are from 0 to ``width``."""
+        backend, outer = self.backend, self.backend.shape(sizes)
+        sizes = index_beside(backend, sizes, self.device)
+        lengths = backend.clamp(sizes, 0, width)
+        backend.check(backend.elementwise("eq", lengths, sizes), problem)
+        return Lines(backend, self.device, Layout([*outer, width]), sizes=backend.reshape(lengths, [*outer, 1]))
+
+    def upload(self, lines: Lines) -> Lines:
+        """A plan of the host's, on this device."""
+        return planning.beside(lines, self.backend, self.device)
+
+    def near(self, lines: Lines) -> Lines:
+        """The plan; or if that is on the host, and its lengths are on this device too, the same one there."""
+        if self.device is None or lines.near is None or under_dynamo():
+            return lines
+        twin, queue = lines.near
+        return twin if queue == self.backend._queue(self.device) else lines
+
+    def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
+        """``line[start:stop][:size]`` of each line: where that begins, and its plan, by default as wide as the longest.
+
+        Each of the three ``bounds`` is an int or an array over the lines, and the last two may be None.
+        """
+        views = self.on_host(bounds, [] if width is None else [width]) if lines.backend is NUMPY else None
+        if views is None:
+            return planning.cut(planning.beside(lines, self.backend, self.device), bounds, axes, width)
+        return planning.cut(lines, views, axes, width)
+
+    def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:
+        """The plan of lines that are as long as those of the parts together, by default as wide as the longest."""
+        if any([lines.backend is not NUMPY for lines in parts]):
+            parts = [planning.beside(lines, self.backend, self.device) for lines in parts]
+        lengths = parts[0].lengths()
+        for lines in parts[1:]:
+            lengths = lines.backend.elementwise("add", lengths, lines.lengths())
+        return planning.with_lengths(parts[0], lengths, width)
+
+    def packed(self, lines: Lines) -> Packed:
+        """The lines in as few packed rows as hold the largest group. This may wait for a device."""
+        return indices.packed_tightly(lines)
+
+    def packed_as(self, packed: Packed, totals: Raw, axes: Axes) -> Packed | None:
+        """The plan, if each group is known to have as many rows as an int or an array says. If not, the op must check.
+
+        An engine may instead return a plan that has ``pack`` and ``pad`` assert it.
+        """
+        host = packed.lines.on_host() if isinstance(totals, int) else None
+        return packed if host is not None and (host.totals() == totals).all() else None
+
+    def checked(self, packed: Packed) -> Packed:
+        """The nearest plan, once its totals are asserted."""
+        if packed.totals is not None:
+            (sizes, number), lines = packed.totals, packed.lines
+            wanted = number if sizes is None else index_beside(lines.backend, sizes, lines.device)
+            problem = "rfx: the packed Dim has another number of positions than are selected."
+            lines.backend.check(lines.backend.elementwise("eq", lines.totals(), wanted), problem)
+        return self._near(packed)
+
+    def positions(self, packed: Packed) -> Raw:
+        """For each packed row, its place in its line, or 0: ``[groups..., extent]``, on the plan's backend."""
+        return indices.positions(packed)
+
+    def derive(self, lengths: Raw, rule: Rule) -> Raw:
+        """New lengths for those in an array of the backend's dtype for indices."""
+        return rule(self.backend, lengths)
+
+    def pick(self, picks: Picks, problem: str) -> Picks:
+        """The picks, ready for use. A bad index raises ``Refused``, here or on use, or asserts ``problem``."""
+        source, target, index = picks[:3]
+        if not isinstance(index, int):
+            views = self.on_host([index]) if target.backend is NUMPY else None
+            index = index if views is None else views[0]
+            if views is None or source.backend is not NUMPY:
+                target = planning.beside(target, self.backend, self.device)
+        parts = (*moving.together(self, source, target), index, *picks[3:6])
+        return Picks(*parts, indices.picked(Picks(*parts), problem))
+
+    def lasting(self, picks: Picks) -> Picks:
+        """The picks for a backward pass, before which the user may overwrite the indices."""
+        return picks
+
+    def extremes(self, raw: Raw) -> tuple[int, int] | None:
+        """The smallest and the largest of 0 and some integers, or None if they cannot be read now."""
+        values = self.backend.view(raw)
+        return None if values is None else (int(values.min(initial=0)), int(values.max(initial=0)))
+
+    def on_host(self, values: Sequence[Raw], shape: Sequence[Size] = ()) -> list[Raw] | None:
+        """Arrays as NumPy's, if all can be read and the shape has no symbol. An int or None stays as it is."""
+        if self.device is not None or under_dynamo() or not all([type(size) is int for size in shape]):
+            return None
+        views = []
+        for raw in values:
+            view = raw if raw is None or isinstance(raw, (int, np.ndarray)) else self.backend.view(raw)
+            if view is None and raw is not None:
+                return None
+            views.append(view)
+        return views
+
+    # Moves. Each is linear, and takes a plan, an array of any dtype, its Axes, and what to put where no row goes.
+
+    def pack(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``."""
+        packed = self.checked(packed)
+        lines, into, holes = packed.lines, [*packed.lines.groups, packed.extent], not packed.tight
+        last = len(lines.shape) - 1
+        if axes is not None and axes[last] < 0 and not lines.widthless:  # a line's rows are all the same one
+            lookup = Lookup(lines, indices.owner_index(packed), lines.outer, into, holes, lines.width)
+            return taken(self, lookup, raw, axes[:last] + axes[last + 1 :], fill)
+        return taken(self, Lookup(lines, indices.pack_index(packed), lines.shape, into, holes), raw, axes, fill)
+
+    def pad(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        """The inverse of ``pack``."""
+        backend, raw, packed = self.backend, arranged(self.backend, raw, axes), self.checked(packed)
+        lines = packed.lines
+        extent, *row = backend.shape(raw)[lines.group_axes :]
+        if axes is not None and -1 in axes:
+            raw = backend.broadcast_to(raw, [*lines.groups, extent, *row])
+        rows, result = backend.reshape(raw, [product(lines.groups) * extent, product(row)]), None
+        if packed.tight and lines.in_order and not lines.masked and self.device is None:
+            counts = self.bring(lines.backend.reshape(lines.counts(), [product(lines.outer)]))
+            result = backend.pad_lines(rows, counts, lines.width, fill)
+        elif packed.sources is not None and lines.backend is not NUMPY:
+            result = backend._put_rows(rows, packed.sources, product(lines.shape), fill)
+        if result is None:
+            result = backend.spread_rows(rows, self.bring(indices.pad_index(packed)), fill)
+        return backend.reshape(result, [*lines.shape, *row])
+
+    def fill_padding(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
+        """The array with ``fill`` in its padding."""
+        return self._where(lines, indices.valid(lines), raw, fill)
+
+    def repeat_valid(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
+        """The array with a valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
+        backend, planner, size = self.backend, lines.backend, product(lines.shape)
+        row = backend.shape(raw)[len(lines.shape) :]
+        numbers = planner.where(
+            planner.reshape(indices.selected(lines), [size]), planner._numbers(size, lines.device), -1
+        )
+        last = planner.reduce("max", planner.reshape(numbers, [size, 1]), 0, -1)
+        rows = backend.reshape(backend.stop_gradient(raw), [size, product(row)])
+        spare = backend.take_rows(rows, self.bring(last), True, fill)
+        return self._where(lines, indices.valid(lines), raw, backend.reshape(spare, [*[1] * len(lines.shape), *row]))
+
+    def copy(self, plan: Copy, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        return moving.copy(self, plan, raw, axes, fill)
+
+    def slide(self, plan: Slide, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
+        packed = self._near(plan.packed)
+        lines, rows = packed.lines, [*packed.lines.groups, packed.extent]
+        over, into = [lines.outer if plan.flags & side else rows for side in (ONE_SOURCE, ONE_TARGET)]
+        lookup = Lookup(lines, sliding.index_for(packed, plan.first, plan.flags), over, into)
+        return taken(self, lookup, raw, axes, fill)
+
+    def take(self, picks: Picks, raw: Raw, axes: Axes, fill: None) -> Raw:
+        """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
+        target, flat = self._found(picks)
+        return taken(self, Lookup(target, flat, picks.source.shape, target.shape, True, picks.most), raw, axes, None)
+
+    def add(self, picks: Picks, raw: Raw, axes: Axes, fill: None) -> Raw:
+        """The inverse of ``take``. Rows that meet are added."""
+        return self.scatter("sum", picks, raw, axes)
+
+    def scan(self, plan: Scan, raw: Raw, axes: Axes, fill: None) -> Raw:
+        return scanning.scan(self, self._near(plan.packed), arranged(self.backend, raw, axes), plan.backward)
+
+    # Moves of several arrays
+
+    def pad_over(self, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
+        """``pad``, but valid positions that take no row have those of the backup."""
+        backend, lines, result = self.backend, self.near(packed.lines), Engine.pad(self, packed, raw, axes, None)
+        shape, other = (
+            backend.shape(result),
+            self._where(lines, indices.within(lines), arranged(backend, *backup), None),
+        )
+        chosen = lines.backend.reshape(indices.selected(lines), [*lines.shape, *[1] * (len(shape) - len(lines.shape))])
+        return backend.where(self.bring(chosen), result, other)
+
+    def join(self, target: Lines, parts: Sequence[Part], between: int) -> Raw:
+        """Each line of the result is the parts' lines, one after the other. The parts are arranged as for a Copy."""
+        return moving.join(self, target, parts, between)
+
+    # Computing
+
+    def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
+        """The inverse of ``take``. Rows that meet are combined as in ``reduce``."""
+        raw, over = arranged(self.backend, raw, axes), picks.target.shape
+        flat, row = self._found(picks)[1], self.backend.shape(raw)[len(over) :]
+        return Indexed(self, flat, over, picks.source.shape, row=row, most=picks.most).reduce(mode, raw)
+
+    def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+        """One row for each sequence.
+
+        Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order. Beside the
+        modes of ``scatter`` there are two of floats: ``variance``, and ``centre``, a mean that is exact for equal
+        values.
+        """
+        return self._grouping(plan, self.backend.shape(raw), axes).reduce(mode, raw)
+
+    def reduce_gradient(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+        """For the operand of ``reduce``. A sum and a mean do not need ``raw``."""
+        if isinstance(plan, Packed):
+            shape = [*plan.lines.groups, plan.extent, *self.backend.shape(gradient)[len(plan.lines.outer) :]]
+        else:
+            shape = [*plan.shape, *self.backend.shape(gradient)[plan.group_axes :]]
+        if axes is not None:
+            shape = [shape[axes.index(axis)] for axis in range(len(axes))]
+        return self.backend.broadcast_to(self._grouping(plan, shape, axes).reduce_gradient(mode, raw, gradient), shape)
+
+    def softmax(self, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+        """Over each sequence, as ``reduce`` has them."""
+        return self._grouping(plan, self.backend.shape(raw), axes).softmax(raw, log)
+
+    def softmax_gradient(self, log: bool, plan: Sequences, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+        return self._grouping(plan, self.backend.shape(result), axes).softmax_gradient(result, gradient, log)
+
+    def order(self, plan: Sequences, raw: Raw, k: Size | None, direction: int) -> Raw:
+        """The positions of each line's first ``k`` values in their stable order: ``[lines..., k, row...]``.
+
+        The array is arranged, and each column of a row is ordered on its own. ``ordering`` has the directions. Without
+        ``k`` all positions are found, and lie as the array does. Padded lines have no holes, and ``k`` is 1 or at most
+        their width.
+        """
+        return ordering.order(
+            self, self._near(plan) if isinstance(plan, Packed) else self.near(plan), raw, k, direction
+        )
+
+    def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
+        """``[G, M, K]`` times ``[G, K, N]`` of floats, of which only what ``products`` says of the sizes counts."""
+        return products.matmul(self.backend, self.device, a, b, sizes)
+
+    def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
+        """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
+        backend, valid = self.backend, indices.valid(lines)
+        if not any([not isinstance(raw, float) and backend.records_gradient(raw) for raw in (a, b)]):
+            return self._where(lines, valid, backend.elementwise(op, a, b), None)
+        if op in ("add", "sub") or isinstance(a, float) or isinstance(b, float):
+            if op == "truediv" and not isinstance(b, float):
+                b = self._where(lines, valid, b, 1.0)
+            return self._where(lines, valid, backend.elementwise(op, a, b), None)
+        # Each operand meets the other's gradient, and 0 * NaN is NaN. So both are masked, and the result need not be.
+        valid = self.valid(lines, max(len(backend.shape(a)), len(backend.shape(b))))
+        if valid is not None:
+            a, b = backend.where(valid, a, None), backend.where(valid, b, None if op == "mul" else 1.0)
+        return backend.elementwise(op, a, b)
+
+    def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
+        """Floats within a low and a high bound. On a bound, the gradient passes. The padding may hold anything."""
+        backend = self.backend
+        if not backend.records_gradient(raw):
+            return backend.clamp(raw, *bounds)
+        inside = backend.elementwise("invert", self._outside(raw, *bounds))
+        inside = both(backend, inside, self.valid(lines, len(backend.shape(raw))))
+        return backend.where(inside, raw, backend.clamp(backend.stop_gradient(raw), *bounds))
+
+    def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
+        return self.fill_padding(lines, self.backend.where(self._outside(raw, *bounds), None, gradient), None, None)
+
+    def valid(self, lines: Lines, rank: int) -> Raw:
+        """Whether a position counts, to be broadcast over an array of that rank. None stands for True throughout."""
+        valid = indices.valid(lines)
+        return None if valid is None else self._spread(lines, valid, rank)
+
+    # What the definitions share
+
+    def _layout_on_host(self, layout: Layout) -> Layout | None:
+        views = self.on_host([layout.mask, *[raw for _, raw, _ in layout.bounds]], layout.shape)
+        if views is None:
+            return None
+        bounds = [(axis, view, axes) for (axis, _, axes), view in zip(layout.bounds, views[1:])]
+        return layout._replace(bounds=bounds, mask=views[0])
+
+    def _near(self, packed: Packed) -> Packed:
+        lines = self.near(packed.lines)
+        return packed if lines is packed.lines else Packed(lines, packed.extent, packed.tight)
+
+    def _found(self, picks: Picks) -> tuple[Lines, Raw]:
+        """The target, and the flat position in the source of each in there, or -1, whichever engine has picked."""
+        picks = Engine.pick(self, picks, "") if picks.found is None else picks
+        return picks.target, picks.found() if callable(picks.found) else picks.found
+
+    def _outside(self, raw: Raw, low: float, high: float) -> Raw:
+        elementwise = self.backend.elementwise
+        return elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
+
+    def _where(self, lines: Lines, valid: Raw, raw: Raw, other: Raw) -> Raw:
+        """``raw`` where an aligned array of the plan's is True, and else ``other``."""
+        if valid is None:
+            return raw
+        return self.backend.where(self._spread(lines, valid, len(self.backend.shape(raw))), raw, other)
+
+    def _spread(self, lines: Lines, valid: Raw, rank: int) -> Raw:
+        """An aligned array of the plan's, to be broadcast over rows."""
+        count = len(lines.shape)
+        return self.bring(lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)]))
+
+    def _grouping(self, plan: Sequences, shape: Sequence[Size], axes: Axes) -> Grouping:
+        if not isinstance(plan, Packed):
+            return Padded(self, self.near(plan), axes, shape)
+        packed = self._near(plan)
+        lines, split = packed.lines, packed.lines.group_axes + 1
+        owners = indices.owner_index(packed)
+        return Indexed(self, owners, shape[:split], lines.outer, row=shape[split:], most=lines.width, packed=packed)

@@ -1,0 +1,1 @@
+"""``apply``, in ``op``: a user's function on raw arrays, which sees no padding."""

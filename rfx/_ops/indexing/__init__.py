@@ -1,0 +1,1 @@
+"""Ops that move rows by an index. All go through ``gather`` or ``scatter``."""

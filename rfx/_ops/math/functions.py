@@ -1,0 +1,103 @@
+"""Functions of each value. Bools and integers give float32. Afterwards the padding may hold anything."""
+
+from __future__ import annotations
+
+from ..._backends.dtypes import INT, WORKING, float_dtype, kind
+from ..._core.call import check_own_size
+from ..._core.padding import drop_padding_gradient
+from ..._core.tensor import Tensor, check_tensor, make
+from .elementwise import compute
+
+
+def _function(op: str, x: Tensor) -> Tensor:
+    dtype = float_dtype(op, check_tensor(op, "x", x)._dtype, op in ("exp", "log"))
+    check_own_size(op, x, dtype)
+    x = drop_padding_gradient(op, x)  # the slope in the padding may be NaN
+    backend, working = x._backend, WORKING.get(dtype, dtype)
+    raw = x._raw if working == x._dtype else backend.cast(x._raw, working)
+    raw = backend.elementwise(op, raw) if op in ("exp", "log") else backend.function(op, raw)
+    return make(backend.cast(raw, dtype), x._dims, backend, dtype, feature=x._feature)
+
+
+def exp(x: Tensor) -> Tensor:
+    """e to the power of each value.
+
+    >>> exp(rfx.from_list([[0.0], []])).to_list()
+    [[1.0], []]
+    """
+    return _function("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm of each value: -inf of 0, and NaN below.
+
+    >>> log(rfx.from_list([[1.0, 0.0], []])).to_list()
+    [[0.0, -inf], []]
+    """
+    return _function("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root of each value.
+
+    >>> sqrt(rfx.from_list([[4, 9], [1]])).to_list()
+    [[2.0, 3.0], [1.0]]
+    """
+    return _function("sqrt", x)
+
+
+def rsqrt(x: Tensor) -> Tensor:
+    """``1 / sqrt(x)``.
+
+    >>> rsqrt(rfx.from_list([[4.0], [16.0]])).to_list()
+    [[0.5], [0.25]]
+    """
+    return _function("rsqrt", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each value.
+
+    >>> tanh(rfx.from_list([[0.0, 99.0], []])).to_list()
+    [[0.0, 1.0], []]
+    """
+    return _function("tanh", x)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """``1 / (1 + exp(-x))``.
+
+    >>> sigmoid(rfx.from_list([[0.0, 99.0], []])).to_list()
+    [[0.5, 1.0], []]
+    """
+    return _function("sigmoid", x)
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """Whether each value is neither NaN nor infinite.
+
+    >>> isfinite(log(rfx.from_list([[1.0, 0.0, -1.0], []]))).to_list()
+    [[True, False, False], []]
+    """
+    op = "isfinite"
+    check_own_size(op, check_tensor(op, "x", x), "bool")
+    backend, raw = x._backend, x._backend.stop_gradient(x._raw)
+    if kind(op, x._dtype) <= INT:
+        raw = compute(backend, "eq", x._dtype, raw, raw)
+    else:
+        raw = backend.cast(raw, WORKING.get(x._dtype, x._dtype))
+        raw = (
+            backend.elementwise("eq", backend.elementwise("sub", raw, raw), 0.0)
+            if "complex" in x._dtype
+            else backend.elementwise("lt", backend.elementwise("abs", raw), float("inf"))
+        )
+    return make(raw, x._dims, backend, "bool", feature=x._feature)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """The same values, through which no gradient passes.
+
+    >>> stop_gradient(rfx.from_list([[1.0], []])).to_list()
+    [[1.0], []]
+    """
+    return check_tensor("stop_gradient", "x", x)._like(x._backend.stop_gradient(x._raw), x._dims)

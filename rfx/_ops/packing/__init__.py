@@ -1,0 +1,1 @@
+"""Between padded and packed rows. Start at ``pack``."""

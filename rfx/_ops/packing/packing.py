@@ -1,0 +1,243 @@
+"""Packing: a plan to compute once and use often."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..._backends import NUMPY, Backend, Number, Raw, under_dynamo
+from ..._backends.names import Mode
+from ..._core import upward
+from ..._core.call import Call
+from ..._core.dim import Dim
+from ..._core.like import Like
+from ..._core.recipes import recipe
+from ..._core.structure import (
+    check_dims,
+    check_has,
+    describe,
+    fresh_name,
+    has_padding,
+    volume,
+)
+from ..._core.tensor import Tensor, make
+from ..._engines.choose import engine_of
+from ..._engines.plans import Lines, Packed
+from ..carry import Source, entries_of, same_kind
+from .offsets import dims_of_offsets, dims_of_position_ids
+from .pack import pack_padded
+from .selection import (
+    Positions,
+    Selection,
+    as_capacity,
+    check_sequences,
+    has_sequences,
+    moves_recipe,
+    positions_of,
+    select,
+    select_as,
+)
+from .within import reduced_within
+
+_INT32_MAX = 2**31 - 1
+
+
+class Packing:
+    """The packed layout of ``dims``, for running a model without padding.
+
+    With a ``mask``, only its True positions are packed, which covers left padding and holes. A *sequence* is one
+    valid entry of ``dims[:-1]``. ``capacity`` fixes the extent of the packed Dim.
+
+    >>> ids = rfx.from_padded([[0, 0, 7], [0, 8, 9]], [3, 3])
+    >>> packing = Packing(ids.dims, mask=ids != 0)
+    >>> packing.pack(ids).to_list(), packing.position_ids.to_list(), packing.cu_seqlens.tolist()
+    ([7, 8, 9], [0, 0, 1], [0, 1, 3])
+    >>> packing.reduce(packing.pack(ids), mode="mean").to_list()
+    [7.0, 8.5]
+    """
+
+    __slots__ = ("_selection", "_has_sequences")
+
+    def __init__(self, dims: Sequence[Dim], *, mask: Tensor | None = None, capacity: int | None = None) -> None:
+        capacity, given = (None, ()) if capacity is None else as_capacity("Packing", capacity)
+        positions, name, self._has_sequences = _recipe(dims, mask, given)
+        self._selection = select("Packing", positions, name, capacity)
+
+    @classmethod
+    def from_cu_seqlens(cls, offsets: Any, *, max_seqlen: int | None = None, capacity: int | None = None) -> Packing:
+        """The Packing of rows that are packed already, from 0 and where each sequence ends.
+
+        ``capacity`` is the number of rows, if some at the end are unused or the offsets are not to be read. Then
+        ``max_seqlen``, a bound on the lengths, keeps the padded Dims from being as wide as that.
+
+        >>> Packing.from_cu_seqlens([0, 2, 2, 3]).dims
+        (Dim(batch=3), Dim(time=[2,0,1]))
+        """
+        return cls(dims_of_offsets("Packing.from_cu_seqlens", offsets, max_seqlen, capacity), capacity=capacity)
+
+    @classmethod
+    def from_position_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
+        """The Packing of rows that are packed already, from positions that start at 0 in each sequence.
+
+        The rows of a raw matrix lie end to end. Of a Tensor, the last Dim is the packed one, and the others stay.
+        With ``max_sequences``, no shape depends on the ids.
+
+        >>> Packing.from_position_ids([0, 1, 2, 0, 0, 1]).dims
+        (Dim(batch=3), Dim(time=[3,1,2]))
+        """
+        dim, *dims = dims_of_position_ids("Packing.from_position_ids", ids, max_sequences)
+        return packing_from(None, dim, dims)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return upward.store_packing(self)
+
+    def __setstate__(self, state: Any) -> None:
+        """Only the first release stored a state."""
+        _set_parts(self, *upward.parts_in_plan(state))
+
+    def __repr__(self) -> str:
+        groups = self._selection.groups
+        return f"Packing({describe(groups + self._selection.dims)} -> {describe([*groups, self.dim])})"
+
+    def _current(self) -> Selection:
+        """torch.compile cannot read a plan that was made in C, but can make that of plain lengths again."""
+        selection = self._selection
+        if under_dynamo() and selection.mask is None and selection.plan.lines.backend is NUMPY:
+            return packing_from(None, selection.dim, selection.dims)._selection
+        return selection
+
+    def _sequences(self, what: str) -> Selection:
+        if not self._has_sequences:
+            check_sequences("Packing", what, self._selection.groups + self._selection.dims)
+        return self._current()
+
+    @property
+    def dim(self) -> Dim:
+        """The packed Dim."""
+        return self._selection.dim
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The padded Dims: those that stay, if any, and then those that are packed."""
+        return self._selection.groups + self._selection.dims
+
+    def pack(self, x: Source, *, pad_value: Number = 0) -> Source:
+        """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
+        op, selection, entries = "Packing.pack", self._current(), entries_of(x)
+        moves = moves_recipe(op, "pack", entries, selection.parts)
+        return same_kind(x, selection.move(op, "pack", entries, moves, value=pad_value))
+
+    def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
+        """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
+        op, selection, entries = "Packing.pad", self._current(), entries_of(y)
+        moves = moves_recipe(op, "pad", entries, selection.parts)
+        return same_kind(y, selection.move(op, "pad", entries, moves, value=pad_value))
+
+    def coords(self, dim: Dim, *, like: Any = None) -> Tensor:
+        """For each packed row, its position along one of the padded Dims. ``like`` is as in ``get_position_ids``."""
+        op, selection = "Packing.coords", self._current()
+        check_has(op, "the Packing", self.dims, check_dims(op, [dim]))
+        at = Call(op, engine_of(selection.plan.lines))
+        y = self.pack(at.tensor(at.positions(dim, (dim,)), (dim,), sparse=dim))
+        return y if like is None else Like(op, like).bring(y)
+
+    @property
+    def position_ids(self) -> Tensor:
+        """For each packed row, its position in its sequence: from 0, and counting only what is packed."""
+        return self.get_position_ids()
+
+    def get_position_ids(self, *, like: Any = None) -> Tensor:
+        """``position_ids``, on the backend and device of ``like``, a Tensor or a raw array."""
+        selection = self._sequences("position_ids")
+        (lines, backend, fetch), dims = _at(selection, like), (*selection.groups, selection.dim)
+        Call("Packing.position_ids", selection.planner, dims, backend._index)
+        plan = selection.plan if lines is selection.plan.lines else Packed(lines, *selection.plan[1:3])
+        return make(fetch(engine_of(lines).positions(plan)), dims, backend, backend._index)
+
+    @property
+    def cu_seqlens(self) -> Raw:
+        """Where each sequence starts, and the last one ends: a raw int32 vector, as attention kernels take it.
+
+        It lies beside the lengths or the mask. With a capacity its shape is static too: if some entries of
+        ``dims[:-1]`` are padding, as many empty sequences follow the real ones.
+        """
+        return self.get_cu_seqlens()
+
+    def get_cu_seqlens(self, *, like: Any = None) -> Raw:
+        """``cu_seqlens``, on the backend and device of ``like``, a Tensor or a raw array."""
+        selection = self._sequences("cu_seqlens")
+        if selection.groups:
+            raise ValueError(
+                f"Packing: cu_seqlens needs one packed axis, but {describe(selection.groups)} stays. Add it to dims."
+            )
+        (lines, _, fetch), outer, dim = _at(selection, like), selection.dims[:-1], selection.dim
+        backend = lines.backend
+        if has_padding(outer):
+            at = Call("Packing", engine_of(lines))
+            counts = at.tensor(backend.reshape(lines.counts(), lines.outer), outer)
+            counts = pack_padded(counts, dims=outer, capacity=volume(outer) if dim._capped else None)[0]
+            ends = backend.cumsum(backend.concat([backend.full([1], 0, backend._index, at.device), at.raw(counts)]), 0)
+        else:
+            ends = lines.offsets()
+        problem = f"Packing: cu_seqlens is int32, which holds at most {_INT32_MAX} packed rows"
+        if backend is not NUMPY:
+            if not backend.decide(volume(selection.dims) <= _INT32_MAX):
+                backend.check(ends <= _INT32_MAX, problem)
+            if dim._capped:  # where an overflow's check cannot raise at once, a kernel must still stay inside the rows
+                ends = backend.elementwise("minimum", ends, dim._extent)
+        elif ends[-1] > _INT32_MAX:
+            raise ValueError(f"{problem}, not {ends[-1]}. Split the batch.")
+        return fetch(backend.cast(ends, "int32"))
+
+    @property
+    def max_seqlen(self) -> int:
+        """The length of the longest sequence. Traced or on a device, a Packing with a capacity gives an upper bound
+        instead, the extent of ``dims[-1]``, so that no value is read."""
+        lines = self._sequences("max_seqlen").plan.lines
+        if self.dim._capped and lines.backend is not NUMPY:
+            return lines.width
+        lines = lines.on_host() or lines
+        backend = lines.backend
+        counts = backend.reshape(lines.counts(), [volume(self._selection.groups + self._selection.dims[:-1])])
+        return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
+
+    def reduce(self, y: Tensor, mode: Mode = "sum") -> Tensor:
+        """One result per sequence, without padding first: ``[N, F] -> [B, F]``.
+
+        ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
+        """
+        return reduced_within("Packing.reduce", mode, self._sequences("reduce"), y)
+
+
+def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw], Raw]]:
+    """The plan to compute on, the backend of the result, and the way there."""
+    if like is None:
+        return selection.plan.lines, selection.planner.backend, selection.planner.bring
+    at = Like("Packing", like)
+    lines = at.nearest_plan(selection.plan.lines)
+    return lines, at.backend, lambda raw: at.fetch(raw, lines.backend)
+
+
+@recipe
+def _recipe(dims: Any, mask: Any, given: tuple[Dim, ...]) -> tuple[Positions, str, bool]:
+    positions = positions_of("Packing", dims, mask, given, longest_first=False)
+    return positions, fresh_name("packed", positions.frame.dims), has_sequences(positions.frame.dims)
+
+
+def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:
+    """The mask, the packed Dim and the padded ones: all that a Packing is made of."""
+    selection = packing._selection
+    mask = None if selection.mask is None else Call("Packing", selection.planner).bring(selection.selected())
+    return mask, selection.dim, selection.dims
+
+
+def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> Packing:
+    """The inverse of ``parts_of``."""
+    packing = object.__new__(Packing)
+    _set_parts(packing, mask, dim, dims)
+    return packing
+
+
+def _set_parts(packing: Packing, mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> None:
+    positions, _, packing._has_sequences = _recipe(dims, mask, (dim,))
+    packing._selection = select_as("Packing", positions, dim, None)

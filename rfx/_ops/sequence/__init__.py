@@ -1,0 +1,1 @@
+"""Ops that cut, shift, extend and join sequences, and the Dims that follow."""

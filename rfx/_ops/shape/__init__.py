@@ -1,0 +1,1 @@
+"""Making Tensors, and changing which Dims describe an array."""

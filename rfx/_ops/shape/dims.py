@@ -1,0 +1,200 @@
+"""Tensors made from Dims, and ops that change which Dims describe an array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..._core.call import Call, call_at, call_nearest
+from ..._core.dim import Dim, full_dim, trusted_dim
+from ..._core.like import Like
+from ..._core.padding import drop_padding_gradient
+from ..._core.recipes import recipe
+from ..._core.row_order import check_order, order_of, remember_order
+from ..._core.site import Site, site_of
+from ..._core.sizes import mapped_dim
+from ..._core.structure import (
+    check_closed,
+    check_dims,
+    check_has,
+    depends_on,
+    describe,
+    extents,
+    fresh_name,
+    has_padding,
+    outer_first,
+    union,
+    volume,
+    without,
+)
+from ..._core.tensor import Tensor, check_tensor, make
+from ..carry import Carrier, carried_by, resize
+
+
+@recipe
+def _over_recipe(op: str, dims: Any) -> tuple[Site, tuple[Dim, ...]]:
+    dims = check_dims(op, dims)
+    dims = check_dims(op, without(outer_first(dims), dims) + dims)
+    return site_of(op, [], dims), dims
+
+
+def _over(op: str, dims: Any, like: Any) -> tuple[Call, tuple[Dim, ...]]:
+    """Where a Tensor over these Dims belongs, and its Dims: first come those that their sizes depend on."""
+    site, dims = _over_recipe(op, dims)
+    call = Call(op, site, dims, "int64")
+    return call if like is None else Like(op, like), dims
+
+
+def range_over_dim(dim: Dim, *, like: Any = None) -> Tensor:
+    """The positions 0, 1, 2, ... of each sequence, as int64 with ``dim`` as ``sparse_dim``: ``T -> [B, T]``.
+
+    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
+
+    >>> range_over_dim(rfx.from_list([[7, 7, 7], [7]]).dim("time")).to_list()
+    [[0, 1, 2], [0]]
+    """
+    at, dims = _over("range_over_dim", [dim], like)
+    return make(
+        at.expand(at.backend.arange(dim._extent, at.device), dims), dims, at.backend, at.backend._index, sparse=dim
+    )
+
+
+def sequence_mask(dims: Dim | Sequence[Dim], *, like: Any = None) -> Tensor:
+    """True at the valid positions of these Dims, and False in their padding: ``T -> [B, T]``.
+
+    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
+
+    >>> sequence_mask(rfx.from_list([[7, 7], [7]]).dims).raw_tensor.tolist()
+    [[True, True], [True, False]]
+    """
+    at, dims = _over("sequence_mask", dims, like)
+    valid = at.valid(dims)
+    return at.tensor(at.full(dims, True, "bool") if valid is None else at.expand(valid, dims), dims, "bool")
+
+
+def check_same_sizes(op: str, a: Dim, b: Dim, remedy: str) -> None:
+    frame = union(a._deps, b._deps)
+    at = call_nearest(op, [], [a, b, *frame])
+    if not (a._padded or b._padded) and at.backend.decide(at.backend._equal(a._extent, b._extent)) is False:
+        raise ValueError(f"{op}: the sizes of {describe([a])} and {describe([b])} differ. {remedy}")
+    first, second = at.sizes(a, frame), at.sizes(b, frame)
+    at.require(
+        at.backend.elementwise("eq", first, second),
+        frame,
+        f"the sizes of '{a._name}' and '{b._name}' differ",
+        remedy,
+        shown=(first, second),
+        explain=lambda where, m, n: f"the sizes of {describe([a])} and {describe([b])} differ{where}: {m} and {n}",
+    )
+
+
+def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], flat: Dim) -> Tensor:
+    """Put ``new`` in the place of ``old``. Both describe one flat axis of equal sizes, with the extent of ``flat``."""
+
+    def move(x: Tensor, carrier: Carrier) -> Tensor:
+        have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
+        split = min([have.index(dim) for dim in old])
+        before, after = have[:split], without(have[split:], old)
+        call = Call(op, site_of(op, [x], [*old, *new]))
+        call.check_size(before + new + after, x._dtype)
+        at = call
+        raw = at.expand(at.align(x, before + old + after), before + old + after)
+        raw = at.backend.reshape(raw, extents((*before, flat, *after)))
+        raw = resize(at, raw, (*before, flat, *after), split, volume(new))
+        raw, feature = (
+            at.backend.reshape(raw, extents(before + new + after)),
+            new[-1] if x._feature in old else x._feature,
+        )
+        y = make(raw, before + new + after, at.backend, x._dtype, name=x._name, sparse=x._sparse, feature=feature)
+        carried = carried_by(x, old)
+        return carrier.mend(y, carried, None) if carried else y
+
+    def keep_extent(dim: Dim, sizes: Tensor) -> Dim:
+        return remember_order(trusted_dim(dim._name, sizes, dim._extent, dim._capped), dim._order)
+
+    kept = without(x._dims, old)
+    check_dims(op, kept + new)
+    check_closed(op, (*[dim for dim in kept if not depends_on(dim, old)], *new))
+    return drop_padding_gradient(op, move(x, Carrier(op, old, move, keep_extent)))
+
+
+def replace_dim(x: Tensor, *, in_dim: Dim, out_dim: Dim | str) -> tuple[Tensor, Dim]:
+    """Call an axis by another Dim, whose sizes must be the same. Returns the Tensor and that Dim.
+
+    Use it where two Dims are one axis, such as two selections of equal lengths. A string as ``out_dim`` makes a
+    copy of ``in_dim`` with that name, so that one result can hold both, as attention weights do.
+
+    >>> x = rfx.from_list([[1, 2], [3]])
+    >>> y = rfx.from_list([[10, 20], [30]], batch=x.dim("batch"))
+    >>> (x + replace_dim(y, in_dim=y.dim("time"), out_dim=x.dim("time"))[0]).to_list()
+    [[11, 22], [33]]
+    """
+    op = "replace_dim"
+    check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [in_dim]))
+    if isinstance(out_dim, str):
+        out_dim = remember_order(_scaled(op, in_dim, (), out_dim), in_dim._order)
+    elif check_dims(op, [out_dim]) == (in_dim,):
+        return x, out_dim
+    else:
+        check_order(op, in_dim, out_dim._order)
+        check_same_sizes(op, in_dim, out_dim, "Only a Dim of the same sizes can stand for another.")
+    return redescribed(op, x, (in_dim,), (out_dim,), in_dim), out_dim
+
+
+def _scaled(op: str, outer: Dim, inner: Sequence[Dim], name: str | None) -> Dim:
+    """The Dim of the flat axis ``[outer, *inner]``, whose padding is all at its end."""
+    if has_padding(inner) or any(dim in outer._deps for dim in inner):
+        raise ValueError(
+            f"{op}: one axis for {describe([outer, *inner])} would have padding among its valid positions. "
+            "Use pack_padded and pad_packed, which remove and restore it."
+        )
+    dims, at = [outer, *inner], call_at(op, [], [outer, *inner])
+    capped = all(dim._capped or dim._static for dim in dims)
+    if all(dim._static for dim in dims):
+        return Dim(volume(dims), name=name)
+    if not outer._padded:
+        return full_dim(name, volume(dims), at.backend, capped)
+    call = Call(op, site_of(op, [], dims))
+    return mapped_dim(call, outer, lambda backend, sizes: sizes * volume(inner), name, volume(dims))
+
+
+def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
+    """Make one axis of several, the first being major: ``[B, T, H, F] -> [B, T, H*F]``. Returns it with its Dim.
+
+    Only the first of ``dims`` may have padding. For any others, use :func:`pack_padded`.
+
+    >>> x = rfx.from_list([[[1, 2], [3, 4]], [[5, 6]]])
+    >>> merge_dims(x, dims=x.dims[1:])[0].to_list()
+    [[1, 2, 3, 4], [5, 6]]
+    """
+    op = "merge_dims"
+    merged = _some(op, dims)
+    check_has(op, "x", check_tensor(op, "x", x)._dims, merged)
+    names = [dim._name for dim in merged if dim._name is not None]
+    name = fresh_name("*".join(names), without(x._dims, merged)) if len(names) == len(merged) else None
+    dim = remember_order(_scaled(op, merged[0], merged[1:], name), merged[0]._order)
+    return redescribed(op, x, merged, (dim,), dim), dim
+
+
+def split_dims(x: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
+    """Undo :func:`merge_dims`: ``[B, T, H*F] -> [B, T, H, F]``. The sizes of ``dims`` must multiply to its own.
+
+    >>> x = rfx.from_list([[[1, 2], [3, 4]], [[5, 6]]])
+    >>> merged, axis = merge_dims(x, dims=x.dims[1:])
+    >>> split_dims(merged, axis=axis, dims=x.dims[1:]).to_list()
+    [[[1, 2], [3, 4]], [[5, 6]]]
+    """
+    op = "split_dims"
+    parts = _some(op, dims)
+    check_has(op, "x", check_tensor(op, "x", x)._dims, check_dims(op, [axis]))
+    whole = _scaled(op, parts[0], parts[1:], "*".join([dim._name or "_" for dim in parts]))
+    check_order(op, axis, parts[0]._order or order_of(parts, False))
+    check_same_sizes(op, axis, whole, "Pass Dims whose sizes multiply to that of the axis.")
+    return redescribed(op, x, (axis,), parts, axis)
+
+
+def _some(op: str, dims: Sequence[Dim]) -> tuple[Dim, ...]:
+    checked = check_dims(op, dims)
+    if not checked:
+        raise ValueError(f"{op}: dims is empty. Pass at least one Dim.")
+    return checked
