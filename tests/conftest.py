@@ -1,12 +1,13 @@
 """The fixtures of the equivalence suite. ``-m "not tf and not jax"`` runs it without those; nothing is skipped."""
 
+import gc
 import os
 import sys
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from tests import modes
+from tests.support import modes
 
 # ``--hypothesis-profile=thorough`` draws new examples, many more of them, and shrinks a failure.
 settings.register_profile(
@@ -21,13 +22,17 @@ settings.register_profile(
 )
 settings.load_profile("suite")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is all the time that a test of JAX takes
-pytest.register_assert_rewrite("tests.oracle", "tests.programs")
+pytest.register_assert_rewrite("tests.support.oracle", "tests.support.programs")
 
 
 def _has_cuda():
     import torch
 
     return torch.cuda.is_available()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through the millions of objects that the frameworks have made
 
 
 def pytest_collection_modifyitems(config, items):

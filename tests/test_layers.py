@@ -1,6 +1,7 @@
 """The folders of rfx import one way, and each keeps to its own job."""
 
 import ast
+import functools
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -10,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = ["_backends", "_engines", "_core", "_ops", "_interop"]
 
 
+@functools.cache
 def nodes(*packages):
     paths = [path for package in packages for path in sorted((ROOT / package).rglob("*.py"))]
     assert paths

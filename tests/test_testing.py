@@ -8,7 +8,7 @@ import pytest
 import rfx
 from rfx._backends import backend_of
 from rfx.testing import assert_backends_agree, assert_close, assert_padding_invariant
-from tests import modes
+from tests.support import modes
 
 
 @pytest.fixture

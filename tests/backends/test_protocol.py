@@ -7,7 +7,7 @@ import pytest
 
 import rfx
 from rfx._backends import NUMPY, registry
-from tests import modes, programs
+from tests.support import modes, programs
 
 
 class Box:

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import rfx
-from tests.modes import BY_BACKEND
+from tests.support.modes import BY_BACKEND
 
 
 class Compiler:

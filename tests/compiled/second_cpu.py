@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import rfx
-from tests import programs
+from tests.support import programs
 
 
 def on_jax():

@@ -2,7 +2,7 @@
 
 import os
 
-from tests import programs
+from tests.support import programs
 
 YES, CAPACITY, NO = "yes", "capacity", "no"
 

@@ -8,10 +8,10 @@ import torch
 
 import rfx
 import rfx_torch
-from tests import modes, programs
 from tests.compiled import table
 from tests.compiled.compilers import Compiler, assert_same
 from tests.compiled.torch_modes import INDUCTOR_CASES, inductor
+from tests.support import modes, programs
 
 pytestmark = pytest.mark.cuda
 

@@ -23,7 +23,7 @@ from rfx._core.dim import trusted_dim
 from rfx._versions import older
 from tests.compiled.compilers import Compiler
 from tests.compiled.test_plain_compile import graphs_of
-from tests.modes import marks
+from tests.support.modes import marks
 
 RAW, LENGTHS = torch.arange(6.0).reshape(2, 3), torch.tensor([3, 2])
 

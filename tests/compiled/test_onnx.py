@@ -4,9 +4,9 @@ import onnxruntime
 import pytest
 import torch
 
-from tests import failing, modes, programs
 from tests.compiled import table
 from tests.compiled.torch_modes import Module, dynamic_shapes
+from tests.support import failing, modes, programs
 
 
 def exported(joint):

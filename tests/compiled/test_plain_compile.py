@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rfx
-from tests import modes, programs
 from tests.compiled import table
+from tests.support import modes, programs
 
 
 def graphs_of(fn, *raws):

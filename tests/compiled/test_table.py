@@ -1,7 +1,7 @@
 from pathlib import Path
 
-from tests import programs
 from tests.compiled import table
+from tests.support import programs
 
 
 def test_the_table_covers_the_whole_catalogue():

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 import rfx
 import rfx_tf
-from tests import failing, modes, programs
-from tests.failing import CASES, VALUES
+from tests.support import failing, modes, programs
+from tests.support.failing import CASES, VALUES
 
 pytestmark = pytest.mark.tf
 run = failing.joint(CASES)

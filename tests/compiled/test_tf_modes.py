@@ -7,8 +7,8 @@ import sys
 import pytest
 import tensorflow as tf
 
-from tests import modes
 from tests.compiled import table
+from tests.support import modes
 
 pytestmark = pytest.mark.tf
 

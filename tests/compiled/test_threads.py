@@ -9,7 +9,7 @@ import torch
 
 import rfx
 import rfx_torch
-from tests import modes, programs
+from tests.support import modes, programs
 
 
 def _compile(pause):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import rfx
-from tests import failing, modes
 from tests.compiled.torch_modes import Module
-from tests.failing import CASES, VALUES
+from tests.support import failing, modes
+from tests.support.failing import CASES, VALUES
 
 run = failing.joint(CASES)
 

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rfx
 from rfx._core.dim import trusted_dim
-from tests import modes
 from tests.compiled import table
 from tests.compiled.torch_modes import INDUCTOR_CASES, Module, dynamic_shapes, inductor
+from tests.support import modes
 
 EAGER_MODES = {}
 

@@ -6,7 +6,7 @@ import pytest
 
 import rfx
 from rfx import Dim
-from tests import modes
+from tests.support import modes
 
 BATCH = Dim(2, name="batch")
 

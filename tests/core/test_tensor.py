@@ -5,8 +5,8 @@ import pytest
 
 import rfx
 from rfx import Dim, Tensor
-from tests import modes, oracle, programs
-from tests.strategies import in_every_mode
+from tests.support import modes, oracle, programs
+from tests.support.strategies import in_every_mode
 
 BATCH = Dim(2, name="batch")
 TIME = Dim(rfx.convert_to_tensor([2, 1], dims=[BATCH]), name="time")

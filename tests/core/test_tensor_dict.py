@@ -3,8 +3,8 @@ import pytest
 
 import rfx
 from rfx._backends.on_numpy import numpy_dtype
-from tests import modes
-from tests.strategies import DTYPES
+from tests.support import modes
+from tests.support.strategies import DTYPES
 
 
 @pytest.mark.parametrize("target", modes.params(modes.BY_BACKEND.values()))
@@ -52,7 +52,7 @@ def test_to_takes_a_device_as_torch_does():
     for moved in (batch.to("meta"), batch.to(torch.device("meta"), non_blocking=True), batch.to(device="meta")):
         assert moved["x"].device == moved["x"].dim("time").dyn_size_ext.device == "meta" and moved.meta["epoch"] == 1
     assert batch.to("cpu")["x"].raw_tensor.tolist() == [[1, 2], [3, 0]]
-    with pytest.raises(ValueError, match="got torch.float16. For a dtype, use rfx.cast"):
+    with pytest.raises(TypeError, match="got torch.float16. For a dtype, use rfx.cast"):
         batch.to(torch.float16)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rfx
-from tests import modes
+from tests.support import modes
 
 LENGTHS = np.array([4, 1, 0, 2])
 VALID = np.arange(4) < LENGTHS[:, None]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rfx
-from tests import modes
+from tests.support import modes
 
 WITH_KERNELS = modes.params([modes.NUMPY, modes.TORCH, modes.TF, *modes.CUDA])
 # Rows of one word, of an odd size, and wider than a GPU block; lines longer than a block, and than a batch of picks.

@@ -12,7 +12,7 @@ from rfx._backends.on_numpy import numpy_dtype
 from rfx._engines.choose import choose
 from rfx._engines.plans import Layout, Packed, Scan
 from rfx._engines.portable.ordering import NAN_FIRST
-from tests import modes
+from tests.support import modes
 
 LENGTHS = [0, 1, 23, 24, 25, 0, 33, 1100, 97]
 SPECIAL = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from examples import varlen_transformer as example
-from tests import modes
+from tests.support import modes
 
 LENGTHS = [5, 0, 1, 3]
 

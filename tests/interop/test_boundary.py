@@ -11,7 +11,7 @@ import pytest
 
 import rfx
 from tests.compiled.compilers import Compiler, assert_same, encoder
-from tests.modes import marks
+from tests.support.modes import marks
 
 Pair = collections.namedtuple("Pair", "first second")
 

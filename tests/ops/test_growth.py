@@ -7,7 +7,7 @@ import pytest
 
 import rfx
 from benchmarks.growth import peak
-from tests import modes
+from tests.support import modes
 
 BOUNDS = [None, -9, -3, -1, 0, 1, 3, 9]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests import modes, programs
+from tests.support import modes, programs
 
 each_program = pytest.mark.parametrize("program", programs.PROGRAMS.values(), ids=repr)
 

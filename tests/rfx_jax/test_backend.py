@@ -13,7 +13,7 @@ from jax.experimental import checkify
 import rfx
 from rfx._backends import backend_named, registry
 from rfx.testing import assert_backends_agree, assert_padding_invariant
-from tests import modes
+from tests.support import modes
 
 pytestmark = pytest.mark.jax
 VALUES, LENGTHS = np.array([[1.0, 2.0, 3.0], [4.0, math.nan, math.nan]], np.float32), np.array([3, 1], np.int32)

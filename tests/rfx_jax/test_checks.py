@@ -17,8 +17,8 @@ from jax.experimental import checkify
 
 import rfx
 import rfx_jax
-from tests import failing, modes
-from tests.failing import CASES, VALUES
+from tests.support import failing, modes
+from tests.support.failing import CASES, VALUES
 
 pytestmark = pytest.mark.jax
 RAISED = (jax.errors.JaxRuntimeError, ValueError)  # JAX's choice depends on whether an earlier call has succeeded

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests import modes, programs
+from tests.support import modes, programs
 
 pytestmark = pytest.mark.jax
 each_program = pytest.mark.parametrize("program", programs.PROGRAMS.values(), ids=repr)

@@ -11,7 +11,7 @@ import torch
 import rfx
 from benchmarks.everyday import calls, hand_torch
 from rfx._backends.on_numpy import numpy_dtype
-from tests import modes, programs, triton_calls
+from tests.support import modes, programs, triton_calls
 
 DEVICE, HOST_LENGTHS = modes.TRITON
 PORTABLE = modes.Torch("torch-portable", kernels=False)
@@ -224,7 +224,7 @@ def test_the_number_of_packed_rows_is_checked_whatever_moves_them(op, dtype):
 
 @interpreted
 def test_given_its_plan_pad_packed_is_one_launch():
-    from tests.counting import Work
+    from tests.support.counting import Work
 
     with Work().counting() as work:
         x = rfx.from_padded(torch.ones(2, 3), torch.tensor([3, 1]))
@@ -284,7 +284,7 @@ def in_the_manual(name):
 @interpreted
 @pytest.mark.parametrize("name", calls.CALLS)
 def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
-    from tests.counting import everyday
+    from tests.support.counting import everyday
 
     for lengths, cell in zip(("device", "host", "moved", "graph"), in_the_manual(name)):
         if (name, lengths) != (calls.WRAP, "moved"):
@@ -294,7 +294,7 @@ def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
 
 @interpreted
 def test_the_portable_engine_launches_what_the_manual_says_beside_hand_written_code():
-    from tests.counting import one_batch
+    from tests.support.counting import one_batch
 
     idioms = {name: next(iter(each.values())) for name, each in hand_torch.IDIOMS.items()}
     own, by_hand = [one_batch(), one_batch()][1], one_batch(idioms)  # the first batch also makes the constants

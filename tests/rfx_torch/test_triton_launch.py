@@ -12,7 +12,7 @@ import torch
 
 import rfx
 from rfx_torch import _triton
-from tests import modes, programs, triton_calls
+from tests.support import modes, programs, triton_calls
 
 pytestmark = pytest.mark.triton
 STREAM = 77
@@ -71,7 +71,7 @@ def device(request, tmp_path_factory, monkeypatch):
     import triton
 
     from rfx_torch._triton import launch
-    from tests import interpreter
+    from tests.support import interpreter
 
     driver = Driver(getattr(request, "param", 90))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
@@ -90,7 +90,7 @@ def device(request, tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="module")
 def launches():
     """Few launches that show each kernel with each constant, optional array and dtype that these calls give it."""
-    from tests import interpreter
+    from tests.support import interpreter
 
     found = []
 
@@ -154,7 +154,7 @@ def test_a_new_width_or_length_compiles_nothing_but_another_alignment_does(devic
 
 def test_a_cuda_graph_loads_no_kernel_and_finds_those_of_its_warm_up(device, monkeypatch):
     from rfx_torch._triton import launch
-    from tests.counting import capturing
+    from tests.support.counting import capturing
 
     raw, lengths = torch.ones(2, 3, 4), torch.tensor([1, 2])
     keep(raw, [1, 2])
