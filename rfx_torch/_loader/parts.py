@@ -29,6 +29,8 @@ class Samples(Dataset):
         self.own_orders: Iterator[Order] | None = None
         #: Whether a loader has set the epoch here, as one from accelerate's prepare() does.
         self.was_prepared = False
+        #: How often the epoch was set here since another loader's last pass.
+        self.times_set = 0
         self._dispatched = False
         self._read_epoch: int | None = None
         self._saved_epoch: int | None = None
@@ -58,7 +60,7 @@ class Samples(Dataset):
                 "data_loader: dispatch_batches=True joins the batches of a step and cuts them into equal parts, which "
                 "loses samples where they differ in size. Leave it out: each rank reads only its own batches anyway."
             )
-        self.was_prepared = True
+        self.was_prepared, self.times_set = True, self.times_set + 1
         self.epochs.offer(epoch)
 
     @property
@@ -107,6 +109,10 @@ class Orders:
         #: Lightning and accelerate set the epoch on a batch sampler's `sampler`, the Trainer on its `batch_sampler`.
         self.sampler, self.batch_sampler = sampler, sampler.epochs
         self._divided = False
+        #: How often the epoch was set here since the last pass, and that pass's number, if it was read to its end.
+        self._times_set, self._finished = 0, -1
+        #: How many passes accelerate has not counted.
+        self._uncounted = 0
 
     @property
     def drop_last(self) -> bool:
@@ -119,6 +125,7 @@ class Orders:
 
     def set_epoch(self, epoch: int) -> None:
         """For trainers: `epoch` counts from 0."""
+        self._times_set += 1
         self.sampler.epochs.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -136,10 +143,24 @@ class Orders:
             )
         return (self.sampler.ranks((0, world_size()) if self._divided else self.dealt) or (0, 1))[1]
 
+    def _caught_up(self, number: int) -> int:
+        """accelerate misses a pass that was empty, skipped into, or not asked for a batch beyond its last.
+
+        It sets its count in every iter(), so one that was set just once is not the user's choice. Each time, it tells
+        the dataset, and on one rank also the sampler, which is the same object, and the batch sampler.
+        """
+        times = self.sampler.times_set - (0 if self._divided else self._times_set)
+        if times != 1:
+            self._uncounted = 0
+        elif number + self._uncounted == self._finished:
+            self._uncounted += 1
+        self.sampler.times_set, self._times_set, self._finished = 0, 0, -1
+        return number + self._uncounted
+
     def _for_another_loader(self) -> Iterator[Order]:
         pipeline, epochs, ranks = self.sampler.pipeline, self.sampler.epochs, self._world_size()
         if epochs.number is not None:  # accelerate resumes by its count alone, so that comes before the user's epoch
-            epochs.set_epoch(epochs.number)
+            epochs.set_epoch(self._caught_up(epochs.number))
         elif self._divided:
             raise ValueError(
                 "data_loader: no epoch was set, as when skip_first_batches() gets a wrapper around the prepared "
@@ -162,6 +183,8 @@ class Orders:
         yield from map(run.deal.__getitem__, range(run.step * ranks + first, len(run.deal), stride))
         if number is None:  # no trainer will set the next epoch
             run.finish()
+        elif run.start.ended or (steps > 1 and not pipeline.resuming):  # a look must not use up a loaded epoch
+            self._finished = number
 
 
 class NoBatchSize:

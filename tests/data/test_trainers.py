@@ -112,8 +112,14 @@ def test_the_epochs_here_differ_in_length():
 
 
 @slow
-def test_the_trainer_gets_a_new_order_through_a_progress_bar(tmp_path):
-    check_epochs(with_trainer(loader, tmp_path, wrap=partial(tqdm, disable=True), save_strategy="no").steps)
+@pytest.mark.parametrize("prepared", [False, True])
+def test_the_trainer_gets_a_new_order_through_a_progress_bar(prepared, tmp_path):
+    check_epochs(trainers.trainer_with_a_progress_bar(tmp_path, prepared))
+
+
+@slow
+def test_the_trainer_gets_a_new_order_through_a_progress_bar_on_two_ranks(two_ranks):
+    check_epochs(*two_ranks["progress bar"])
 
 
 @slow
@@ -327,3 +333,24 @@ def test_default_batches_move_to_the_device_under_accelerate():
     prepared = accelerate.data_loader.prepare_data_loader(data_loader(pipeline()), device="meta", put_on_device=True)
     batch = next(iter(prepared))
     assert type(batch) is rfx.TensorDict and batch["x"].device == "meta"
+
+
+def test_a_prepared_loader_moves_on_after_the_passes_that_accelerate_does_not_count():
+    def epoch_of(batches):
+        (epoch,) = {int(batch["epoch"][0]) for batch in batches}
+        return epoch
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    prepared = accelerator.prepare(loader())
+    next(iter(prepared))
+    assert [epoch_of(itertools.islice(prepared, len(prepared))) for _ in range(3)] == [1, 2, 3]  # as the Trainer reads
+    assert [epoch_of(prepared) for _ in range(2)] == [4, 5]
+    assert [prepared.set_epoch(1) or epoch_of(prepared) for _ in range(2)] == [2, 2]
+    prepared.set_epoch(1)
+    assert [epoch_of(accelerate.skip_first_batches(prepared, 3)), epoch_of(prepared), epoch_of(prepared)] == [2, 3, 4]
+
+    finished, resumed = loader(), loader()
+    list(finished)
+    resumed.load_state_dict(finished.state_dict())
+    prepared = accelerator.prepare(resumed)
+    assert [list(prepared), epoch_of(prepared), epoch_of(prepared)] == [[], 2, 3]

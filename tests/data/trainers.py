@@ -383,6 +383,10 @@ REFUSALS = {
 }
 
 
+def trainer_with_a_progress_bar(folder, prepared=True):
+    return with_trainer(loader, folder, prepared=prepared, wrap=partial(tqdm, disable=True), save_strategy="no").steps
+
+
 def predictions(_):
     return lightning_trainer(enable_checkpointing=False).predict(Module(), loader(shuffle=False))
 
@@ -391,7 +395,8 @@ def main(folder):
     accelerate.PartialState(cpu=True)  # starts the process group
     jobs = {name: partial(outcome, name) for name, row in ROWS.items() if 2 in row[2]}
     results = {}
-    for number, (name, job) in enumerate({**jobs, "predictions": predictions, **REFUSALS}.items()):
+    jobs |= {"predictions": predictions, "progress bar": trainer_with_a_progress_bar}
+    for number, (name, job) in enumerate({**jobs, **REFUSALS}.items()):
         try:
             results[name] = job(folder / str(number))
         except Exception:
