@@ -7,7 +7,8 @@ Where `Source(lengths=)` allows, the stages' rules are applied to the lengths of
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -29,6 +30,7 @@ from .state.fingerprints import Fingerprints
 from .state.position import Held, Place, Position
 
 __all__ = [
+    "Claim",
     "Deal",
     "Fingerprints",
     "Order",
@@ -79,6 +81,7 @@ class Pipeline:
         self._loaded: Position | None = None
         self._pass: Pass | None = None
         self._refusal: str | None = None
+        self._claim: Callable[[], Claim | None] = lambda: None
         self._planners: dict[bool, Planner] = {}
         #: JSON data of a loader's, which is saved and loaded with the state.
         self.note: Any = None
@@ -311,6 +314,39 @@ class Pipeline:
 
     def _caller(self, method: str) -> str:
         return f"{type(self.stages[-1]).__name__}.{method}"
+
+
+class Claim(Iterator[Any]):
+    """A pass, as long as the user's iterator lives. It keeps a look at one batch in mid-epoch from moving the state.
+
+    A newer pass is reported on in its place until this one gives another batch, or until that look is dropped.
+    """
+
+    def __init__(self, pipeline: Pipeline, run: Pass) -> None:
+        self._pipeline, self._run, self._count = pipeline, run, 0
+        self._loaded, self._heard = pipeline._loaded, pipeline._heard
+        self._earlier, pipeline._claim = pipeline._claim, weakref.ref(self)
+
+    def __next__(self) -> Any:
+        value = next(self._run)
+        self.count_batch()
+        return value
+
+    def count_batch(self) -> None:
+        self._count += 1
+        if self._pipeline._pass is not self._run:
+            self._renew()
+
+    def _renew(self) -> None:
+        pipeline = self._pipeline
+        if pipeline._heard == self._heard:  # no epoch was set, and no state loaded
+            pipeline._epoch, pipeline._loaded, pipeline._claim = self._run.epoch, self._loaded, weakref.ref(self)
+            pipeline.report_on(self._run)
+
+    def __del__(self) -> None:
+        is_look = self._count <= 1 and self._pipeline._pass is self._run and not self._run.complete
+        if is_look and (earlier := self._earlier()) and not earlier._run.complete:
+            earlier._renew()
 
 
 def _num_planned(stages: list[Stage]) -> int:

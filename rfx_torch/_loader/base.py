@@ -63,7 +63,10 @@ class Loader(DataLoader[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         """Where the latest iterator stood when it last gave a batch."""
-        return self.dataset.pipeline.state_dict()
+        pipeline, held = self.dataset.pipeline, self.dataset.epochs.held()
+        if pipeline.latest and pipeline.latest.loader not in (None, id(self.dataset)) and held and held.run:
+            return pipeline.state_of(held.run.position())  # another loader has used the pipeline since
+        return pipeline.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Set the epoch, and make the next iterator go on from `state`. A state that is refused changes nothing."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rfx.data.pipeline import Pass
+from rfx.data.pipeline import Claim, Pass
 
 if TYPE_CHECKING:
     from .base import Loader, Step
@@ -28,6 +28,7 @@ class Batches(Iterator[Any]):
         self._steps: Iterator[Step] = iter(())
         self._count, self._in_hand = 0, None
         self.run: Any = None
+        self._claim: Claim | None = None
         self.number: int | None = None
         self.leads = False
         #: Whether it has no len(), and was asked for a batch just once, before any number.
@@ -54,6 +55,8 @@ class Batches(Iterator[Any]):
                 self._epochs.held = lambda: self
             raise
         self._count += 1
+        if self._claim:
+            self._claim.count_batch()
         self._epochs.is_used |= self._count > 1 and self._is_reported
         if not self._epochs.is_ahead or self.number is None:
             self.run.deliver(step.mark)
@@ -83,6 +86,7 @@ class Batches(Iterator[Any]):
             pipeline.set_epoch(max(epochs.epoch_of(coming), pipeline.epoch if pipeline.resuming else 0))
         self._check_ranks()
         self.run, self._steps = self._loader._begin(pipeline)
+        self._claim, self.run.loader = Claim(pipeline, self.run), id(self._loader.dataset)
         self.number = epochs.settle(self.run, self._len())
         self.is_early = self.number is None and self._len() is None
 

@@ -16,7 +16,7 @@ import rfx
 from rfx.data import Batcher, Map, Shard, Source
 from rfx_torch import data_loader
 from rfx_torch._loader.base import Step
-from tests.data.helpers import Stream, dataset, everything, laplace, shuffled
+from tests.data.helpers import Stream, dataset, everything, laplace, lengths_for, shuffled
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*dropped", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
@@ -515,3 +515,38 @@ def test_a_loop_that_counts_from_0_gets_a_new_order_each_time_and_epoch_1_stays_
         loader.load_state_dict(loader.state_dict())
         orders.append(tuple(indices(loader)))
     assert len(set(orders)) == 3 and list(orders[1]) == [sample["dataset_idx"] for sample in shuffled()]
+
+
+def in_batches_of_4(planned):
+    return Batcher(Source(dataset(), shuffle=True, lengths=lengths_for(dataset(), planned)), max_seqs=4)
+
+
+@pytest.mark.parametrize("planned", [True, False])
+@pytest.mark.parametrize("wrap", [lambda batches: batches, functools.partial(data_loader, collate_fn=list)])
+def test_a_look_or_an_evaluation_in_mid_epoch_moves_neither_the_state_nor_the_epoch(wrap, planned):
+    used, alone = wrap(in_batches_of_4(planned)), wrap(in_batches_of_4(planned))
+    for epoch in (1, 2):
+        for step, _ in enumerate(zip(used, alone, strict=True)):
+            if step in (1, 4):
+                next(iter(used))
+            assert used.epoch == epoch and used.state_dict() == alone.state_dict()
+            if step == 6:
+                list(used), list(used)
+
+
+def test_an_iterator_does_not_take_back_an_epoch_that_was_set():
+    batches = in_batches_of_4(True)
+    running = iter(batches)
+    batches.set_epoch(5)
+    next(running)
+    assert batches.epoch == 5
+
+
+@pytest.mark.parametrize("planned", [True, False])
+def test_two_loaders_of_one_pipeline_each_save_their_own_position(planned):
+    batches = in_batches_of_4(planned)
+    training, validation, resumed = data_loader(batches), data_loader(batches), data_loader(in_batches_of_4(planned))
+    running = iter(training)
+    next(running), next(running), list(validation)
+    resumed.load_state_dict(training.state_dict())
+    assert contents(resumed) == contents(running)

@@ -21,6 +21,9 @@ class Pass(Iterator[Any]):
     After an exception in one sample, `fetch` goes on with the others. This class itself is a pass that was pickled.
     """
 
+    #: Tells apart the loaders that share a pipeline.
+    loader: int | None = None
+
     def __init__(self, start: Position, complete: bool = False) -> None:
         self.start, self.epoch = start, start.epoch
         #: Whether the last batch has been delivered.

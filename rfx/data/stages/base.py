@@ -125,7 +125,9 @@ class Stage(Generic[T]):
         self._pipeline.load_state_dict(state)
 
     def __iter__(self) -> Iterator[T]:
-        return self._pipeline.begin()
+        from ..pipeline import Claim
+
+        return Claim(self._pipeline, self._pipeline.begin())
 
     def __len__(self) -> int:
         """The number of items in the whole of the current epoch. It needs `Source(lengths=)`."""
