@@ -49,7 +49,14 @@ _CLOCK = itertools.count(1)
 
 
 def as_stage(batches: Iterable[Any], owner: str) -> Stage:
-    return batches if isinstance(batches, Stage) else Reader(batches, owner)
+    if not isinstance(batches, Stage):
+        return Reader(batches, owner)
+    if type(batches).__iter__ is not Stage.__iter__:
+        raise TypeError(
+            f"{owner}: it would bypass the __iter__ of {type(batches).__name__}. Do that step in a Map, or in an "
+            "iterable of your own that holds the stage."
+        )
+    return batches
 
 
 def pipeline_of(batches: Iterable[Any], owner: str) -> Pipeline:
@@ -192,6 +199,7 @@ class Pipeline:
     def next_start(self) -> Position:
         """Where the next pass starts. A pipeline that shuffles moves on if the last pass was complete."""
         self._follow()
+        self._check_earlier_stages()
         if self._pass and self._pass.complete:
             if self.shuffles and self.shard and self.shard[1] > 1:
                 raise ValueError(
@@ -200,6 +208,15 @@ class Pipeline:
                 )
             self._enter(self._epoch + self.shuffles)
         return self._loaded or self._fresh()
+
+    def _check_earlier_stages(self) -> None:
+        """One that is never iterated by itself has no position."""
+        remedy = f"Save and load on the last stage, which is a {type(self.stages[-1]).__name__}."
+        for earlier in (stage._pipeline for stage in self.stages[:-1] if not stage._pipeline._pass):
+            if not earlier._loaded:
+                earlier.refuse_state(f"it is read by a later stage, which has the position. {remedy}")
+            elif earlier._loaded.started and not self._loaded and earlier._told[0] >= self._told[0]:
+                raise ValueError(f"{earlier._caller('load_state_dict')}: later stages do not follow its state. {remedy}")
 
     def report_on(self, run: Pass) -> None:
         """Make `run` the pass whose position `state_dict` gives."""

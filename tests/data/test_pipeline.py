@@ -208,3 +208,24 @@ def test_later_stages_follow_an_epoch_that_was_set_on_an_earlier_one():
     for epoch in (3, 3, 5):
         source.set_epoch(epoch)
         assert {sample["epoch"] for batch in batches for sample in batch} == {epoch} == {batches.epoch}
+
+
+def test_the_state_of_a_stage_that_is_not_the_last_is_refused():
+    batches, alone = Batcher(shuffled(), max_seqs=4), Batcher(shuffled(), max_seqs=4)
+    shard = Shard(batches, rank=0, world_size=1)
+    next(iter(shard)), next(iter(alone))
+    with pytest.raises(ValueError, match="Batcher.state_dict: .* last stage, which is a Shard"):
+        batches.state_dict()
+    batches.load_state_dict(alone.state_dict())
+    with pytest.raises(ValueError, match="Batcher.load_state_dict: .* last stage, which is a Shard"):
+        iter(shard)
+    assert len(list(batches)) == 9
+
+
+def test_a_subclass_whose_iteration_would_be_bypassed_is_refused():
+    class Even(Source):
+        def __iter__(self):
+            return (sample for sample in super().__iter__() if sample["dataset_idx"] % 2 == 0)
+
+    with pytest.raises(TypeError, match="Batcher: it would bypass the __iter__ of Even"):
+        Batcher(Even(dataset()), max_seqs=4)
