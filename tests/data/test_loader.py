@@ -550,3 +550,8 @@ def test_two_loaders_of_one_pipeline_each_save_their_own_position(planned):
     next(running), next(running), list(validation)
     resumed.load_state_dict(training.state_dict())
     assert contents(resumed) == contents(running)
+
+
+def test_the_epoch_reaches_a_source_inside_several_iterables_in_a_worker():
+    loader = data_loader(Batcher(Stream(Stream(shuffled())), max_seqs=4), num_workers=1)
+    assert len({tuple(indices(loader)) for _ in range(3)}) == 3

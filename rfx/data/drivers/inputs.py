@@ -127,7 +127,7 @@ def check_order(reader: Reader, saved: Fingerprints, indices: dict[int, int]) ->
 
 class Streamed(Input):
     def __init__(self, reader: Reader, start: Position, around: Callable[[Any], Iterable[Any]] | None) -> None:
-        reader._open(start.epoch)
+        reader._open(start.epoch, start.old_defaults)
         super().__init__(reader, start, reader._length())
         stream = reader._dataset
         if _hugging_face.is_stream(stream):

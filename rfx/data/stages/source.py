@@ -44,7 +44,7 @@ class Reader(Stage[T]):
                 f"{owner}: expected a sequence or an iterable, got a {type(dataset).__name__}. "
                 "Pass a list of samples, one split of a dataset, or the stage before this one."
             )
-        self._inner = [] if self._indexed else _stages_in(dataset)
+        self._inner = [] if self._indexed else _stages_in(dataset, set())
         self._shuffles = _hugging_face.shuffles(dataset) or any(stage._pipeline.shuffles for stage in self._inner)
         self._opened = False
         #: The epoch that the dataset was last told, and whether it is then read in batches.
@@ -68,8 +68,8 @@ class Reader(Stage[T]):
     def _order(self, draw: int) -> Any:
         return range(len(self._dataset))
 
-    def _open(self, epoch: int) -> None:
-        """Make the dataset ready for being read in `epoch`."""
+    def _open(self, epoch: int, old_defaults: bool = False) -> None:
+        """Make the dataset ready for being read in `epoch`. By `old_defaults`, that reaches no stages inside it."""
         dataset = self._dataset
         if isinstance(dataset, Iterator) and self._opened:
             raise ValueError(
@@ -78,7 +78,7 @@ class Reader(Stage[T]):
             )
         if not hasattr(dataset, "set_epoch"):
             for stage in self._inner:
-                stage._pipeline.offer_epoch(epoch)
+                stage._pipeline.offer_epoch(1 if old_defaults else epoch)
         elif not _hugging_face.is_stream(dataset):
             dataset.set_epoch(epoch)
         self._opened, self._told, self._in_batches = True, epoch, _hugging_face.reads_in_batches(dataset)
@@ -89,14 +89,18 @@ class Reader(Stage[T]):
         return [self._dataset[index] for index in indices]
 
 
-def _stages_in(iterable: Any) -> list[Stage]:
-    """The pipelines that an input reads: itself, or those that a step of the user's own keeps in its attributes."""
+def _stages_in(iterable: Any, seen: set[int]) -> list[Stage]:
+    """The pipelines that an input reads: itself, or those that steps of the user's own keep in their attributes."""
+    if id(iterable) in seen:
+        return []
+    seen.add(id(iterable))
     if isinstance(iterable, Stage):
         return [iterable]
     found: list[Stage] = []
     for value in getattr(iterable, "__dict__", {}).values():
         entries = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else [value]
-        found += takewhile(lambda entry: isinstance(entry, Stage), entries)
+        for entry in takewhile(lambda entry: isinstance(entry, Iterable) and hasattr(entry, "__dict__"), entries):
+            found += _stages_in(entry, seen)
     return found
 
 

@@ -1,7 +1,7 @@
 """States of formats 1 and 2.
 
 In those, each stage kept its waiting items in buffers of its own design, a planned pipeline counted one rank's steps,
-and `Shard` and `BucketBatcher` dropped by default.
+`Shard` and `BucketBatcher` dropped by default, and the epoch did not reach the stages inside an iterable of the user's.
 """
 
 from __future__ import annotations
@@ -42,6 +42,8 @@ def position_in(state: dict[str, Any], pipeline: Pipeline) -> Position:
             "too. After it, BucketBatcher refuses a sample that fits no bucket, and a Shard keeps its last step.",
             stacklevel=1,
         )
+    if stages[0]._reader._inner and position.started:
+        position = replace(position, old_defaults=True)
     if not pipeline.planned or not (position.started or state.get("fitted")):
         return position
     draw, done, steps = _samples_done(state, pipeline._planner(position))

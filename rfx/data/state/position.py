@@ -54,7 +54,7 @@ class Position:
     dealt: tuple[int, int] | None = None
     #: Whether the epoch began under format 1, when a Hugging Face stream was one epoch ahead.
     from_format_1: bool = False
-    #: Whether it began when stages dropped by default. It then ends so too.
+    #: Whether it began under the defaults that `migrations` lists. It then ends so too.
     old_defaults: bool = False
     #: If a loader's workers run the pass: where they stand, as JSON data. The `places` are then empty.
     workers: Any = None

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from rfx.data import PaddingStats, batching_from_config, collate
+from rfx.data import Batcher, PaddingStats, Source, batching_from_config, collate
 from rfx.data.pipeline import pipeline_of
+from tests.data.helpers import Stream
 from tests.data.random_pipelines import build, digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dropped")
@@ -120,3 +121,12 @@ def test_a_bucket_batcher_ends_the_epoch_under_its_old_default_and_says_so():
     pipeline.set_epoch(3)
     with pytest.raises(ValueError, match="BucketBatcher: .* Pass overlong="):
         list(pipeline)
+
+
+def test_the_stages_inside_an_iterable_finish_an_old_epoch_in_the_order_that_it_had():
+    state = json.loads((HERE / "inside_an_iterable.json").read_text())  # d56a091, after one batch of epoch 3
+    batches = Batcher(Source(Stream(Source([{"x": [n]} for n in range(12)], shuffle=True))), max_seqs=4)
+    batches.load_state_dict(state)
+    batches.load_state_dict(batches.state_dict())
+    assert [sample["x"][0] for batch in batches for sample in batch] == [7, 0, 8, 4, 1, 11, 10, 2]
+    assert [sample["x"][0] for batch in batches for sample in batch][4:] != [7, 0, 8, 4, 1, 11, 10, 2]
