@@ -89,6 +89,8 @@ class Pipeline:
         self._pass: Pass | None = None
         self._refusal: str | None = None
         self._claim: Callable[[], Claim | None] = lambda: None
+        #: The pipeline that has last read this one's stages as a part of its own.
+        self._later: Callable[[], Pipeline | None] = lambda: None
         self._planners: dict[bool, Planner] = {}
         #: JSON data of a loader's, which is saved and loaded with the state.
         self.note: Any = None
@@ -210,13 +212,16 @@ class Pipeline:
         return self._loaded or self._fresh()
 
     def _check_earlier_stages(self) -> None:
-        """One that is never iterated by itself has no position."""
-        remedy = f"Save and load on the last stage, which is a {type(self.stages[-1]).__name__}."
         for earlier in (stage._pipeline for stage in self.stages[:-1] if not stage._pipeline._pass):
-            if not earlier._loaded:
-                earlier.refuse_state(f"it is read by a later stage, which has the position. {remedy}")
-            elif earlier._loaded.started and not self._loaded and earlier._told[0] >= self._told[0]:
-                raise ValueError(f"{earlier._caller('load_state_dict')}: later stages do not follow its state. {remedy}")
+            earlier._later = weakref.ref(self)
+            if earlier._loaded and earlier._loaded.started and earlier._told[0] > self._told[0]:
+                raise earlier._not_last("load_state_dict", self)
+
+    def _not_last(self, method: str, later: Pipeline) -> ValueError:
+        return ValueError(
+            f"{self._caller(method)}: it is read by a later stage, which alone has the position. "
+            f"Save and load on the last stage, which is a {type(later.stages[-1]).__name__}."
+        )
 
     def report_on(self, run: Pass) -> None:
         """Make `run` the pass whose position `state_dict` gives."""
@@ -299,6 +304,8 @@ class Pipeline:
         """Where the latest pass stood at its last delivery."""
         if self._refusal:
             raise ValueError(f"{self._caller('state_dict')}: {self._refusal}")
+        if not (self._pass or self._loaded) and (later := self._later()) and later._pass and not later.complete:
+            raise self._not_last("state_dict", later)
         fresh = self._fresh()  # first, since an earlier stage may have been told another epoch
         return self.state_of(self._pass.position() if self._pass else self._loaded or fresh)
 
@@ -345,9 +352,8 @@ class Claim(Iterator[Any]):
         self._earlier, pipeline._claim = pipeline._claim, weakref.ref(self)
 
     def __next__(self) -> Any:
-        value = next(self._run)
         self.count_batch()
-        return value
+        return next(self._run)
 
     def count_batch(self) -> None:
         self._count += 1
@@ -356,13 +362,13 @@ class Claim(Iterator[Any]):
 
     def _renew(self) -> None:
         pipeline = self._pipeline
-        if pipeline._heard == self._heard:  # no epoch was set, and no state loaded
+        if pipeline._heard == self._heard and not self._run.complete:  # no epoch was set, and no state loaded
             pipeline._epoch, pipeline._loaded, pipeline._claim = self._run.epoch, self._loaded, weakref.ref(self)
             pipeline.report_on(self._run)
 
     def __del__(self) -> None:
         is_look = self._count <= 1 and self._pipeline._pass is self._run and not self._run.complete
-        if is_look and (earlier := self._earlier()) and not earlier._run.complete:
+        if is_look and (earlier := self._earlier()):
             earlier._renew()
 
 
