@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -132,6 +132,14 @@ def with_progress(value: Any, progress: float) -> Any:
 
 def epoch_continuous(epoch: int | None, progress: float | None) -> float | None:
     return None if epoch is None or progress is None else int(epoch) - 1 + progress
+
+
+def never_stopping(function: Callable[[Any], Any], argument: Any) -> Any:
+    """A StopIteration from the user's code would pass for the end of the epoch."""
+    try:
+        return function(argument)
+    except StopIteration as error:
+        raise RuntimeError("The dataset or collate_fn raised StopIteration, for example by a bare next().") from error
 
 
 def check_int(stage: str, name: str, value: Any, minimum: int = 1) -> int:

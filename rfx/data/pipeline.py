@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
-from ._samples import Batch, check_int, progress_in, with_progress
+from ._samples import Batch, check_int, never_stopping, progress_in, with_progress
 from .drivers.deal import Deal, Planner
 from .drivers.flow import warn
 from .drivers.inputs import Indexed, Input, Planned, Streamed, check_order, fingerprints_of
@@ -39,6 +39,7 @@ __all__ = [
     "PlannedPass",
     "Position",
     "check_int",
+    "never_stopping",
     "pipeline_of",
     "progress_in",
     "with_progress",
@@ -274,7 +275,7 @@ class Pipeline:
 
     def read(self, order: Order) -> Any:
         """The batch that an order of this pipeline, or of a copy of it, stands for."""
-        return self.labelled(self._orders.read(order))
+        return self.labelled(never_stopping(self._orders.read, order))
 
     @cached_property
     def _batcher(self) -> Stage | None:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import rfx
-from rfx.data.pipeline import Pass, Pipeline
+from rfx.data.pipeline import Pass, Pipeline, never_stopping
 
 from .._hooks import pin_nest
 from .batches import Batches
@@ -124,7 +124,7 @@ class _Tasks:
 
 
 def collated(collate_fn: Callable[[Any], Any], batch: Any) -> Any:
-    result = collate_fn(batch)
+    result = never_stopping(collate_fn, batch)
     if not isinstance(result, rfx.TensorDict):
         return result
     with on_the_host():

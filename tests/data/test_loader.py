@@ -555,3 +555,15 @@ def test_two_loaders_of_one_pipeline_each_save_their_own_position(planned):
 def test_the_epoch_reaches_a_source_inside_several_iterables_in_a_worker():
     loader = data_loader(Batcher(Stream(Stream(shuffled())), max_seqs=4), num_workers=1)
     assert len({tuple(indices(loader)) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("planned", [True, False])
+def test_a_stop_iteration_in_the_users_code_does_not_pass_for_the_end_of_the_epoch(planned):
+    class Exhausted(list):
+        def __getitem__(self, index):
+            return next(iter(()))
+
+    batches = Batcher(Source(Exhausted(dataset()), lengths=lengths_for(dataset(), planned)), max_seqs=4)
+    for broken in (batches, data_loader(in_batches_of_4(planned), collate_fn=Exhausted().__getitem__)):
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            list(broken)
