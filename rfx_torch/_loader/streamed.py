@@ -127,6 +127,7 @@ class _Merged(Iterator[Step]):
             elif isinstance(answer, Ended):
                 self._running.discard(answer.index)
                 self._run.is_whole &= answer.complete
+                self._compare(answer.prints)
             else:
                 index, share = answer.mark
                 self._shares[index] = share._replace(state=share.state or self._shares[index].state)
@@ -146,8 +147,11 @@ class _Merged(Iterator[Step]):
     def _note(self, opened: Opened) -> None:
         if opened.is_empty and self._sizes:
             self._shares[opened.index] = self._shares[opened.index]._replace(progress=1.0)
-        self._agree = all(opened.prints.agrees(other) for other in self._prints)
-        self._prints.append(opened.prints)
+        self._compare(opened.prints)
+
+    def _compare(self, prints: Fingerprints) -> None:
+        self._agree = all(prints.agrees(other) for other in self._prints)
+        self._prints.append(prints)
 
     def _stamped(self, batch: Any) -> Any:
         progress, sizes = [share.progress for share in self._shares], self._sizes

@@ -57,6 +57,8 @@ class Ended:
     index: int
     #: False if it could not go on after an error.
     complete: bool
+    #: Of all its input, since orders that begin alike may part later.
+    prints: Fingerprints
 
 
 class Worker:
@@ -88,7 +90,7 @@ class Worker:
         fetched = self._ahead.pop() if self._ahead else self._fetch()
         if isinstance(fetched, StopIteration):
             self._run.finish()
-            return Ended(self._index, self._run.complete)
+            return Ended(self._index, self._run.complete, self._prints)
         if isinstance(fetched, Exception):
             raise fetched
         batch, mark = fetched

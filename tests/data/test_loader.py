@@ -3,6 +3,7 @@ import functools
 import io
 import itertools
 import multiprocessing
+import os
 import pickle
 import random
 import traceback
@@ -567,3 +568,18 @@ def test_a_stop_iteration_in_the_users_code_does_not_pass_for_the_end_of_the_epo
     for broken in (batches, data_loader(in_batches_of_4(planned), collate_fn=Exhausted().__getitem__)):
         with pytest.raises(RuntimeError, match="raised StopIteration"):
             list(broken)
+
+
+def test_workers_whose_orders_part_after_the_first_samples_are_refused():
+    class Files:
+        def __iter__(self):
+            files = [0, 1, 2] if os.getpid() == first.value else [0, 2, 1]
+            return ({"n": 20 * file + line} for file in files for line in range(20))
+
+    def note_first(worker):
+        if worker == 0:
+            first.value = os.getpid()
+
+    first = multiprocessing.Value("q", 0)
+    with pytest.raises(ValueError, match="the workers see different samples"):
+        list(data_loader(Batcher(Source(Files()), max_seqs=4), num_workers=2, worker_init_fn=note_first))

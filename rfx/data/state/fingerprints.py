@@ -26,7 +26,8 @@ class Fingerprints(dict[int, dict[str, int]]):
     """For some places in a dataset, a checksum of each trait of the sample there."""
 
     def add(self, place: int, sample: Any) -> None:
-        if place in PROBED:
+        """Keep the first samples of a whole reading, and four between one power of two and the next."""
+        if not place % (1 << max(place.bit_length() - 3, 0)):
             self[place] = _checksums(sample)
 
     def up_to(self, place: int, sample: Any) -> Fingerprints:
@@ -44,7 +45,7 @@ class Fingerprints(dict[int, dict[str, int]]):
             return True
         shared = [self[place] for place in self.keys() & other.keys()]
         same = {name for traits in shared for name in traits} - different
-        return any(2 * len({traits.get(name) for traits in shared}) > len(shared) for name in same)
+        return any(2 * len({traits.get(name) for traits in shared}) > min(len(shared), 6) for name in same)
 
 
 def _checksums(sample: Any) -> dict[str, int]:
