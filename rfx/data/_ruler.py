@@ -120,8 +120,9 @@ class Ruler:
             return True
         self._shapes[path] = first, count + 1
         channels = shape[0] <= _CHANNELS
-        # The inner lists of a list may differ in length, and a few larger first axes may agree by chance.
-        others_vary = hasattr(sequence, "shape") and shape != first and (channels or count >= 3)
+        # A few first axes may agree by chance: larger ones, and those of lists such as words, whose entries differ.
+        is_array = hasattr(sequence, "shape") or (shape[1] > _CHANNELS**2 and len(set(map(len, sequence))) == 1)
+        others_vary = is_array and shape != first and (count >= 3 or (channels and hasattr(sequence, "shape")))
         if others_vary or (channels and max(shape[1:]) >= _LOPSIDED * shape[0]):
             raise ValueError(
                 f"{self._owner}: {path!r} has the shape {shape} in {name}, and its first axis does not look like time. "

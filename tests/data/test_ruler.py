@@ -107,3 +107,10 @@ def test_frames_with_many_features_and_axes_that_no_stage_counts_are_accepted():
 def test_a_time_axis_that_a_sequence_lacks_is_named():
     with pytest.raises(ValueError, match=r"time_axes gives 'x' the axis 1, but it has the shape \(2,\)"):
         list(Batcher(Source([{"x": [1, 2]}], time_axes={"x": 1})))
+
+
+@pytest.mark.parametrize("channels", [1, 80])
+def test_short_channels_first_sequences_are_refused_as_nested_lists_too(channels):
+    samples = [{"mel": np.zeros((channels, 300 - n)).tolist()} for n in range(5)]
+    with pytest.raises(ValueError, match="first axis does not look like time"):
+        list(Batcher(samples, batch_size=1000))
