@@ -43,7 +43,7 @@ class Passes:
 
     def __init__(self, pipeline: Pipeline, advance: bool | None) -> None:
         self._pipeline, self._advance = pipeline, advance
-        self.steps = pipeline.steps() if pipeline.planned and not pipeline.scheduled else None
+        self.steps = pipeline.steps() if pipeline.planned and not pipeline.uneven else None
         #: An epoch that was begun for a look at its first batch, since the data can be read only once.
         self._begun: Epoch | None = None
         #: Without `steps`, Keras takes one more than its first pass had.

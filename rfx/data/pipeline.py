@@ -76,8 +76,14 @@ class Pipeline:
         if self.planned and self._reader._lengths:
             self._reader._lengths.check_keys(stages[-1]._name, stages[-1]._keys)
         self.shuffles = any(stage._shuffles for stage in stages)
-        #: Whether a limit of a Batcher can depend on the epoch.
-        self.scheduled = any(isinstance(stage, Batcher) and stage._goes_by_epoch() for stage in stages)
+        #: Whether stages follow a Shard, so that a rank does not know the batches of the others.
+        self.shards_early = any(isinstance(stage, Shard) for stage in stages[:-1])
+        #: Why its epochs cannot be fitted to one number of steps, if so.
+        self.uneven: str | None = None
+        if any(isinstance(stage, Batcher) and stage._goes_by_epoch() for stage in stages):
+            self.uneven = "a limit of its Batcher depends on the epoch"
+        elif self.shards_early and self.shuffles:
+            self.uneven = "it shuffles, and its Shard is not the last stage"
         #: The rank and the world size of its Shard.
         self.shard = next(((each._rank, each._world_size) for each in stages if isinstance(each, Shard)), None)
         self._epoch = 1
@@ -189,6 +195,7 @@ class Pipeline:
             start = replace(start, worker=worker)
         run: Pass
         if self.planned:
+            rank, ranks = (0, 1) if self.shard else (rank, ranks)  # what a Shard divides is not divided again
             deal = self._planner(start).deal_at(start, ranks, steps)
             self._announce(deal, start)
             run = PlannedPass(start, deal, rank, self.read)
@@ -261,8 +268,8 @@ class Pipeline:
         return self._planners[old_defaults]
 
     def steps(self, ranks: int = 1) -> int:
-        """A number of steps to which every epoch can be fitted. A last Shard's own number of ranks wins."""
-        return self._planner(self._loaded).steps(ranks)
+        """A number of steps to which every epoch can be fitted. A Shard's own number of ranks wins."""
+        return self._planner(self._loaded).steps(1 if self.shard else ranks)
 
     def length(self) -> int:
         """The number of steps in the whole of the current epoch."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from rfx.data.pipeline import Claim, Pass
+from rfx.data.pipeline import Claim, Pass, Pipeline
 
 if TYPE_CHECKING:
     from .base import Loader, Step
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 def world_size() -> int:
     running = torch.distributed.is_available() and torch.distributed.is_initialized()
     return torch.distributed.get_world_size() if running else 1
+
+
+def check_shard_is_last(pipeline: Pipeline) -> None:
+    if pipeline.planned and pipeline.shards_early:
+        raise ValueError("A trainer needs the same number of steps on all ranks and in all epochs. Put Shard last.")
 
 
 class Batches(Iterator[Any]):
@@ -101,7 +106,7 @@ class Batches(Iterator[Any]):
         self.is_early = False
 
     def _len(self) -> int | None:
-        return len(self) if self._pipeline.planned and not self._pipeline.scheduled else None
+        return len(self) if self._pipeline.planned and not self._pipeline.uneven else None
 
     def _check_epoch(self) -> None:
         if self._pipeline.epoch != self.run.epoch:
@@ -113,6 +118,8 @@ class Batches(Iterator[Any]):
 
     def _check_ranks(self) -> None:
         """A loop of the user's may run on one rank alone. A trainer does not, and a loop from epoch 0 may be one."""
+        if self._epochs.number is not None:
+            check_shard_is_last(self._pipeline)
         is_trainer = self._epochs.number is not None or self._pipeline.epoch == 0
         if is_trainer and world_size() > 1 and not self._loader._ranks():
             raise ValueError(

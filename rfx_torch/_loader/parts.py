@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from rfx.data.pipeline import Order, Pipeline
 
-from .batches import world_size
+from .batches import check_shard_is_last, world_size
 from .epochs import Epochs
 
 
@@ -87,11 +87,11 @@ class Samples(Dataset):
         return shard or dealt
 
     def steps(self, ranks: int) -> int:
-        if self.pipeline.scheduled:
+        if self.pipeline.uneven:
             raise TypeError(
-                "data_loader: this loader has no len(): a limit of its Batcher depends on the epoch, so its epochs "
-                "differ in length. len(pipeline) is that of one epoch. accelerate's prepare() and skip_first_batches() "
-                "need a len(): make the limit constant, or leave them out and resume the loader by its own state."
+                f"data_loader: this loader has no len(): {self.pipeline.uneven}, so its epochs differ in length. "
+                "len(pipeline) is that of one epoch. accelerate's prepare() and skip_first_batches() need a len(): "
+                "change that, or leave them out and resume the loader by its own state."
             )
         return self.pipeline.steps(ranks)
 
@@ -159,6 +159,7 @@ class Orders:
 
     def _for_another_loader(self) -> Iterator[Order]:
         pipeline, epochs, ranks = self.sampler.pipeline, self.sampler.epochs, self._world_size()
+        check_shard_is_last(pipeline)
         if epochs.number is not None:  # accelerate resumes by its count alone, so that comes before the user's epoch
             epochs.set_epoch(self._caught_up(epochs.number))
         elif self._divided:

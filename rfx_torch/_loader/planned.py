@@ -35,7 +35,8 @@ class PlannedLoader(Loader[Batch]):
 
     def _begin(self, pipeline: Pipeline) -> tuple[Pass, Iterator[Step]]:
         rank, ranks = self._ranks() or (0, 1)
-        run = pipeline.begin(rank=rank, ranks=ranks, steps=None if pipeline.scheduled else len(self))
+        run = pipeline.begin(rank=rank, ranks=ranks, steps=None if pipeline.uneven else len(self))
+        rank, ranks = run.rank, run.deal.ranks
         # The orders pass through the batch sampler, since Lightning notes there what it predicts on.
         self.dataset.own_orders = map(run.deal.__getitem__, range(run.step * ranks + rank, len(run.deal), ranks))
         tasks, self.dataset.own_orders = enumerate(self.batch_sampler, run.step + 1), None

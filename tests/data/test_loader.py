@@ -17,7 +17,7 @@ import rfx
 from rfx.data import Batcher, Map, Shard, Source
 from rfx_torch import data_loader
 from rfx_torch._loader.base import Step
-from tests.data.helpers import Stream, dataset, everything, laplace, lengths_for, shuffled
+from tests.data.helpers import Stream, dataset, everything, laplace, lengths_for, plain, shuffled
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*dropped", "ignore:This DataLoader will create", "ignore:'set_vital' is deprecated"
@@ -583,3 +583,24 @@ def test_workers_whose_orders_part_after_the_first_samples_are_refused():
     first = multiprocessing.Value("q", 0)
     with pytest.raises(ValueError, match="the workers see different samples"):
         list(data_loader(Batcher(Source(Files()), max_seqs=4), num_workers=2, worker_init_fn=note_first))
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    "last", [lambda batches: batches, functools.partial(Shard, rank=2, world_size=3, drop_remainder=True)]
+)
+def test_stages_may_follow_a_shard_in_a_plain_loop(shuffle, rank, last):
+    def build():
+        samples = Source(dataset(), shuffle=shuffle, lengths=lengths_for(dataset(), True))
+        return last(Batcher(Shard(samples, rank=rank, world_size=2), max_seqs=4))
+
+    loader, batches = data_loader(build(), collate_fn=list), build()
+    for epoch in (1, 2):
+        loader.set_epoch(epoch), batches.set_epoch(epoch)
+        assert plain(loader) == plain(batches) != []
+    if not shuffle:
+        assert len(loader) == len(batches)
+    loader.dataset.set_epoch(0)  # as a trainer does
+    with pytest.raises(ValueError, match="Put Shard last"):
+        list(loader)

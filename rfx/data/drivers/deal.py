@@ -179,16 +179,14 @@ class Planner:
         return steps_for(batches, ranks, None)
 
     def _fitting(self, epoch: int, ranks: int, steps: int) -> Plan:
-        if any(isinstance(stage, Shard) for stage in self._stages):
-            raise ValueError("A trainer needs the same number of steps on all ranks and in all epochs. Put Shard last.")
         asks = any(isinstance(stage, Batcher) and any(map(callable, stage._limits)) for stage in self._stages)
-        if asks and epoch != 1 and len(self.plan(1, epoch)) != len(self.plan(epoch, epoch)):
-            raise ValueError(
-                f"A trainer takes {steps} steps in every epoch, but a limit of the Batcher gives epoch {epoch} another "
-                "number of batches. Let no limit change with the epoch, or write the loop over epochs yourself."
-            )
-        for attempt in range(_ATTEMPTS if self._shuffles else 1):
+        varies = asks and epoch != 1 and len(self.plan(1, epoch)) != len(self.plan(epoch, epoch))
+        for attempt in range(0 if varies else _ATTEMPTS if self._shuffles else 1):
             draw = epoch + 2**32 * attempt
             if self._steps_for(len(self.plan(epoch, draw)), ranks) <= steps:
                 return self.plan(epoch, draw)
-        raise ValueError(f"A trainer takes {steps} steps in every epoch, but epoch {epoch} has more. Change the seed.")
+        schedule = "If a limit of the Batcher changes with the epoch, give its function a parameter named epoch."
+        raise ValueError(
+            f"The loader takes {steps} steps in every epoch, but epoch {epoch} has another number of batches. "
+            + (schedule if asks else "Change the seed.")
+        )

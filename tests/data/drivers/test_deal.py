@@ -36,8 +36,8 @@ def test_every_epoch_has_new_batches_as_many_as_the_others_and_each_sample_once(
 
 def test_a_limit_that_follows_the_epoch_takes_effect_or_is_refused():
     growing = pipeline(max_seqs=lambda epoch, **_: 2 * epoch)
-    assert growing.scheduled and [len(list(growing.begin())) for _ in range(3)] == [30, 15, 10]
+    assert growing.uneven and [len(list(growing.begin())) for _ in range(3)] == [30, 15, 10]
     hidden = pipeline(max_seqs=lambda seq_idx, **others: 2 * others["epoch"])
-    assert not hidden.scheduled and len(fitted(hidden, 1)) == 30
-    with pytest.raises(ValueError, match="a limit of the Batcher gives epoch 2 another number of batches"):
+    assert not hidden.uneven and len(fitted(hidden, 1)) == 30
+    with pytest.raises(ValueError, match="epoch 2 has another number of batches.* a parameter named epoch"):
         fitted(hidden, 2)
