@@ -12,7 +12,6 @@ import accelerate
 import lightning
 import pytest
 import torch
-from tqdm import tqdm
 
 import rfx
 from rfx.data import Shard
