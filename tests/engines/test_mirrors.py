@@ -293,7 +293,7 @@ def test_a_queue_on_cuda_is_its_stream_and_none_in_a_capture():
 
     def queue(stream, capturing=False):
         with (
-            mock.patch("rfx_torch._backend._PLAIN", (SimpleNamespace,)),
+            mock.patch("rfx_torch._backend.tracing.PLAIN", (SimpleNamespace,)),
             mock.patch("torch.cuda.is_current_stream_capturing", lambda: capturing),
             mock.patch("torch.accelerator.current_stream", lambda device: torch.Stream(stream, device.index, 1)),
         ):

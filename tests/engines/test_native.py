@@ -125,7 +125,7 @@ def test_a_result_that_gets_zeroed_pages_has_zeros_in_its_padding(mode):
 def test_results_are_the_same_in_the_memory_that_very_large_ones_get(mode, shape, monkeypatch):
     inputs = batch(shape, "float32")
     expected = mode.run(every_move, inputs)
-    monkeypatch.setattr("rfx_torch._backend._MAPPED_BYTES", 0)
+    monkeypatch.setattr("rfx_torch._backend.derived._MAPPED_BYTES", 0)
     for result, wanted in zip(mode.run(every_move, inputs), expected, strict=True):
         np.testing.assert_array_equal(result, wanted, strict=True)
 

@@ -15,7 +15,7 @@ from benchmarks.everyday import calls, hand_torch, inputs
 from rfx._core import transfer
 from rfx._core.dim import trusted_dim
 from rfx._engines import native
-from rfx_torch._backend import TorchBackend
+from rfx_torch._backend import TorchBackend, gradients, memory, tracing
 from tests.support import interpreter
 
 _WAITS = ("_local_scalar_dense", "nonzero")
@@ -61,7 +61,9 @@ class Work(TorchDispatchMode):
         with (
             interpreter.interpreting(launch),
             mock.patch.object(native, "kernels", native.kernels if kernels else None),
-            mock.patch("rfx_torch._backend.dispatch_modes", lambda: 0),  # this mode would count as tracing
+            mock.patch.object(tracing, "dispatch_modes", lambda: 0),  # this mode would count as tracing
+            mock.patch.object(gradients, "dispatch_modes", lambda: 0),
+            mock.patch.object(memory, "dispatch_modes", lambda: 0),
             mock.patch.object(torch, "from_numpy", counted("uploads", torch.from_numpy)),
             mock.patch.object(torch.Tensor, "tolist", counted("waits", torch.Tensor.tolist)),
             mock.patch.object(torch.Tensor, "numpy", counted("waits", torch.Tensor.numpy)),
