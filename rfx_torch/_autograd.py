@@ -22,20 +22,19 @@ def loses_digits(rows: Raw, count: Size) -> bool:
     return rows.dtype is torch.float32 and rows.device.type != "mps" and holds(count > _SHORT_SUM)
 
 
-def _own(result: Raw) -> Raw:
-    return result.detach() if is_view(result) else result  # such a view could not be changed in place later
-
-
 def _dense(gradient: Raw) -> Raw:
     """sgn and a sparse embedding give gradients that have no rows in memory."""
     return gradient.to_dense().clone() if is_zero(gradient) or gradient.is_sparse else gradient
 
 
+# A Function's result must be no view, or it could not be changed in place later.
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        ctx.adjoint = adjoint
-        return _own(forward(raw))
+        ctx.adjoint, result = adjoint, forward(raw)
+        return result.detach() if is_view(result) else result
 
     @staticmethod
     def backward(ctx: Any, gradient: Raw) -> Any:
@@ -47,7 +46,8 @@ class _Nonlinear(torch.autograd.Function):
     def forward(
         ctx: Any, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
     ) -> Raw:
-        ctx.adjoint, result = adjoint, _own(forward(*raws))
+        ctx.adjoint, result = adjoint, forward(*raws)
+        result = result.detach() if is_view(result) else result
         if saves == "result":
             ctx.save_for_backward(result)
         elif saves == "operands":  # an array that was made in inference mode cannot be saved

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.utils.data._utils import pin_memory, worker
 
 has_storage = torch._C._has_storage
+is_view, is_zero = torch.Tensor._is_view, torch.Tensor._is_zerotensor
 jit_tracing = torch._C._is_tracing
 transformed = torch._C._are_functorch_transforms_active
 dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -36,14 +37,6 @@ def recording_graph() -> bool:
 def plain_apply(function: type[torch.autograd.Function]) -> Any:
     """``function.apply`` without its preparations for torch.func, which take longer than a small move."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def is_view(raw: torch.Tensor) -> bool:
-    return raw._is_view()
-
-
-def is_zero(raw: torch.Tensor) -> bool:
-    return raw._is_zerotensor()
 
 
 def fake_mode() -> Any:

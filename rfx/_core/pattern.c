@@ -8,6 +8,8 @@
 #endif
 #include <Python.h>
 #include <stdint.h>
+#include <string.h>
+#include <structmember.h>
 
 #define MAX_THINGS 250 /* a template names each by one byte */
 #define MAX_KEY 1000
@@ -19,8 +21,8 @@ static const char *const slot_names[SLOTS] = {
     "_raw", "_dims", "_backend", "_dtype", "_sparse", "_feature",             /* of a Tensor */
 };
 
-static PyObject *dim_type, *tensor_type, *backend_type, *slots[SLOTS], *numbers[MAX_KEY];
-static descrgetfunc read_slot;
+static PyObject *dim_type, *tensor_type, *backend_type, *numbers[MAX_KEY];
+static Py_ssize_t offsets[SLOTS];
 
 /* All references are borrowed: the arguments own them, and no Python code runs until the key is made. */
 typedef struct {
@@ -43,11 +45,8 @@ static PyObject *steady(Pattern *p, PyObject *value) {
     return value;
 }
 
-static PyObject *slot(PyObject *object, int which) {
-    PyObject *value = read_slot(slots[which], object, NULL);
-    Py_XDECREF(value);
-    return value;
-}
+/* NULL if it is not set, and then the call has no pattern. */
+static PyObject *slot(PyObject *object, int which) { return *(PyObject **)((char *)object + offsets[which]); }
 
 static int put(Pattern *p, PyObject *item) { return item && p->length < MAX_KEY && (p->key[p->length++] = item); }
 static int put_number(Pattern *p, Py_ssize_t number) { return number < MAX_KEY && put(p, numbers[number]); }
@@ -209,13 +208,16 @@ static PyObject *learn(PyObject *module, PyObject *args) {
     PyObject *dim, *tensor, *backend;
     if (!PyArg_ParseTuple(args, "O!O!O!", &PyType_Type, &dim, &PyType_Type, &tensor, &PyType_Type, &backend))
         return NULL;
-    for (int i = 0; i < SLOTS; i++)
-        if (!(slots[i] = PyObject_GetAttrString(i < RAW ? dim : tensor, slot_names[i]))) return NULL;
+    for (int i = 0; i < SLOTS; i++) {
+        const PyMemberDef *member = PyType_GetSlot((PyTypeObject *)(i < RAW ? dim : tensor), Py_tp_members);
+        while (member && member->name && strcmp(member->name, slot_names[i])) member++;
+        if (!member || !member->name) return PyErr_Format(PyExc_TypeError, "there is no slot %s", slot_names[i]);
+        offsets[i] = member->offset;
+    }
     for (int i = 0; i < MAX_KEY; i++)
         if (!(numbers[i] = PyLong_FromLong(i))) return NULL;
-    read_slot = (descrgetfunc)PyType_GetSlot(Py_TYPE(slots[0]), Py_tp_descr_get);
     dim_type = Py_NewRef(dim), tensor_type = Py_NewRef(tensor), backend_type = Py_NewRef(backend);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyMethodDef methods[] = {

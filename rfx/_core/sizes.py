@@ -50,7 +50,7 @@ def checked_sizes(
         raise ValueError(f"{op}: {name!r} has the negative size {low}. Sizes are 0 or more.")
     if capacity is None:
         capacity = high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
-    else:
+    elif high > capacity:
         check_room(op, name, high, capacity)
     size = copied(size)
     return size, capacity, None if data is None else uploaded(size, size._view(), capacity, data)

@@ -40,11 +40,18 @@ class TorchGradients(Backend):
             return is_exporting() and is_grad_enabled() and raw.is_floating_point()
         return forward_mode() and is_dual(raw)
 
+    def _records_eagerly(self, raw: Raw) -> bool:
+        return raw.requires_grad and is_grad_enabled()
+
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw.detach()
 
-    def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        return apply_linear(raw, forward, adjoint)
+    linear = staticmethod(apply_linear)
+
+    def _nonlinear(
+        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+    ) -> Raw:
+        return apply_nonlinear(forward, adjoint, saves, *raws)
 
     def _refusing_statistics(self, why: str) -> AbstractContextManager[Any]:
         return _watching.StatisticsRefused(why)
@@ -55,8 +62,3 @@ class TorchGradients(Backend):
     def _takes_adjoints(self, sums: bool = False) -> bool:
         # A mode that only watches, as one that counts does, must not change what a checkpoint saves.
         return not (is_dynamo_compiling() or transformed() or forward_mode() or _hooks.recording_graph())
-
-    def _nonlinear(
-        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
-    ) -> Raw:
-        return apply_nonlinear(forward, adjoint, saves, *raws)

@@ -52,12 +52,10 @@ class TorchMemory(Backend):
         return torch.get_num_threads()
 
     def _lends(self, arrays: Sequence[Raw]) -> bool:
-        if is_dynamo_compiling() or transformed() or dispatch_modes():
-            return False  # `tracing`, written out, since every call comes here
+        if is_dynamo_compiling() or transformed() or dispatch_modes() or forward_mode():  # a kernel has no tangent
+            return False
         if jit_tracing():
             raise jit_refused()
-        if forward_mode() and any([is_dual(raw) for raw in arrays]):
-            return False
         kernels = native.kernels
         return kernels.readable(arrays, PLAIN) if _EXCHANGES and kernels is not None else super()._lends(arrays)
 

@@ -20,6 +20,10 @@ class Gradients(Tracing):
     def records_gradient(self, raw: Raw) -> bool:
         return False
 
+    def _records_eagerly(self, raw: Raw) -> bool:
+        """``records_gradient`` where the C kernels run, so that nothing traces or transforms."""
+        return self.records_gradient(raw)
+
     def stop_gradient(self, raw: Raw) -> Raw:
         return raw
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..._backends import Array, Backend, Raw, Size
 from ..._backends.dtypes import PLAIN_FLOATS
@@ -15,10 +16,6 @@ from .broadcasting import summed
 from .moves import drop_padding_gradient, move
 
 
-def _takes_floats(engine: Engine, raw: Raw, sums: bool = False) -> bool:
-    return engine.backend._takes_adjoints(sums) and engine.backend.dtype(raw) in PLAIN_FLOATS
-
-
 def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
     """The engine for a gradient's kernel, which has no adjoint."""
     engine = choose(backend, arrays)
@@ -26,33 +23,30 @@ def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
 
 
 def reduce(engine: Engine, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
-    backend = engine.backend
-    if not backend.records_gradient(raw):
+    if not engine.records(raw):
         return engine.reduce(mode, plan, raw, axes)
-    slope = "mean" if mode == "centre" else mode
+    backend, slope, result = engine.backend, "mean" if mode == "centre" else mode, None
 
     def adjoint(gradient: Raw, wanted: Sequence[bool], *saved: Raw) -> list[Raw]:
         engine, raw = _for_gradient(backend, gradient, *saved), saved[0] if saved else None
         return [engine.reduce_gradient(slope, plan, raw, axes, gradient=gradient)]
 
-    saves: Saved = "nothing" if slope in ("sum", "mean") else "operands"
-    result = None
-    if _takes_floats(engine, raw):
-        result = backend._nonlinear([raw], lambda raw: engine.reduce(mode, plan, raw, axes), adjoint, saves)
+    if (engine.has_adjoints or backend._takes_adjoints()) and backend.dtype(raw) in PLAIN_FLOATS:
+        saves: Saved = "nothing" if slope in ("sum", "mean") else "operands"
+        result = backend._nonlinear([raw], partial(engine.reduce, mode, plan, axes=axes), adjoint, saves)
     return engine.portable.reduce(mode, plan, raw, axes) if result is None else result
 
 
 def softmax(engine: Engine, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
-    backend = engine.backend
-    if not backend.records_gradient(raw):
+    if not engine.records(raw):
         return engine.softmax(log, plan, raw, axes)
+    backend, result = engine.backend, None
 
     def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
         return [_for_gradient(backend, gradient, result).softmax_gradient(log, plan, result, axes, gradient=gradient)]
 
-    result = None
-    if _takes_floats(engine, raw, True):
-        result = backend._nonlinear([raw], lambda raw: engine.softmax(log, plan, raw, axes), adjoint, "result")
+    if (engine.has_adjoints or backend._takes_adjoints(True)) and backend.dtype(raw) in PLAIN_FLOATS:
+        result = backend._nonlinear([raw], partial(engine.softmax, log, plan, axes=axes), adjoint, "result")
     return engine.portable.softmax(log, plan, raw, axes) if result is None else result
 
 
@@ -82,8 +76,8 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
         return [_for_gradient(backend, gradient, raw).clip_gradient(lines, raw, bounds, gradient=gradient)]
 
     result = None
-    if backend._takes_adjoints():
-        result = backend._nonlinear([raw], lambda raw: engine.clip(lines, raw, bounds), adjoint, "operands")
+    if engine.has_adjoints or backend._takes_adjoints():
+        result = backend._nonlinear([raw], partial(engine.clip, lines, bounds=bounds), adjoint, "operands")
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
 

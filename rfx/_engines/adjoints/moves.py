@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ..._backends import Backend, Number, Raw
@@ -30,40 +31,35 @@ _ADJOINTS: dict[str, tuple[str, Callable[[Any], Any] | None]] = {
 
 def move(engine: Engine, name: str, plan: Any, raw: Raw, *, axes: Axes = None, fill: Number | None = None) -> Raw:
     """The engine's move of that name. The gradient of a broadcast operand is a sum, which the portable engine has."""
-    backend = engine.backend
-    if not backend.records_gradient(raw):
+    if not engine.records(raw):
         return getattr(engine, name)(plan, raw, axes, fill)
-    plan = engine.lasting(plan) if name == "take" else plan
+    backend, plan = engine.backend, engine.lasting(plan) if name == "take" else plan
     if name == "pad" and axes is not None and -1 in axes:  # all groups have the same rows
         raw, axes = arranged_over(backend, raw, axes, plan.lines.groups), None
-    if (axes is not None and -1 in axes) or not backend._takes_adjoints():
+    if (axes is not None and -1 in axes) or not (engine.has_adjoints or backend._takes_adjoints()):
         return getattr(engine.portable, name)(plan, raw, axes, fill)
-    return backend.linear(
-        raw,
-        lambda raw: getattr(engine, name)(plan, raw, axes, fill),
-        lambda gradient: restored(backend, _moved_back(backend, name, plan, gradient), axes),
-    )
+    forward = partial(getattr(engine, name), plan, axes=axes, fill=fill)
+    return backend.linear(raw, forward, partial(_moved_back, backend, name, plan, axes=axes))
 
 
-def _moved_back(backend: Backend, name: str, plan: Any, gradient: Raw) -> Raw:
+def _moved_back(backend: Backend, name: str, plan: Any, gradient: Raw, axes: Axes = None) -> Raw:
     adjoint, reverse = _ADJOINTS[name]
-    return move(choose(backend, [gradient]), adjoint, plan if reverse is None else reverse(plan), gradient)
+    gradient = move(choose(backend, [gradient]), adjoint, plan if reverse is None else reverse(plan), gradient)
+    return gradient if axes is None else restored(backend, gradient, axes)
 
 
 def drop_padding_gradient(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     """The same valid values, but a gradient that arrives in the padding is dropped. It copies only if it must."""
     backend = engine.backend
     if backend._takes_adjoints():
-        return backend.linear(
-            raw, backend.stop_gradient, lambda grad: _moved_back(backend, "fill_padding", lines, grad)
-        )
+        return backend.linear(raw, backend.stop_gradient, partial(_moved_back, backend, "fill_padding", lines))
     valid = engine.valid(lines, len(backend.shape(raw)))
     return raw if valid is None else backend._drop_gradient(valid, raw)
 
 
 def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
     backend, lines, (other, other_axes) = engine.backend, packed.lines, backup
-    if not (backend.records_gradient(raw) or backend.records_gradient(other)):
+    if not (engine.records(raw) or engine.records(other)):
         return engine.pad_over(packed, raw, axes, backup)
     raw = arranged_over(backend, raw, axes, lines.groups)
     shape, dtype = backend.shape(raw), backend.dtype(raw)
@@ -90,7 +86,7 @@ def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple
 
 def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> Raw:
     backend, raws = engine.backend, [raw for _, raw, _ in parts]
-    if not any([backend.records_gradient(raw) for raw in raws]):
+    if not any([engine.records(raw) for raw in raws]):
         return engine.join(target, parts, between)
     sources = [(source, axes) for source, _, axes in parts]
 
@@ -113,7 +109,7 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
 def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
     """Only the sum and the mean are linear."""
     backend = engine.backend
-    if not backend.records_gradient(raw):
+    if not engine.records(raw):
         return engine.scatter(mode, picks, raw, axes)
     picks, raw = engine.lasting(picks), arranged_over(backend, raw, axes, picks.target.shape)
     if mode == "sum":

@@ -101,13 +101,15 @@ def _bytes_of(backend: Backend, dtype: str, value: Number, spelling: str) -> byt
 class Native(Engine):
     """For a backend whose arrays the kernels read and make as they are."""
 
-    __slots__ = ("kernels",)
+    __slots__ = ("kernels", "records", "has_adjoints")
     name = "native"
     reads_numpy = True
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend, None)
         self.kernels = _c if backend._exchanges else _Lending(backend)
+        self.records = backend._records_eagerly  # type: ignore[method-assign]
+        self.has_adjoints = type(backend).linear is not Backend.linear
 
     exceeds: Any = staticmethod(operator.gt)  # no size is a symbol here
 

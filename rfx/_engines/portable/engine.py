@@ -28,6 +28,7 @@ class Engine:
 
     __slots__ = ("backend", "device")
     name = "portable"
+    has_adjoints = False  # it is known that the framework takes them wherever this engine runs
     reads_numpy = False  # it reads an index of NumPy's as it is, and NumPy's calls cost least
 
     def __init__(self, backend: Backend, device: Device) -> None:
@@ -42,6 +43,10 @@ class Engine:
     def bring(self, raw: Raw) -> Raw:
         """An array of NumPy or of this backend, as this engine takes it."""
         return self.backend.convert(raw, self.device)
+
+    def records(self, raw: Raw) -> bool:
+        """Whether the gradient of one of its arrays is being recorded."""
+        return self.backend.records_gradient(raw)
 
     def exceeds(self, size: Size, limit: int) -> bool:
         """Whether a size, which may be a symbol, is known to be above a limit."""

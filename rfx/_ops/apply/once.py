@@ -37,7 +37,8 @@ def rows_are_known(rows: Frame) -> bool:
             if type(dim._extent) is not int:
                 return False
         elif dim._mirror is None or dim._mirror.on_host() is None:
-            if size._backend.on_device(size._raw) or size._backend._values(size._raw) is None:
+            backend, raw = size._backend, size._raw
+            if not backend._lends([raw]) and (backend.on_device(raw) or backend._values(raw) is None):
                 return False
     return True
 

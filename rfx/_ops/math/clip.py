@@ -46,14 +46,14 @@ def clip_by_value(
         return x
     if type(low) is Tensor or type(high) is Tensor or dtype in WORKING:
         return _clip_by_choosing(x, low, high, bool(allow_broadcast_all_sources))
-    check_own_size(_OP, x, dtype)
     low = high if low is not None and high is not None and low > high else low
     if dtype in PLAIN_FLOATS and backend.records_gradient(x._raw):  # a framework's clamp has another gradient
         site, frame = padding_recipe(_OP, x, None)
-        call = Call(_OP, site)
+        call = Call(_OP, site, x._dims, dtype)
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         raw = adjoints.clip(call.engine, call.plan(frame), call.raw(x), (low, high))
     else:
+        check_own_size(_OP, x, dtype)
         raw = backend.clamp(x._raw, low, high)
     return make(raw, x._dims, backend, dtype, name=x._name, sparse=x._sparse, feature=x._feature)
 

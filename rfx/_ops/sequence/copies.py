@@ -48,6 +48,7 @@ class _Copy(NamedTuple):
     after: tuple[Dim, ...]
     carried: tuple[Dim, ...]
     feature: Dim | None
+    along_features: bool
 
 
 @recipe
@@ -73,6 +74,7 @@ def copy_recipe(op: str, x: Tensor, axis: Dim, lines: Sequence[Any], has_axis: b
         after,
         carried_by(x, (*outer, axis)),
         feature_among(x, before + after),
+        x._feature is not None and x._feature == axis,
     )
 
 
@@ -87,12 +89,12 @@ def _copied(
     carrier: Carrier | None = None,
 ) -> Tensor:
     """The copied rows lie along ``dim``. Without a Dim, there is one for each sequence, and no axis."""
-    _, frame, _, axes, _, order, before, after, carried, feature = how
+    _, frame, _, axes, _, order, before, after, carried, feature, along_features = how
     op, dims, axis = call.op, before + after if dim is None else (*before, dim, *after), frame.dims[-1]
     call.check_size(dims, x._dtype)
     raw = adjoints.move(call.engine, "copy", plan, call.raw(x), axes=axes, fill=fill)
     raw = raw if order is None else arranged(call.backend, raw, order)
-    y = call.moved(x, raw, dims, dim if x._feature is not None and x._feature == axis else feature)
+    y = call.moved(x, raw, dims, dim if along_features else feature)
     if not carried:
         return y
 
