@@ -12,14 +12,13 @@ from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._compile import compile
 from ._interop import from_nested, from_packed_sequence, to_nested, to_packed_sequence
 from ._language_models import assert_packing_safe, block_mask, transformers_inputs
-from ._loader import data_loader, for_accelerate, for_lightning
+from ._loader import data_loader, for_lightning
 
 __all__ = [
     "assert_packing_safe",
     "block_mask",
     "compile",
     "data_loader",
-    "for_accelerate",
     "for_lightning",
     "from_nested",
     "from_packed_sequence",

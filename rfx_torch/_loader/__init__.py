@@ -7,7 +7,7 @@ process has planned (`planned`). Without, each runs the pipeline on its share (`
 """
 
 from . import old_pickles  # noqa: F401  (it makes the names in old pickles importable)
-from .adapters import for_accelerate, for_lightning
 from .build import data_loader
+from .lightning import for_lightning
 
-__all__ = ["data_loader", "for_accelerate", "for_lightning"]
+__all__ = ["data_loader", "for_lightning"]

@@ -15,6 +15,7 @@ from rfx.data.pipeline import Order, Pipeline
 
 from .batches import check_shard_is_last, world_size
 from .epochs import Epochs
+from .gathering import gather_unequal_batches
 
 
 class Samples(Dataset):
@@ -160,6 +161,8 @@ class Orders:
     def _for_another_loader(self) -> Iterator[Order]:
         pipeline, epochs, ranks = self.sampler.pipeline, self.sampler.epochs, self._world_size()
         check_shard_is_last(pipeline)
+        if self._divided:
+            gather_unequal_batches(Samples)
         if epochs.number is not None:  # accelerate resumes by its count alone, so that comes before the user's epoch
             epochs.set_epoch(self._caught_up(epochs.number))
         elif self._divided:

@@ -15,7 +15,7 @@ import torch
 
 import rfx
 from rfx.data import Shard
-from rfx_torch import data_loader, for_accelerate, for_lightning
+from rfx_torch import data_loader, for_lightning
 from tests.data import trainers
 from tests.data.trainers import (
     EPOCHS,
@@ -298,10 +298,9 @@ def test_fabric_follows_an_epoch_that_the_user_sets():
     assert [{int(batch["epoch"][0]) for batch in wrapped} for _ in range(2)] == [{5}, {6}]
 
 
-@pytest.mark.parametrize("adapter", [for_accelerate, for_lightning])
-def test_an_adapter_takes_only_a_loader(adapter):
+def test_the_adapter_takes_only_a_loader():
     with pytest.raises(TypeError, match="expected what rfx_torch.data_loader returns, got a Batcher"):
-        adapter(pipeline(), None)
+        for_lightning(pipeline(), None)
 
 
 def test_lightning_casts_a_default_batch_keeps_its_meta_and_weighs_what_is_logged_by_its_samples():

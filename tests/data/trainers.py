@@ -19,7 +19,7 @@ import transformers
 from tqdm import tqdm
 
 from rfx.data import Batcher, Shard, Source, collate
-from rfx_torch import data_loader, for_accelerate, for_lightning
+from rfx_torch import data_loader, for_lightning
 
 LENGTHS = [1 + index * 7 % 13 for index in range(41)]
 SAMPLES = [{"x": [float(n)] * length, "n": n} for n, length in enumerate(LENGTHS)]
@@ -145,7 +145,7 @@ def with_accelerate(make, folder, resume=None):
             batches.set_epoch(epoch)
         steps = accelerator.skip_first_batches(batches, skip) if skip and epoch == first else batches
         assert len(steps) == len([model(**batch) for batch in steps])
-    evaluation = for_accelerate(make(shuffle=False), accelerator)
+    evaluation = accelerator.prepare(make(shuffle=False))
     gathered = [n for batch in evaluation for n in accelerator.gather_for_metrics(batch["labels"]).tolist()]
     assert gathered == list(range(len(SAMPLES)))
     return model.evaluate(accelerator.prepare(make(shuffle=False)))
@@ -190,7 +190,7 @@ def with_trainer(make, folder, resume=None, *, prepared=False, wrap=None, base=t
             return wrap(batches) if wrap else batches
 
         def get_eval_dataloader(self, _):
-            return for_accelerate(make(shuffle=False, lengths=LENGTHS), self.accelerator)
+            return self.accelerator.prepare(make(shuffle=False, lengths=LENGTHS))
 
     def metrics(prediction):
         assert prediction.predictions.tolist() == prediction.label_ids.tolist() == list(range(len(SAMPLES)))
