@@ -35,7 +35,11 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would go through the millions of objects that the frameworks have made
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("dynamo"):
+            item.add_marker("slow")
     for marker, available in [("cuda", _has_cuda), ("triton", lambda: sys.platform == "linux")]:
         needy = [item for item in items if item.get_closest_marker(marker)]
         if needy and not available():

@@ -13,6 +13,8 @@ import rfx
 import rfx_torch
 from tests.compiled.compilers import Compiler, assert_same, encoder
 
+pytestmark = pytest.mark.dynamo
+
 
 @pytest.fixture
 def compiler():

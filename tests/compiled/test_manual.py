@@ -23,12 +23,11 @@ from rfx._core.dim import trusted_dim
 from rfx._versions import older
 from tests.compiled.compilers import Compiler
 from tests.compiled.test_plain_compile import graphs_of
-from tests.support.modes import marks
 
 RAW, LENGTHS = torch.arange(6.0).reshape(2, 3), torch.tensor([3, 2])
 
 
-@pytest.fixture(params=[pytest.param(name, marks=marks(name)) for name in ("torch", "tf")])
+@pytest.fixture(params=[pytest.param("torch", marks=pytest.mark.dynamo), pytest.param("tf", marks=pytest.mark.tf)])
 def compiler(request):
     return Compiler(request.param)
 
@@ -74,6 +73,7 @@ def test_what_traces_again(compiler, change, graphs):
     assert compiler.graphs == graphs
 
 
+@pytest.mark.dynamo
 def test_a_compiled_module_shares_buffers_and_hooks():
     class Scale(torch.nn.Module):
         def __init__(self):
@@ -103,6 +103,7 @@ def test_a_compiled_module_shares_buffers_and_hooks():
     ],
     ids=["~mask", "x + raw", "raw + x"],
 )
+@pytest.mark.dynamo
 def test_an_operator_that_breaks_the_graph_has_a_spelling_that_does_not(breaking, instead):
     compiler, args = Compiler("torch"), (rfx.from_padded(RAW, LENGTHS), torch.tensor(0.5))
     if breaking(*args).dtype == "bool" and not older(torch.__version__, "2.14"):
@@ -123,12 +124,14 @@ def _uses(count, capacity):
     return run
 
 
+@pytest.mark.dynamo
 def test_under_plain_compile_a_packing_with_a_mask_breaks_at_each_use_unless_it_has_a_capacity():
     assert graphs_of(_uses(2, 6), RAW, LENGTHS) == 1
     assert [graphs_of(_uses(count, None), RAW, LENGTHS) for count in (1, 2)] == [3, 4]
 
 
 @pytest.mark.parametrize(("capacity", "graphs"), [(6, 1), (None, 0)])
+@pytest.mark.dynamo
 def test_a_break_inside_a_loop_leaves_the_whole_function_eager(capacity, graphs):
     def run(raw, lengths):
         x = rfx.from_padded(raw * 2, lengths)
@@ -140,6 +143,7 @@ def test_a_break_inside_a_loop_leaves_the_whole_function_eager(capacity, graphs)
     assert graphs_of(run, RAW, LENGTHS) == graphs
 
 
+@pytest.mark.dynamo
 def test_with_fullgraph_plain_compile_needs_no_capacity():
     run = _uses(2, None)
     torch.compiler.reset()

@@ -7,6 +7,8 @@ import rfx
 from tests.compiled import table
 from tests.support import modes, programs
 
+pytestmark = pytest.mark.dynamo
+
 
 def graphs_of(fn, *raws):
     graphs = []

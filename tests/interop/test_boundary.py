@@ -11,7 +11,6 @@ import pytest
 
 import rfx
 from tests.compiled.compilers import Compiler, assert_same, encoder
-from tests.support.modes import marks
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -22,7 +21,7 @@ class State:
     time: rfx.Dim
 
 
-@pytest.fixture(params=[pytest.param(name, marks=marks(name)) for name in ("torch", "tf")])
+@pytest.fixture(params=[pytest.param("torch", marks=pytest.mark.dynamo), pytest.param("tf", marks=pytest.mark.tf)])
 def compiler(request):
     return Compiler(request.param)
 

@@ -323,6 +323,10 @@ def marks(backend, device=None):
 
 
 def params(modes):
-    """Modes as pytest parameters, marked ``tf``, ``jax``, ``cuda`` and ``triton`` where they need one."""
-    slow = {JAX_X64[0]: [pytest.mark.slow]}
-    return [pytest.param(m, id=m.name, marks=marks(m.backend, m.device) + slow.get(m, [])) for m in modes]
+    """Modes as pytest parameters, marked ``tf``, ``jax``, ``cuda`` and ``triton`` where they need one.
+
+    Those that repeat a test at many times its cost are left to the slow tests.
+    """
+    slow = dict.fromkeys(["jax-x64", "jax-jit-x64", "tf-xla", "torch-triton-host-lengths"], [pytest.mark.slow])
+    slow["torch-compile"] = [pytest.mark.dynamo]
+    return [pytest.param(m, id=m.name, marks=marks(m.backend, m.device) + slow.get(m.name, [])) for m in modes]
