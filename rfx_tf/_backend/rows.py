@@ -1,0 +1,98 @@
+"""Taking and combining rows by an index."""
+
+from __future__ import annotations
+
+import math
+
+import tensorflow as tf
+
+from rfx._frameworks import Number, Raw, Size
+
+from .. import _hooks
+from .arrays import TensorFlowArrays, scalar
+from .shapes import ints, static
+from .sums import widely
+
+_RAGGED = (tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.int32, tf.int64)
+
+
+def _gather(rows: Raw, index: Raw) -> Raw:
+    """The gradient of ``squeeze`` turns that of ``gather``, which is sparse, into a dense one."""
+    return tf.gather(tf.squeeze(tf.expand_dims(rows, 0), 0), index)
+
+
+class TensorFlowRows(TensorFlowArrays):
+    def take_rows(self, rows: Raw, index: Raw, holes: bool, fill: Number | None) -> Raw:
+        if holes and rows.dtype.name.startswith("float8"):  # TensorFlow can neither pad nor scatter these
+            return tf.cast(self.take_rows(tf.cast(rows, tf.float32), index, True, fill), rows.dtype)
+        if not holes:
+            return _gather(self._not_empty(rows) if self.fixed_shapes(rows) else rows, index)
+        simply = self.fixed_shapes(rows) or _hooks.vectorizing() or _hooks.has_tangent(rows)
+        if fill is None and rows.shape[1] and rows.dtype in _RAGGED and self.tracing() and not simply:
+            return self._take_or_zero(rows, index)
+        taken = _gather(self._not_empty(rows), tf.maximum(index, 0))
+        if simply or self.records_gradient(rows):  # the gradient of what follows cannot be vectorized
+            return self.where(tf.expand_dims(index >= 0, 1), taken, fill)
+        # Overwriting the gaps in place saves a pass over the result. TensorFlow refuses to if that has no columns.
+        columns = self.shape(rows)[1]
+        gaps = tf.where(index < 0 if rows.shape[1] else (index < 0) & (columns > 0))
+        return tf.tensor_scatter_nd_update(
+            taken, gaps, self.full([self.shape(gaps)[0], columns], fill, rows.dtype, None)
+        )
+
+    def _take_or_zero(self, rows: Raw, index: Raw) -> Raw:
+        """In one pass over the result, and with no shape that depends on the index."""
+        count = self.shape(rows)[0]
+
+        def forward(rows: Raw) -> Raw:
+            return tf.squeeze(tf.gather_nd(self._not_empty(rows), index[None, :, None], bad_indices_policy="IGNORE"), 0)
+
+        if not self.records_gradient(rows):
+            return forward(rows)
+        # The op's own gradient fails at the holes when it is differentiated again.
+        return self.linear(rows, forward, lambda gradient: tf.math.unsorted_segment_sum(gradient, index, count))
+
+    def _not_empty(self, rows: Raw) -> Raw:
+        """Gathering from no rows fails. Padding by nothing copies nothing."""
+        if rows.shape[0]:
+            return rows
+        missing = tf.maximum(1 - tf.shape(rows)[0], 0)
+        return tf.pad(rows, [[0, missing], [0, 0]], constant_values=scalar(None, rows.dtype))
+
+    def spread_rows(self, rows: Raw, index: Raw, fill: Number | None) -> Raw:
+        if rows.dtype.name.startswith("float8") or self.fixed_shapes(rows):
+            return self.take_rows(rows, index, True, fill)
+        return _gather(tf.concat([self.full([1, self.shape(rows)[1]], fill, rows.dtype, None), rows], 0), index + 1)
+
+    def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
+        # The ragged op runs on the CPU only.
+        if (
+            rows.dtype not in _RAGGED
+            or self.fixed_shapes(rows)
+            or _hooks.vectorizing()
+            or tf.config.list_physical_devices("GPU")
+        ):
+            return None
+        ragged = tf.RaggedTensor.from_row_lengths(rows, counts, validate=False)
+        return ragged.to_tensor(
+            scalar(fill, rows.dtype), shape=ints([self.shape(counts)[0], width, self.shape(rows)[1]])
+        )
+
+    def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
+        size = tf.convert_to_tensor(size, tf.int64)
+        if op == "sum":
+            return widely(lambda rows: tf.math.unsorted_segment_sum(rows, index, size), rows, rows.shape[0])
+        # The segment ops start from the largest finite value, and may drop NaN; so count the values that they miss.
+        result = (tf.math.unsorted_segment_max if op == "max" else tf.math.unsorted_segment_min)(rows, index, size)
+
+        def anywhere(flags: Raw) -> Raw:
+            return tf.math.unsorted_segment_sum(tf.cast(flags, tf.int32), index, size) > 0
+
+        start = scalar(identity, rows.dtype)
+        result = tf.where(anywhere(tf.not_equal(rows, start)), result, start)
+        if rows.dtype.is_floating:
+            result = tf.where(anywhere(tf.math.is_nan(rows)), scalar(math.nan, rows.dtype), result)
+        return result
+
+    def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
+        return widely(lambda rows: self.take_rows(rows, index, holes, fill), rows, static([most])[0])
