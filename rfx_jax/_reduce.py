@@ -1,6 +1,6 @@
 """Reductions of floats for XLA on the CPU, which hands a large one to a library.
 
-That library's max and min drop NaN, so those are spelt in a way that it does not take. Nor can it fuse with the mask
+That library's max and min drop NaN, so a sum of the absolute values looks for one. Nor can it fuse with the mask
 before it: the whole masked array would be written out and read again. Combining the array's eighths first is
 elementwise, so that does fuse, and an eighth is left to reduce.
 """
@@ -11,7 +11,6 @@ import functools
 import math
 
 import jax
-import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
@@ -25,8 +24,7 @@ _PAIRWISE = {"sum": lax.add, "max": lax.max, "min": lax.min}
 def _whole(op: str, raw: Raw, axis: int) -> Raw:
     if op == "sum":
         return raw.sum(axis)
-    start, wins = (-math.inf, lax.gt) if op == "max" else (math.inf, lax.lt)
-    return lax.reduce(raw, np.asarray(start, raw.dtype), lambda a, b: lax.select(wins(a, b) | (a != a), a, b), [axis])
+    return jnp.where(jnp.isnan(jnp.abs(raw).sum(axis)), math.nan, getattr(jnp, op)(raw, axis))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2))

@@ -23,3 +23,13 @@ def test_a_large_reduction_passes_nan_on_and_shares_the_gradient_of_ties(op, sha
     expected = jax.jit(with_gradient, static_argnums=0)(lambda raw: getattr(raw, op)(axis), values)
     np.testing.assert_array_equal(found[0], getattr(values, op)(axis))
     np.testing.assert_allclose(found[1], expected[1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+@pytest.mark.parametrize("shape", [(4, 1003, 80), (4000, 80), (4, 3)], ids=str)
+def test_infinities_are_not_taken_for_nan(op, shape):
+    values = np.ones(shape, np.float32)
+    values[0], values[1], values[2, :2] = np.inf, -np.inf, np.inf
+    values[2, 0], values[3, 1] = -np.inf, np.nan
+    found = jax.jit(lambda raw: backend_named("jax").reduce(op, raw, 1, 0))(values)
+    np.testing.assert_array_equal(found, getattr(values, op)(1))
