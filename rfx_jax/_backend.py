@@ -202,9 +202,9 @@ class JaxBackend(Backend):
         result = self.full([check_positions(self, size), rows.shape[1]], identity, _name(rows.dtype), None)
         return _SCATTERS[op](result, index[:, None], rows, _INTO_ROWS, mode="drop")
 
-    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size, ascending: bool) -> Raw:
         if not _loses_digits(rows, most):
-            return super()._sum_rows(rows, index, size, most)
+            return super()._sum_rows(rows, index, size, most, ascending)
         start = self.full([check_positions(self, size), rows.shape[1]], 0, _name(rows.dtype), None)
         return _sums.add_rows(start, rows, index)
 

@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import forwardprop_util, record
+from tensorflow.python.saved_model import save_context
 
 CompositeTensor: Any = tf.__internal__.CompositeTensor
 taping = record.could_possibly_record
 stop_recording = record.stop_recording
 record_operation = record.record_operation
+saving = save_context.in_save_context
 
 
 def memory(raw: Any) -> Any:

@@ -1,12 +1,12 @@
 """The backend protocol on TensorFlow, in the parts that the protocol has."""
 
 from .gradients import TensorFlowGradients
+from .lines import TensorFlowLines
 from .memory import TensorFlowMemory
-from .rows import TensorFlowRows
 from .tracing import TensorFlowTracing
 
 
-class TensorFlowBackend(TensorFlowRows, TensorFlowGradients, TensorFlowMemory, TensorFlowTracing):
+class TensorFlowBackend(TensorFlowLines, TensorFlowGradients, TensorFlowMemory, TensorFlowTracing):
     name = "tf"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,15 @@ import tensorflow as tf
 from rfx._frameworks import Array, Number, Raw, Size
 
 from .. import _hooks
-from .shapes import MAX_RANK, TensorFlowShapes
-from .sums import _SHORT_SUM, _WIDER, widely
+from .shapes import MAX_RANK, TensorFlowShapes, shaped, static
+from .sums import widely
+
+_WIDE_ROW = 32  # values
+
+
+def is_wide(row: Sequence[Size]) -> bool:
+    """Whether an op that takes each row of this shape whole is known to be faster than one that takes each value."""
+    return None not in static(row) and math.prod(row) >= _WIDE_ROW
 
 
 def _floordiv(a: Raw, b: Raw) -> Raw:
@@ -85,7 +93,7 @@ class TensorFlowArrays(TensorFlowShapes):
         return self.broadcast_to(filler, shape) if len(shape) else filler
 
     def arange(self, size: Size, like: Raw) -> Raw:
-        return tf.range(tf.convert_to_tensor(size, tf.int64))
+        return shaped(tf.range(tf.convert_to_tensor(size, tf.int64)), [size])
 
     def cast(self, raw: Raw, dtype: str) -> Raw:
         if raw.dtype.name != dtype and "float8" in raw.dtype.name + dtype:  # these convert only to and from floats
@@ -106,17 +114,32 @@ class TensorFlowArrays(TensorFlowShapes):
         a, b = scalar(a, dtype), scalar(b, dtype)
         if dtype.name.startswith("float8"):  # TensorFlow can neither choose nor bitcast these
             return tf.cast(self.where(condition, tf.cast(a, tf.float32), tf.cast(b, tf.float32)), dtype)
+        if self.tracing() and not _hooks.under_xla() and 0 < condition.shape.rank <= MAX_RANK:
+            shape = self._joint_shape([condition, a, b])
+            if is_wide(shape[-1:]) and len(shape) <= MAX_RANK:
+                return self._choose(condition, self.broadcast_to(a, shape), self.broadcast_to(b, shape))
         return self._broadcasting(tf.where, [condition, a, b])
+
+    def _choose(self, condition: Raw, a: Raw, b: Raw) -> Raw:
+        """``where`` between arrays of one shape, by an op that does not broadcast, and so is twice as fast."""
+        shape = self.shape(a)
+        if condition.shape[-1] != 1:
+            return shaped(tf.where(condition, a, b), shape)
+        count = math.prod(shape[:-1])
+        condition = self.reshape(self.broadcast_to(condition, [*shape[:-1], 1]), [count])
+        a, b = [self.reshape(raw, [count, shape[-1]]) for raw in (a, b)]
+        return self.reshape(tf.raw_ops.Select(condition=condition, x=a, y=b), shape)
 
     def reduce(self, op: str, raw: Raw, axis: int, identity: Number) -> Raw:
         if raw.shape.rank > MAX_RANK:
             raw, before, after = self._around(raw, axis)
             return self.reshape(self.reduce(op, raw, 1, identity), [*before, *after])
         if op == "sum":
-            return self._sum(raw, axis)
+            count = 0 if _hooks.under_xla() else self.shape(raw)[axis]  # XLA adds in a tree
+            return widely(lambda raw: tf.reduce_sum(raw, axis), raw, count)
         if op != "argmax":
             result = (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
-            return result if raw.shape[axis] else self.where(tf.shape(raw, tf.int64)[axis] > 0, result, identity)
+            return result if raw.shape[axis] else self.where(tf.greater(self.shape(raw)[axis], 0), result, identity)
         if not raw.shape[axis]:  # it is empty, or may be
             shape = self.shape(raw)
             raw = tf.concat([raw, self.full([*shape[:axis], 1, *shape[axis + 1 :]], identity, raw.dtype, None)], axis)
@@ -126,18 +149,7 @@ class TensorFlowArrays(TensorFlowShapes):
         return tf.where(tf.reduce_any(nan, axis), tf.argmax(nan, axis), tf.argmax(raw, axis))
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
-        return widely(lambda raw: tf.cumsum(raw, axis), raw, raw.shape[axis])
-
-    def _sum(self, raw: Raw, axis: int) -> Raw:
-        if raw.dtype not in _WIDER or self.fixed_shapes(raw):  # XLA adds in a tree
-            return tf.reduce_sum(raw, axis)
-
-        def total(count: int | None) -> Raw:
-            return widely(lambda raw: tf.reduce_sum(raw, axis), raw, count)
-
-        if raw.shape[axis] is not None or _hooks.vectorizing():
-            return total(raw.shape[axis])
-        return tf.cond(tf.shape(raw)[axis] <= _SHORT_SUM, lambda: total(0), lambda: total(None))
+        return widely(lambda raw: tf.cumsum(raw, axis), raw, self.shape(raw)[axis])
 
     def argsort(self, raw: Raw) -> Raw:
         return tf.cast(tf.argsort(raw, stable=True), tf.int64)

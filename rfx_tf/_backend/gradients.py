@@ -37,11 +37,6 @@ class TensorFlowGradients(Backend):
 
         return self._nonlinear([raw, *sources], lambda raw, *_: raw, adjoint, "operands")
 
-    def _drop_gradient(self, condition: Raw, raw: Raw) -> Raw:
-        if not self._takes_adjoints(True):
-            return self.where(condition, raw, None)
-        return self.linear(raw, tf.identity, lambda gradient: self.where(condition, gradient, None))  # no pass forward
-
     def _nonlinear(
         self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
     ) -> Raw:

@@ -38,6 +38,8 @@ class TensorFlowTracing(Backend):
             verdicts.defer(self, failed)
 
     def _equal(self, a: Size, b: Size) -> Any:
+        if a is b:
+            return True
         if not tf.is_tensor(a) and not tf.is_tensor(b):
             return a == b
         return tf.equal(tf.cast(a, tf.int64), tf.cast(b, tf.int64))  # in a plain tf.Graph, == compares identities

@@ -56,8 +56,5 @@ class TorchConstants(Backend):
             return torch.arange(0, end, step, device=device_of(like))
         return _kept_numbers(max(_FEWEST_KEPT, 1 << end.bit_length()), like.device, queue)[:end:step]
 
-    def _numbers(self, count: Size, like: Raw) -> Raw:
-        return self._multiples(count, 1, like) if self._takes_adjoints() else self.arange(count, like)
-
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         return scalar(self, value, raw)

@@ -75,7 +75,7 @@ class TorchDerived(TorchArrays):
         parts = [part for line in rows.split(counts.tolist()) for part in (line, blank[line.shape[0] :])]
         return cat(parts, out=self._memory_for(len(counts) * width, rows))
 
-    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size, ascending: bool) -> Raw:
         if rows.is_cpu or not loses_digits(rows, most):  # on the CPU, `scatter_rows` adds widely anyway
             return self.scatter_rows("sum", rows, index, size, 0)
         return self.scatter_rows("sum", rows.double(), index, size, 0).float()
@@ -88,16 +88,20 @@ class TorchDerived(TorchArrays):
     def _copy(self, raw: Raw) -> Raw:
         return raw.clone(memory_format=torch.contiguous_format)
 
-    def _finite(self, raw: Raw) -> Raw:
-        return raw.nan_to_num(0.0, 0.0, 0.0) if self._takes_adjoints() else super()._finite(raw)
-
     def _divided(self, raw: Raw, counts: Raw) -> Raw:
         return super()._divided(raw, counts) if raw.requires_grad else raw / counts  # they may be from inference mode
 
-    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
+    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Raw) -> Raw | None:
         if not self._takes_adjoints() or rows.dtype in STORAGE_ONLY or self.records_gradient(rows):
             return None
-        return rows.new_full((size, rows.shape[1]), 0 if fill is None else fill).index_put_((index,), rows)
+        if not isinstance(fill, torch.Tensor):
+            fill = rows.new_full((size, rows.shape[1]), 0 if fill is None else fill)
+        return fill.index_put_((index,), rows)
+
+    def _first_nonzero(self, raw: Raw, size: Size) -> Raw | None:
+        if self.tracing() or self._queue(raw) is None or not (raw.is_cpu or raw.is_cuda) or not len(raw):
+            return None
+        return torch.nonzero_static(raw, size=size)[:, 0]
 
     def _split(self, raw: Raw, axis: int, sizes: Sequence[int]) -> Sequence[Raw]:
         return raw.split_with_sizes(list(sizes), axis)

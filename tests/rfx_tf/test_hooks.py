@@ -48,3 +48,11 @@ def test_vectorizing_is_seen_in_a_vectorized_map_and_in_no_other_trace():
     tf.function(note, autograph=False)(tf.ones(2))
     tf.vectorized_map(note, tf.ones(2))
     assert seen == [False, False, True]
+
+
+def test_saving_is_seen_in_the_traces_for_a_saved_model(tmp_path):
+    seen, module = [], tf.Module()
+    module.run = tf.function(lambda: seen.append(_hooks.saving()), input_signature=[], autograph=False)
+    module.run()
+    tf.saved_model.save(module, str(tmp_path))
+    assert seen[0] is False and seen[-1] is True and not _hooks.saving()

@@ -59,8 +59,27 @@ class Derived(Arrays):
         """``counts[i]`` rows for each line, filled to ``width``; or None, if ``spread_rows`` is as fast."""
         return None
 
-    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Number | None) -> Raw | None:
-        """``size`` rows of ``fill``, with these at a distinct index each; or None, if ``spread_rows`` is as fast."""
+    def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Raw) -> Raw | None:
+        """``size`` rows, with these at a distinct index each; or None, if ``spread_rows`` is as fast.
+
+        ``fill`` is a number or None, or else the other rows as a matrix that may be overwritten. An index is -1 only
+        where a check has failed.
+        """
+        return None
+
+    def _mask_lines(self, valid: Raw, raw: Raw, fill: Raw, sizes: Raw) -> Raw:
+        """``where(valid, raw, fill)``, if that keeps the first ``sizes`` rows of ``[lines..., width, row...]``.
+
+        ``sizes`` is ``[lines..., 1]``, to be broadcast. ``fill`` may be a row, which has no gradient.
+        """
+        return self.where(valid, raw, fill)
+
+    def _sum_lines(self, valid: Raw, raw: Raw, sizes: Raw) -> Raw:
+        """The sum of the rows that ``_mask_lines`` keeps of each line."""
+        return self.reduce("sum", self.where(valid, raw, None), len(self.shape(sizes)) - 1, 0)
+
+    def _first_nonzero(self, raw: Raw, size: Size) -> Raw | None:
+        """``nonzero``, cut or filled with -1 to ``size``, without waiting; or None, if the framework has no such op."""
         return None
 
     def _copy(self, raw: Raw) -> Raw:
@@ -90,26 +109,19 @@ class Derived(Arrays):
 
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
         """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
-        return self.arange(count, like) * step
-
-    def _numbers(self, count: Size, like: Raw) -> Raw:
-        """The same with a step of 1."""
-        return self.arange(count, like)
+        numbers = self.arange(count, like)
+        return numbers if type(step) is int and step == 1 else numbers * step
 
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         """A scalar of the dtype of ``raw`` and beside it, to be read only."""
         return self.full((), value, self.dtype(raw), raw if self.on_device(raw) else None)
 
-    def _finite(self, raw: Raw) -> Raw:
-        """Floats with 0 in place of NaN and the infinities, without regard to the gradient."""
-        return self.where(self.elementwise("lt", self.elementwise("abs", raw), math.inf), raw, 0.0)
-
     def _divided(self, raw: Raw, counts: Raw) -> Raw:
         """Floats divided by integers, with broadcasting."""
         return self.elementwise("truediv", raw, self.cast(counts, self.dtype(raw)))
 
-    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size) -> Raw:
-        """``scatter_rows`` by sum, which keeps its digits if up to ``most`` rows meet."""
+    def _sum_rows(self, rows: Raw, index: Raw, size: Size, most: Size, ascending: bool) -> Raw:
+        """``scatter_rows`` by sum, which keeps its digits if up to ``most`` rows meet. The index may ascend."""
         return self.scatter_rows("sum", rows, index, size, 0)
 
     def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:

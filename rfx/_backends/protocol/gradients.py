@@ -47,10 +47,6 @@ class Gradients(Tracing):
         """
         return not self.tracing() and type(self).linear is not Gradients.linear
 
-    def _drop_gradient(self, condition: Raw, raw: Raw) -> Raw:
-        """While tracing: the array where the condition holds, and elsewhere anything, which passes no gradient."""
-        return self.where(condition, raw, None)
-
     def _spoiling_gradients(self, raw: Raw, sources: Sequence[Raw], failed: Raw) -> Raw:
         """The array. If a check has ``failed``, its whole gradient is NaN, and so is that of each of the sources."""
         return raw

@@ -75,9 +75,12 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
     def adjoint(gradient: Raw, wanted: Sequence[bool], raw: Raw) -> list[Raw]:
         return [_for_gradient(backend, gradient, raw).clip_gradient(lines, raw, bounds, gradient=gradient)]
 
+    def forward(raw: Raw) -> Raw:  # in a graph, the engine would prepare for the framework's own gradient
+        return backend.clamp(raw, *bounds) if backend.tracing() else engine.clip(lines, raw, bounds)
+
     result = None
-    if engine.has_adjoints or backend._takes_adjoints():
-        result = backend._nonlinear([raw], partial(engine.clip, lines, bounds=bounds), adjoint, "operands")
+    if engine.has_adjoints or backend._takes_adjoints(True):
+        result = backend._nonlinear([raw], forward, adjoint, "operands")
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
 
@@ -91,9 +94,8 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: S
         if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
             return drop_padding_gradient(engine, lines, backend.elementwise(op, a, b))
         if op == "mul" and not lacking[0] and not lacking[1]:
-            return backend.elementwise(
-                op, drop_padding_gradient(engine, lines, a), drop_padding_gradient(engine, lines, b)
-            )
+            left = drop_padding_gradient(engine, lines, a)
+            return backend.elementwise(op, left, left if a is b else drop_padding_gradient(engine, lines, b))
         return engine.portable.combine(op, lines, a, b)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]

@@ -12,6 +12,7 @@ from ..axes import Axes, restored
 from ..choose import choose
 from ..plans import Copy, Lines, Packed, Picks, Scan, Slide
 from ..portable.engine import Engine, Part
+from ..portable.grouping import gradient_masked
 from ..portable.planning import beside
 from .broadcasting import arranged_over, summed_to
 
@@ -53,8 +54,7 @@ def drop_padding_gradient(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     backend = engine.backend
     if backend._takes_adjoints():
         return backend.linear(raw, backend.stop_gradient, partial(_moved_back, backend, "fill_padding", lines))
-    valid = engine.valid(lines, len(backend.shape(raw)))
-    return raw if valid is None else backend._drop_gradient(valid, raw)
+    return gradient_masked(backend, raw, lambda raw: engine.portable.fill_padding(lines, raw, None, None))
 
 
 def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:

@@ -194,21 +194,22 @@ class Engine:
             result = backend.spread_rows(rows, self.bring(indices.pad_index(packed)), fill)
         return backend.reshape(result, [*lines.shape, *row])
 
-    def fill_padding(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
-        """The array with ``fill`` in its padding."""
-        return self._where(lines, indices.valid(lines), raw, fill)
+    def fill_padding(self, lines: Lines, raw: Raw, axes: None, fill: Raw) -> Raw:
+        """The array with ``fill`` in its padding. This engine also takes a row that has no gradient."""
+        valid = self.valid(lines, len(self.backend.shape(raw)))
+        return raw if valid is None else indices.masked(self.backend, lines, valid, raw, fill)
 
     def repeat_valid(self, lines: Lines, raw: Raw, axes: None, fill: Number | None) -> Raw:
         """The array with a valid row in its padding, or ``fill`` if it has none. That passes no gradient."""
         backend, planner, size = self.backend, lines.backend, product(lines.shape)
         row = backend.shape(raw)[len(lines.shape) :]
         numbers = planner.where(
-            planner.reshape(indices.selected(lines), [size]), planner._numbers(size, lines.device), -1
+            planner.reshape(indices.selected(lines), [size]), planner._multiples(size, 1, lines.device), -1
         )
         last = planner.reduce("max", planner.reshape(numbers, [size, 1]), 0, -1)
         rows = backend.reshape(backend.stop_gradient(raw), [size, product(row)])
         spare = backend.take_rows(rows, self.bring(last), True, fill)
-        return self._where(lines, indices.valid(lines), raw, backend.reshape(spare, [*[1] * len(lines.shape), *row]))
+        return Engine.fill_padding(self, lines, raw, None, backend.reshape(spare, [*[1] * len(lines.shape), *row]))
 
     def copy(self, plan: Copy, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
         return moving.copy(self, plan, raw, axes, fill)
@@ -236,13 +237,20 @@ class Engine:
 
     def pad_over(self, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
         """``pad``, but valid positions that take no row have those of the backup."""
-        backend, lines, result = self.backend, self.near(packed.lines), Engine.pad(self, packed, raw, axes, None)
-        shape, other = (
-            backend.shape(result),
-            self._where(lines, indices.within(lines), arranged(backend, *backup), None),
-        )
+        backend, packed = self.backend, self.checked(packed)._replace(totals=None)
+        lines, other = packed.lines, arranged(backend, *backup)
+        other = Engine.fill_padding(self, planning.unmasked(lines), other, None, None)
+        shape = backend.shape(other)
+        plain = axes is None and backup[1] is None and packed.tight and lines.sizes is not None  # so `other` is new
+        sources = indices.listed(packed) if plain else None
+        if sources is not None:
+            size, columns = product(lines.shape), product(shape[len(lines.shape) :])
+            rows, others = backend.reshape(raw, [packed.extent, columns]), backend.reshape(other, [size, columns])
+            result = backend._put_rows(rows, self.bring(sources), size, others)
+            if result is not None:
+                return backend.reshape(result, shape)
         chosen = lines.backend.reshape(indices.selected(lines), [*lines.shape, *[1] * (len(shape) - len(lines.shape))])
-        return backend.where(self.bring(chosen), result, other)
+        return backend.where(self.bring(chosen), Engine.pad(self, packed, raw, axes, None), other)
 
     def join(self, target: Lines, parts: Sequence[Part], between: int) -> Raw:
         """Each line of the result is the parts' lines, one after the other. The parts are arranged as for a Copy."""
@@ -299,17 +307,17 @@ class Engine:
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
-        backend, valid = self.backend, indices.valid(lines)
-        if not any([not isinstance(raw, float) and backend.records_gradient(raw) for raw in (a, b)]):
-            return self._where(lines, valid, backend.elementwise(op, a, b), None)
-        if op in ("add", "sub") or isinstance(a, float) or isinstance(b, float):
-            if op == "truediv" and not isinstance(b, float):
-                b = self._where(lines, valid, b, 1.0)
-            return self._where(lines, valid, backend.elementwise(op, a, b), None)
+        backend = self.backend
+        gradient = any([not isinstance(raw, float) and backend.records_gradient(raw) for raw in (a, b)])
+        if not gradient or op in ("add", "sub") or isinstance(a, float) or isinstance(b, float):
+            if gradient and op == "truediv" and not isinstance(b, float):
+                b = Engine.fill_padding(self, lines, b, None, 1.0)
+            return Engine.fill_padding(self, lines, backend.elementwise(op, a, b), None, None)
         # Each operand meets the other's gradient, and 0 * NaN is NaN. So both are masked, and the result need not be.
         valid = self.valid(lines, max(len(backend.shape(a)), len(backend.shape(b))))
         if valid is not None:
-            a, b = backend.where(valid, a, None), backend.where(valid, b, None if op == "mul" else 1.0)
+            a = indices.masked(backend, lines, valid, a, None)
+            b = indices.masked(backend, lines, valid, b, None if op == "mul" else 1.0)
         return backend.elementwise(op, a, b)
 
     def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
@@ -327,7 +335,10 @@ class Engine:
     def valid(self, lines: Lines, rank: int) -> Raw:
         """Whether a position counts, to be broadcast over an array of that rank. None stands for True throughout."""
         valid = indices.valid(lines)
-        return None if valid is None else self._spread(lines, valid, rank)
+        if valid is None:
+            return None
+        count = len(lines.shape)
+        return self.bring(lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)]))
 
     # What the definitions share
 
@@ -350,17 +361,6 @@ class Engine:
     def _outside(self, raw: Raw, low: float, high: float) -> Raw:
         elementwise = self.backend.elementwise
         return elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
-
-    def _where(self, lines: Lines, valid: Raw, raw: Raw, other: Raw) -> Raw:
-        """``raw`` where an aligned array of the plan's is True, and else ``other``."""
-        if valid is None:
-            return raw
-        return self.backend.where(self._spread(lines, valid, len(self.backend.shape(raw))), raw, other)
-
-    def _spread(self, lines: Lines, valid: Raw, rank: int) -> Raw:
-        """An aligned array of the plan's, to be broadcast over rows."""
-        count = len(lines.shape)
-        return self.bring(lines.backend.reshape(valid, [*lines.backend.shape(valid)[:count], *[1] * (rank - count)]))
 
     def _grouping(self, plan: Sequences, shape: Sequence[Size], axes: Axes) -> Grouping:
         if not isinstance(plan, Packed):

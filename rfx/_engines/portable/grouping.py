@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ..._backends import Backend, Number, Raw, Size, under_dynamo
-from ..._backends.dtypes import accumulator, float_dtype, from_ordered, identity, reduced_dtype, to_ordered
+from ..._backends.dtypes import FLOAT_MAX, accumulator, float_dtype, from_ordered, identity, reduced_dtype, to_ordered
 from ..axes import Axes, arranged, product
 from ..plans import Lines, Packed
 from . import indices
@@ -43,8 +43,13 @@ class Grouping:
         """``spread`` of divisors, none of which may become 0."""
         return self.spread(raw)
 
-    def summands(self, raw: Raw) -> Raw:
-        return self.masked(raw, 0)
+    def sums(self, raw: Raw) -> Raw:
+        """Each group's sum of the values that count."""
+        return self.combine("sum", self.masked(raw, 0), 0)
+
+    def logits(self, raw: Raw) -> Raw:
+        """The values, such that those which do not count have no weight in a group that counts, and no gradient."""
+        return self.masked(raw, -math.inf)
 
     def reduce(self, mode: str, raw: Raw) -> Raw:
         backend, dtype = self.backend, self.backend.dtype(raw)
@@ -60,16 +65,17 @@ class Grouping:
             raw = self._wide(raw)
             mean = self.reduce("mean", raw)
             lost = self.reduce("mean", backend.stop_gradient(backend.elementwise("sub", raw, self.spread(mean))))
-            return backend.cast(backend.elementwise("add", mean, backend._finite(lost)), dtype)
+            lost = backend.where(backend.elementwise("lt", backend.elementwise("abs", lost), math.inf), lost, 0.0)
+            return backend.cast(backend.elementwise("add", mean, lost), dtype)
         result = reduced_dtype(_OP, mode, dtype)
         raw = backend.cast(raw, accumulator(_OP, result))
         if mode == "logsumexp":
-            _, total, peak = self._exponentials(raw)
+            _, total, peak = self._exponentials(self.masked(raw, -math.inf))
             empty = backend.elementwise("eq", total, 0.0)
             total = backend.where(empty, 1.0, total)  # the gradient of log(0) is not finite
             raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
         else:
-            raw = self.combine("sum", self.summands(raw), 0)
+            raw = self.sums(raw)
         return backend.cast(self._averaged(raw) if mode == "mean" else raw, result)
 
     def softmax(self, raw: Raw, log: bool) -> Raw:
@@ -121,18 +127,19 @@ class Grouping:
     def _exponentials(self, raw: Raw) -> tuple[tuple[Raw, Raw], Raw, Raw]:
         """``x - peak`` and its exp; their sum, which is 0, at least 1, or NaN; and the peak.
 
-        The peak is each group's maximum, or 0 where that is not finite.
+        The peak is each group's maximum, or the nearest finite number.
         """
-        backend, raw = self.backend, self.masked(raw, -math.inf)
+        backend = self.backend
         peak = self.combine("max", backend.stop_gradient(raw), -math.inf)
-        peak = backend._finite(peak)
+        largest = FLOAT_MAX[backend.dtype(peak)]
+        peak = backend.clamp(peak, -largest, largest)
         raw = backend.elementwise("sub", raw, self.spread(peak))
         weights = backend.elementwise("exp", raw)
         return (raw, weights), self.combine("sum", weights, 0), peak
 
     def _normalized(self, raw: Raw, log: bool) -> Raw:
         backend, elementwise = self.backend, self.backend.elementwise
-        (raw, weights), total, _ = self._exponentials(raw)
+        (raw, weights), total, _ = self._exponentials(self.logits(raw))
         if backend.records_gradient(total):  # the frameworks differ in the gradient of a maximum that is NaN
             total = backend.where(elementwise("eq", total, 0.0), 1.0, total)
         else:
@@ -155,6 +162,7 @@ class Padded(Grouping):
     def __init__(self, engine: Engine, lines: Lines, axes: Axes, shape: Sequence[Size]) -> None:
         backend, device = engine.backend, engine.device
         self.backend, self._device, self._lines, self._shape = backend, device, lines, shape
+        self._axes = axes
         order, count = range(len(shape)) if axes is None else axes, len(lines.shape)
         self._reduced = sorted([order[axis] for axis in range(lines.group_axes, count)])
         self._valid = valid = indices.valid(lines)
@@ -165,7 +173,23 @@ class Padded(Grouping):
             self._valid = arranged(backend, valid, tuple([axis if axis < count else -1 for axis in own]))
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
-        return raw if self._valid is None else self.backend.where(self._valid, raw, fill)
+        if self._valid is None:
+            return raw
+        if self._axes is not None:
+            return self.backend.where(self._valid, raw, fill)
+        return indices.masked(self.backend, self._lines, self._valid, raw, fill)
+
+    def sums(self, raw: Raw) -> Raw:
+        lines = self._lines
+        if self._axes is None and len(self._reduced) == 1 and indices.by_sizes(self.backend, lines):
+            return self.backend._sum_lines(self._valid, raw, lines.sizes)
+        return super().sums(raw)
+
+    def logits(self, raw: Raw) -> Raw:
+        backend, valid = self.backend, self._valid
+        if valid is None or self._lines.sizes is not None or self._lines.masked or len(self._reduced) != 1:
+            return super().logits(raw)
+        return gradient_masked(backend, raw, lambda raw: self.masked(raw, None))  # a group counts whole or not at all
 
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         backend, reduced, shape = self.backend, self._reduced, self._shape
@@ -221,8 +245,8 @@ class Indexed(Grouping):
     def spread_totals(self, raw: Raw) -> Raw:
         return self.masked(self.spread(raw), 1.0)
 
-    def summands(self, raw: Raw) -> Raw:
-        return raw  # those that count for none are summed into a spare row
+    def sums(self, raw: Raw) -> Raw:
+        return self.combine("sum", raw, 0)  # those that count for none are summed into a spare row
 
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         rows = self.backend.broadcast_to(raw, [*self._over, *self._row])
@@ -233,7 +257,8 @@ class Indexed(Grouping):
     def _scattered(self, mode: str, rows: Raw, start: Number, row: Sequence[Size]) -> Raw:
         backend, size = self.backend, product(self._into)
         if mode == "sum":  # what counts for none has a spare row
-            rows = backend._sum_rows(rows, self._spilled, size + 1, self._most)
+            ascending = self._packed is not None and self._packed.lines.in_order and not self._packed.lines.group_axes
+            rows = backend._sum_rows(rows, self._spilled, size + 1, self._most, ascending)
         else:
             rows = backend.scatter_rows(mode, rows, self._spilled, size + 1, start)
         return backend.reshape(backend.narrow(rows, 0, size), [*self._into, *row])
@@ -253,6 +278,16 @@ class Indexed(Grouping):
             return self.backend.reshape(counts, [*self._into, *[1] * len(self._row)])
         ones = self.backend.full([product(self._over), 1], 1, self.backend._index, self._engine.device)
         return self.backend.elementwise("maximum", self._scattered("sum", ones, 0, [1] * len(self._row)), 1)
+
+
+def gradient_masked(backend: Backend, raw: Raw, mask: Callable[[Raw], Raw]) -> Raw:
+    """An array with the same valid values, whose gradient goes through ``mask``. It copies only if it must."""
+    if not backend.records_gradient(raw):
+        return raw
+    if not backend._takes_adjoints(True):
+        return mask(raw)
+    # In a graph, the forward mode differentiates the first function, so that must not stop the gradient.
+    return backend.linear(raw, lambda raw: raw, mask)
 
 
 def take_often(

@@ -25,7 +25,7 @@ def aligned(lines: Lines, raw: Raw, axes: Axes) -> Raw:
 
 def positions_along(lines: Lines, axis: int) -> Raw:
     sizes = [*lines.outer, lines.width]
-    numbers = lines.backend._numbers(sizes[axis], lines.device)
+    numbers = lines.backend._multiples(sizes[axis], 1, lines.device)
     return lines.backend.reshape(numbers, [size if i == axis else 1 for i, size in enumerate(sizes)])
 
 
@@ -37,6 +37,11 @@ def steps(lines: Lines) -> Raw:
 def multiples(lines: Lines, step: Size) -> Raw:
     """Each line's number times ``step``."""
     return lines.backend.reshape(lines.backend._multiples(product(lines.outer), step, lines.device), [*lines.outer, 1])
+
+
+def lasts(lines: Lines) -> Raw:
+    """The flat position of each line's last row, or of the row before an empty line."""
+    return lines.once("lasts", lambda: multiples(lines, lines.width) + lines.limits() - 1, shared=True)
 
 
 def within(lines: Lines) -> Raw:
@@ -52,6 +57,18 @@ def within(lines: Lines) -> Raw:
 def valid(lines: Lines) -> Raw:
     """Whether a position counts."""
     return lines.mask if lines.masked else within(lines)
+
+
+def by_sizes(backend: Backend, lines: Lines) -> bool:
+    """Whether the plan's sizes alone say what counts, and are arrays of that backend."""
+    return lines.backend is backend and not lines.masked and lines.inside is None and not lines.whole
+
+
+def masked(backend: Backend, lines: Lines, valid: Raw, raw: Raw, fill: Raw) -> Raw:
+    """An arranged array with ``fill`` in its padding, given ``valid`` as it is to be broadcast over that array."""
+    if by_sizes(backend, lines):
+        return backend._mask_lines(valid, raw, fill, lines.sizes)
+    return backend.where(valid, raw, fill)
 
 
 def selected(lines: Lines) -> Raw:
@@ -82,12 +99,18 @@ def once(packed: Packed, name: Any, make: Callable[[], Raw]) -> Raw:
 
 def packed_tightly(lines: Lines) -> Packed:
     """``Engine.packed``. Where a mask is needed anyway, one op counts the rows and finds them."""
-    backend, one_group = lines.backend, lines.group_axes == 0
-    if one_group and lines.in_order and not lines.whole and (backend is NUMPY or lines.on_host() is None):
-        if lines.masked or backend.tracing() or (lines.device is not None and product(lines.shape) <= MOST_SHARED):
-            sources = _counted(lines)
-            return Packed(lines, backend.shape(sources)[0], True, sources)
-    return Packed(lines, lines.largest(), one_group)
+    backend = lines.backend
+    if _best_listed(lines) and (backend is NUMPY or lines.on_host() is None):
+        sources = _counted(lines)
+        return Packed(lines, backend.shape(sources)[0], True, sources)
+    return Packed(lines, lines.largest(), lines.group_axes == 0)
+
+
+def _best_listed(lines: Lines) -> bool:
+    """Whether the packed rows are the True positions of a mask, which is at hand or costs little."""
+    if lines.group_axes or not lines.in_order or lines.whole:
+        return False
+    return lines.masked or lines.backend.tracing() or (lines.device is not None and product(lines.shape) <= MOST_SHARED)
 
 
 def _counted(lines: Lines) -> Raw:
@@ -99,11 +122,19 @@ def _counted(lines: Lines) -> Raw:
 
 
 def _sources(packed: Packed) -> Raw | None:
-    """The pack index, if it is known or is best listed."""
+    """The pack index, if it is known, or if nothing smaller tells it."""
     if packed.sources is not None or not isinstance(packed.lines, TimeMajor):
         return packed.sources
     sources = packed.lines.counted()
     return np.pad(sources, (0, packed.extent - len(sources)), constant_values=-1)
+
+
+def listed(packed: Packed) -> Raw | None:
+    """The pack index, if it is known, or if one op of the framework's finds it in the mask."""
+    lines, sources = packed.lines, _sources(packed)
+    if sources is not None or lines.backend is NUMPY or not _best_listed(lines):
+        return sources
+    return lines.backend._first_nonzero(lines.backend.reshape(selected(lines), [product(lines.shape)]), packed.extent)
 
 
 def pad_index(packed: Packed) -> Raw:
@@ -133,13 +164,13 @@ def pack_index(packed: Packed) -> Raw:
 
 
 def _pack_index(packed: Packed) -> Raw:
-    lines, extent, sources = packed.lines, packed.extent, _sources(packed)
+    lines, extent, sources = packed.lines, packed.extent, listed(packed)
     backend, (groups, count, width) = lines.backend, lines.flat_shape
     if sources is not None:
         return sources
     if lines.masked:
         size, positions = groups * extent, groups * count * width
-        numbers = backend.reshape(backend._numbers(positions, lines.device), [positions, 1])
+        numbers = backend.reshape(backend._multiples(positions, 1, lines.device), [positions, 1])
         places = spilled(backend, pad_index(packed), size, lines.device)
         found = backend.scatter_rows("sum", numbers + 1, places, size + 1, 0)
         return backend.reshape(backend.narrow(found, 0, size), [size]) - 1
@@ -147,7 +178,7 @@ def _pack_index(packed: Packed) -> Raw:
         owners = owner_index(packed)
         return backend.where(owners >= 0, owners * width + steps_in_lines(packed), -1)
     counts = lines.counts()  # a row lies further on by the padding before it, which takes the tail beyond all lines
-    index = _sum_before(packed, counts, width - counts) + backend._numbers(extent, lines.device)
+    index = _sum_before(packed, counts, width - counts) + backend._multiples(extent, 1, lines.device)
     index = backend.where(index < count * width, across_groups(lines, index, count * width), -1)
     return backend.reshape(index, [groups * extent])
 
@@ -175,7 +206,7 @@ def steps_in_lines(packed: Packed) -> Raw:
     if packed.sources is not None and not lines.masked:
         return backend.elementwise("mod", packed.sources, lines.width)
     counts = _in_packed_order(lines)[0]
-    found = backend._numbers(packed.extent, lines.device) - _sum_before(packed, counts, counts)
+    found = backend._multiples(packed.extent, 1, lines.device) - _sum_before(packed, counts, counts)
     return backend.reshape(found, [lines.flat_shape[0] * packed.extent])
 
 
@@ -186,7 +217,8 @@ def positions(packed: Packed) -> Raw:
     if packed.sources is not None:
         return found
     totals = backend.reshape(lines.totals(), [*lines.groups, 1])  # the owners would take a second running sum
-    return backend.where(backend.elementwise("lt", backend._numbers(packed.extent, lines.device), totals), found, 0)
+    rows = backend._multiples(packed.extent, 1, lines.device)
+    return backend.where(backend.elementwise("lt", rows, totals), found, 0)
 
 
 def across_groups(lines: Lines, index: Raw, size: Size) -> Raw:

@@ -10,7 +10,7 @@ from ..._backends.dtypes import index_number
 from ..axes import Axes, arranged, both, product, take_vector
 from ..plans import FLIP_SOURCE, FLIP_TARGET, Copy, Lines
 from .grouping import take_often
-from .indices import multiples, steps, within
+from .indices import lasts, multiples, steps, within
 from .planning import beside
 from .time_major import SPARSE
 
@@ -63,7 +63,7 @@ def _translated(lookup: Lookup, sizes: Sequence[Size], axes: tuple[int, ...]) ->
             result = result if axis < 0 else result + rest % size * product(sizes[axis + 1 :])
             rest = rest // size
         return backend.where(index >= 0, result, -1) if holes else result
-    numbers = arranged(backend, backend.reshape(backend._numbers(product(sizes), lines.device), sizes), axes)
+    numbers = arranged(backend, backend.reshape(backend._multiples(product(sizes), 1, lines.device), sizes), axes)
     numbers = backend.reshape(backend.broadcast_to(numbers, over), [product(over)])
     return take_vector(backend, numbers, index, holes, -1)
 
@@ -97,11 +97,9 @@ def copy(engine: Engine, plan: Copy, raw: Raw, axes: Axes, fill: Number | None) 
         if not number or first > 0 or source is not target:
             room = source.limits() if number and first == 0 else elementwise("sub", source.limits(), first)
             inside = both(backend, inside, elementwise("gt", room, 0 if along is None else along))
-    index = multiples(target, source.width)
-    if flips & FLIP_SOURCE:
-        index = elementwise("sub", elementwise("add", index, source.limits()), first + 1)
-    elif not number or first != 0:
-        index = elementwise("add", index, first)
+    index = lasts(source) if flips & FLIP_SOURCE else multiples(target, source.width)
+    if not number or first != 0:
+        index = elementwise("sub" if flips & FLIP_SOURCE else "add", index, first)
     index = index if along is None else elementwise("sub" if flips & FLIP_SOURCE else "add", index, along)
     lookup = _along_lines(target, index, inside, [] if source.widthless else [source.width])
     return _taken_around(engine, lookup, raw, axes, plan.between, fill=fill)

@@ -19,17 +19,16 @@ def planned(backend: Backend, device: Device, layout: Layout) -> Lines:
     last, sizes, inside = len(frame.outer), None, None
     mask = None if layout.mask is None else aligned(frame, layout.mask, layout.mask_axes)
     for axis, raw, axes in layout.bounds:
-        bound = aligned(frame, index_beside(backend, raw, device), axes)
-        if axis == last:
-            sizes = bound
+        raw = index_beside(backend, raw, device)
+        bound = aligned(frame, raw, axes)
+        if axis == last:  # a compiler finds this very clamp in the Dim's check
+            given, sizes = bound, aligned(frame, backend.clamp(raw, 0, frame.width), axes)
         elif frame.widthless or (axes is not None and axes[last] < 0):
             inside = both(backend, inside, backend.elementwise("lt", positions_along(frame, axis), bound))
         else:  # a time-major order
             mask = both(backend, mask, backend.elementwise("lt", positions_along(frame, axis), bound))
-    if sizes is not None:
-        given, sizes = sizes, backend.clamp(sizes, 0, frame.width)
-        if backend is NUMPY and both(backend, inside, given != sizes).any():
-            raise Refused
+    if sizes is not None and backend is NUMPY and both(backend, inside, given != sizes).any():
+        raise Refused
     lines = Lines(backend, device, layout, sizes=sizes, inside=inside)
     lines = lines if mask is None else chosen(lines, mask)
     if not layout.longest_first:
@@ -48,6 +47,14 @@ def chosen(lines: Lines, mask: Raw) -> Lines:
     result = Lines(backend, lines.device, _layout(lines), sizes=lines.sizes, inside=lines.inside, mask=mask)
     if lines.sizes is not None:
         result.once("within", lambda: valid)
+    return result
+
+
+def unmasked(lines: Lines) -> Lines:
+    """The inverse of ``chosen``."""
+    result = Lines(lines.backend, lines.device, _layout(lines), sizes=lines.sizes, inside=lines.inside)
+    if lines.sizes is not None:
+        result.once("within", lambda: within(lines))
     return result
 
 

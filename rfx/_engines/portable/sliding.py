@@ -22,7 +22,7 @@ def _index(packed: Packed, first: int, flags: int) -> Raw:
     counts = backend.elementwise("minimum", lines.counts(), starts * -1 + extent)  # if a capacity's check has failed
     counts = backend.reshape(counts, [count])
     if flags & ONE_SOURCE:
-        starts, limits = backend._numbers(count, lines.device), backend.elementwise("minimum", counts, 1)
+        starts, limits = backend._multiples(count, 1, lines.device), backend.elementwise("minimum", counts, 1)
     else:
         starts, limits = backend.reshape(across_groups(lines, starts, extent), [count]), counts
     if flags & ONE_TARGET:
