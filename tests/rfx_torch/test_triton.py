@@ -1,6 +1,7 @@
 """The Triton engine against the portable one, on sizes that cross its blocks, and what it launches."""
 
 import contextlib
+import statistics
 from pathlib import Path
 from unittest import mock
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import rfx
-from benchmarks.everyday import calls, hand_torch
+from benchmarks.everyday import calls
 from rfx._backends.on_numpy import numpy_dtype
 from tests.support import modes, programs, triton_calls
 
@@ -294,13 +295,13 @@ def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
 
 @interpreted
 def test_the_portable_engine_launches_what_the_manual_says_beside_hand_written_code():
-    from tests.support.counting import one_batch
+    from tests.support.counting import leanest, one_batch
 
-    idioms = {name: next(iter(each.values())) for name, each in hand_torch.IDIOMS.items()}
-    own, by_hand = [one_batch(), one_batch()][1], one_batch(idioms)  # the first batch also makes the constants
-    assert {name: [str(own[name]), str(by_hand[name])] for name in own} == {n: in_the_manual(n)[4:] for n in own}
-    assert f"{sum(own.values())} ops where hand-written code has {sum(by_hand.values())}" in MANUAL
-    assert sum(own.values()) <= 2 * sum(by_hand.values())
+    own = [one_batch(), one_batch()][1]  # the first batch also makes the constants
+    counts = {name: (own[name], leanest(name)) for name in own}
+    assert {name: list(map(str, pair)) for name, pair in counts.items()} == {n: in_the_manual(n)[4:] for n in own}
+    ratio = statistics.geometric_mean([ours / by_hand for ours, by_hand in counts.values()])
+    assert f"launches {ratio:.1f} times as many ops" in MANUAL and ratio <= 3.1
 
 
 @pytest.mark.parametrize("mode", WITH_TRITON)

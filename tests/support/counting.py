@@ -129,18 +129,20 @@ def everyday(name, idiom=None, *, lengths="device", kernels=True):
     return works
 
 
-def one_batch(idioms=None):
-    """The launches of each everyday call in turn on one batch, by the portable engine or by ``idioms`` for each name.
+def one_batch():
+    """The portable engine's launches for each everyday call in turn on one batch.
 
-    Each side makes what it needs of the batch once, which counts for the first call that needs it.
+    What it makes once for the batch counts for the first call that needs it.
     """
     given, raw = _batch("device")
-    prepared, counts = _once(raw, given, idioms), {}
+    prepared, counts = _once(raw, given, False), {}
     for name, call in calls.CALLS.items():
         with Work().counting(kernels=False) as work:
-            if name == calls.WRAP:
-                getattr(prepared(), "mask" if idioms else "x")
-            else:
-                _run(call, idioms and idioms[name], raw, prepared)
+            prepared() if name == calls.WRAP else _run(call, None, raw, prepared)
         counts[name] = len(work.launched)
     return counts
+
+
+def leanest(name):
+    """The fewest launches of any hand-written idiom for an everyday call, once its masks and indices are made."""
+    return min(len(everyday(name, idiom, kernels=False)[1].launched) for idiom in hand_torch.IDIOMS[name].values())
