@@ -9,14 +9,13 @@ typedef struct {
     const Plan *plan;
     Floats x, gradient, out; /* over the rows */
     Floats totals;           /* one row for each sequence: a reduction's result, or its gradient */
-    int packed, backward, zeroed;
+    int packed, backward;
     int64_t mode, columns, block, blocks; /* a task is a block of the columns of one sequence */
 } Along;
 
 typedef struct {
     const Plan *plan;
     Floats a, b, out;
-    int zeroed;
     int64_t op, columns, parts;
     double low, high;
 } Pointwise;
@@ -24,7 +23,7 @@ typedef struct {
 typedef struct {
     Picks picks;
     Floats source, out;
-    int zeroed, averages;
+    int averages;
     int64_t columns, parts;
     _Atomic int starved;
 } Add;
@@ -59,8 +58,8 @@ static int make_rows(Call *call, Along *j, const Array *like, const Shape *shape
         if (!require(0 <= axis && axis < shape->ndim, "no such axis")) return 0;
         own.size[axis] = shape->size[i];
     }
-    j->zeroed = 1;
-    if (!make_result(call, &result, like, &own, &j->zeroed) || !arrange(&result, axes)) return 0;
+    j->out.writer.zeroed = 1;
+    if (!make_result(call, &result, like, &own, &j->out.writer) || !arrange(&result, axes)) return 0;
     if (!p->lines) memset(result.data, 0, volume(shape, 0, shape->ndim) * result.itemsize);
     Rows *r = &j->out.rows;
     int outer = j->packed ? p->kept : p->outer, unit = !j->packed && p->unit;
@@ -105,6 +104,7 @@ static PyObject *reduce(PyObject *module, PyObject *const *args, Py_ssize_t give
     if (!begin_along(&call, &j, args, given, 7, CENTRE, LOGSUMEXP)) return NULL;
     Shape shape = sequences_of(&j);
     int outer = shape.ndim;
+    j.totals.writer = (Writer){0};
     if (read_rows(&call, &j, &j.x, &x, args[5], args[6], args[4]) &&
         append(&shape, &x.shape, leading(&j), x.shape.ndim) && make_result(&call, &result, &x, &shape, NULL) &&
         as_floats(&call, &j.totals, &result, outer, 1, args[4]))
@@ -196,11 +196,11 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
     }
     j.low = rounded(&items[2], PyFloat_AsDouble(args[6]), dtype);
     if (PyErr_Occurred()) return finish(&call);
-    j.high = rounded(&items[2], PyFloat_AsDouble(args[7]), dtype), j.zeroed = 1;
+    j.high = rounded(&items[2], PyFloat_AsDouble(args[7]), dtype), j.out.writer.zeroed = 1;
     if (!PyErr_Occurred() && require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") &&
         expand(&operands[0], &shape) && as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
         expand(&operands[1], &shape) && as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
-        make_result(&call, &result, like, &shape, &j.zeroed) &&
+        make_result(&call, &result, like, &shape, &j.out.writer) &&
         as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;
         j.columns = j.out.rows.bytes / like->itemsize;
@@ -228,9 +228,9 @@ static PyObject *add_or_average(int averages, PyObject *const *args, Py_ssize_t 
     if (!begin(&call, args, given, 9) || !read_picks(&call, &j.picks, args + 1)) return finish(&call);
     const Plan *into = j.picks.source, *from = j.picks.target;
     Shape shape;
-    j.zeroed = 1, j.averages = averages, j.starved = 0;
+    j.out.writer.zeroed = 1, j.averages = averages, j.starved = 0;
     if (read_sent(&call, &j.picks, &j.source, &source, &shape, args + 6) &&
-        make_result(&call, &result, &source, &shape, &j.zeroed) &&
+        make_result(&call, &result, &source, &shape, &j.out.writer) &&
         as_floats(&call, &j.out, &result, into->outer, into->unit, args[8])) {
         int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.out.rows.bytes;
         int64_t threads = threads_for(&call, bytes), count = useful_threads(threads, bytes);

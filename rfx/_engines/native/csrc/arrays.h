@@ -13,7 +13,6 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 #define MAX_AXES 20
-#define MAPPED_BYTES (1 << 25) /* malloc takes more than this from the system, whose pages are zero already */
 
 /* The layouts that version 1 of the DLPack standard fixes. */
 typedef struct {
@@ -281,31 +280,32 @@ static PyObject *readable(PyObject *module, PyObject *const *args, Py_ssize_t gi
 typedef struct {
     DLOwned owned;
     int64_t shape[MAX_AXES], strides[MAX_AXES];
+    Memory memory;
 } Block;
 
-static void release_block(DLOwned *block) { free(block); }
+static void release_block(DLOwned *block) { deallocate(((Block *)block)->memory), free(block); }
 
-static int export_block(Call *call, Array *a, const Array *like, int64_t bytes, int zeroed) {
-    size_t size = sizeof(Block) + 64 + (size_t)bytes;
-    Block *block = zeroed ? calloc(1, size) : malloc(size);
-    if (!block) return PyErr_NoMemory(), 0;
+static int export_block(Call *call, Array *a, const Array *like, int64_t bytes, int *zeroed) {
+    Block *block = bytes < INT64_MAX / 2 ? malloc(sizeof(Block)) : NULL;
+    if (block) block->memory = allocate(bytes, zeroed);
+    if (!block || !block->memory.start) return free(block), PyErr_NoMemory(), 0;
     block->owned = (DLOwned){.major = 1, .release = release_block, .tensor = like->lent};
     DLTensor *t = &block->owned.tensor;
-    t->data = a->data = (char *)(((uintptr_t)(block + 1) + 63) & ~(uintptr_t)63);
+    t->data = a->data = block->memory.start + -(uintptr_t)block->memory.start % CACHE_LINE;
     t->ndim = a->shape.ndim, t->offset = 0, t->shape = block->shape, t->strides = block->strides;
     for (int i = 0; i < t->ndim; i++) t->shape[i] = a->shape.size[i], t->strides[i] = a->stride[i] / a->itemsize;
-    prefer_huge_pages(a->data, bytes);
     return require(like->table->import(&block->owned, (void **)&call->result) == 0, "the result was not taken");
 }
 
-static int ask_for_buffer(Call *call, Array *a, const Array *like, int64_t bytes, int zeroed) {
+static int ask_for_buffer(Call *call, Array *a, const Array *like, int64_t bytes, int *zeroed) {
+    *zeroed = *zeroed && bytes > MAPPED_BYTES;
     PyObject *shape = PyTuple_New(a->shape.ndim);
     for (int i = 0; shape && i < a->shape.ndim; i++) {
         PyObject *size = PyLong_FromLongLong(a->shape.size[i]);
         if (size) PyTuple_SetItem(shape, i, size);
         else Py_CLEAR(shape);
     }
-    if (shape) call->result = PyObject_CallMethod(call->engine, "empty", "NOi", shape, like->object, zeroed);
+    if (shape) call->result = PyObject_CallMethod(call->engine, "empty", "NOi", shape, like->object, *zeroed);
     Py_buffer *view = &call->held[call->holds];
     if (!call->result || PyObject_GetBuffer(call->result, view, PyBUF_CONTIG) < 0) return 0;
     call->holds++, a->data = view->buf;
@@ -313,12 +313,14 @@ static int ask_for_buffer(Call *call, Array *a, const Array *like, int64_t bytes
 }
 
 /* Makes the call's result: contiguous, and of the same framework and dtype as `like`.
- * A caller that has zeros to write passes `zeroed`, and learns whether they are there already. */
-static int make_result(Call *call, Array *a, const Array *like, const Shape *shape, int *zeroed) {
+ * A caller that writes it by a Writer passes that, with `zeroed` set if it has zeros to write. */
+static int make_result(Call *call, Array *a, const Array *like, const Shape *shape, Writer *writer) {
     int64_t bytes = product(volume(shape, 0, shape->ndim), like->itemsize), stride = like->itemsize;
     a->shape = *shape, a->itemsize = like->itemsize;
     for (int i = shape->ndim - 1; i >= 0; i--) a->stride[i] = stride, stride = product(stride, MAX(1, shape->size[i]));
     if (!require(bytes >= 0 && stride >= 0, "the result is too large")) return 0;
-    if (zeroed && bytes <= MAPPED_BYTES) *zeroed = 0;
-    return (like->table ? export_block : ask_for_buffer)(call, a, like, bytes, zeroed && *zeroed);
+    int zeroed = writer && writer->zeroed;
+    if (!(like->table ? export_block : ask_for_buffer)(call, a, like, bytes, &zeroed)) return 0;
+    if (writer) *writer = (Writer){zeroed, bytes >= STREAMED_BYTES && can_stream(), bytes >= STREAMED_ZEROS && can_stream()};
+    return 1;
 }

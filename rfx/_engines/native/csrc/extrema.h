@@ -61,7 +61,7 @@ static PyObject *extrema(PyObject *module, PyObject *const *args, Py_ssize_t giv
         read_sent(&call, &j.picks, &j.source, &source, &shape, args + 6) &&
         require(source.itemsize == 8 || (source.itemsize == 4 && !integers), "the array has another dtype") &&
         read_fill(&j.start, args[11], source.itemsize) &&
-        make_result(&call, &result, &source, &shape, &j.start.zeroed)) {
+        make_result(&call, &result, &source, &shape, &j.start.writer)) {
         int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.source.rows.bytes;
         j.result = result.data, j.columns = j.source.rows.bytes / source.itemsize;
         Work work = integers ? extrema_int64_t : source.itemsize == 8 ? extrema_double : extrema_float;

@@ -50,7 +50,8 @@ typedef struct {
     Rows rows;
     int64_t across, itemsize;
     int dtype;
-    int direct; /* the values of a row can be used where they lie */
+    int direct;    /* the values of a row can be used where they lie */
+    Writer writer; /* of a result */
 } Floats;
 
 static int read_dtype(int *dtype, PyObject *object, int64_t itemsize) {
@@ -68,7 +69,7 @@ static int as_floats(Call *call, Floats *f, const Array *a, int outer, int unit,
         char *copy = scratch(call, r->lines * r->width * r->bytes);
         if (!copy) return 0;
         for (int64_t line = 0; line < r->lines; line++)
-            copy_rows(r, copy + line * r->width * r->bytes, line_of(r, line), 0, r->width, 1);
+            copy_rows(&(Writer){0}, r, copy + line * r->width * r->bytes, line_of(r, line), 0, r->width, 1);
         r->data = copy, r->step = r->bytes, r->row.ndim = 0, r->outer = (Axes){1, {r->lines}, {r->width * r->bytes}};
     }
     f->itemsize = a->itemsize, f->across = r->row.ndim ? r->row.stride[0] : a->itemsize;

@@ -42,9 +42,34 @@ INLINE char *first_row(const Sequence *s, const Floats *f, int64_t line) {
         }                                                                                  \
     }
 
+/* FOR_TILES for a reduction. Most tiles come four at a time, as `a` to `d`, one from each quarter of their line: so
+ * fewer partial results are stored, and more reads are under way at once. The others come alone, as `a`. */
+#define FOLD_TILES(s, x, four, alone)                                                                       \
+    for (int64_t line = (s)->first; line < (s)->end; line++) {                                              \
+        int64_t rows = (s)->job->plan->line[line].count, step = (x)->rows.step;                             \
+        if (!rows) continue;                                                                                \
+        T buffers[4][TILE];                                                                                 \
+        char *at = first_row(s, x, line);                                                                   \
+        int64_t quarter = one ? 0 : rows / 4 & -(s)->lanes;                                                 \
+        for (int64_t t = 0, n = (s)->size; t < quarter; t += (s)->lanes) {                                  \
+            const T *restrict a = F(load)(x, at + t * step, (s)->lanes, (s)->w, buffers[0]);                 \
+            const T *restrict b = F(load)(x, at + (t + quarter) * step, (s)->lanes, (s)->w, buffers[1]);     \
+            const T *restrict c = F(load)(x, at + (t + 2 * quarter) * step, (s)->lanes, (s)->w, buffers[2]); \
+            const T *restrict d = F(load)(x, at + (t + 3 * quarter) * step, (s)->lanes, (s)->w, buffers[3]); \
+            four;                                                                                           \
+        }                                                                                                   \
+        for (int64_t t = 4 * quarter; t < rows; t += (s)->lanes) {                                          \
+            int64_t k = MIN((s)->lanes, rows - t), n = k * (s)->w;                                          \
+            const T *restrict a = F(load)(x, at + t * step, k, (s)->w, buffers[0]);                         \
+            alone;                                                                                          \
+        }                                                                                                   \
+    }
+
+enum { VALUES, DISTANCES, SQUARES }; /* what is summed: the values, less the first, or the squares around the mean */
+
 static void zero_rows(const Floats *f, char *to, int64_t rows, int64_t w) {
-    if (rows > 0 && f->rows.step == w * f->itemsize) memset(to, 0, rows * f->rows.step);
-    else EACH(rows) memset(to + i * f->rows.step, 0, w * f->itemsize);
+    if (rows > 0 && f->rows.step == w * f->itemsize) write_zeros(&f->writer, to, rows * f->rows.step);
+    else EACH(rows) write_zeros(&f->writer, to + i * f->rows.step, w * f->itemsize);
 }
 
 /* Writes zeros to the padding that follows a sequence's lines. */
@@ -52,7 +77,7 @@ static void zero_padding(const Sequence *s) {
     const Along *j = s->job;
     const Plan *p = j->plan;
     const Floats *out = &j->out;
-    for (int64_t line = s->first; line < s->end && !j->zeroed; line++) {
+    for (int64_t line = s->first; line < s->end && !out->writer.zeroed; line++) {
         if (j->packed && (line + 1) % p->per_group) continue;
         int64_t own = j->packed ? line / p->per_group : line, used = j->packed ? p->totals[own] : p->line[line].count;
         char *to = line_of(&out->rows, own) + used * out->rows.step + s->column * out->across;
@@ -99,13 +124,18 @@ CLONED static void F(write_tile)(const Floats *f, char *to, const T *from, int64
         if (f->dtype == BFLOAT16) F(write_as)(BFLOAT16, to, from, w);
         else if (f->dtype == FLOAT16) F(write_as)(FLOAT16, to, from, w);
         else if (w == 1) memcpy(to, from, sizeof(T));
-        else memcpy(to, from, w * sizeof(T));
+        else write_bytes(&f->writer, to, (const char *)from, w * sizeof(T));
     }
 }
 
 /* Where a tile can be worked on: in the array itself if it is one vector there, and else in the buffer. */
 INLINE T *F(place)(const Floats *f, char *at, int64_t k, int64_t w, T *buffer) {
     return f->direct && (k == 1 || f->rows.step == w * (int64_t)sizeof(T)) ? (T *)at : buffer;
+}
+
+/* The same for a tile of a result. One that streams does so from the buffer. */
+INLINE T *F(target)(const Floats *f, char *at, int64_t k, int64_t w, T *buffer) {
+    return f->writer.streams ? buffer : F(place)(f, at, k, w, buffer);
 }
 
 INLINE T *F(load)(const Floats *f, char *at, int64_t k, int64_t w, T *buffer) {
@@ -157,12 +187,6 @@ INLINE void F(add_tile)(int one, F(Sum) *sum, const T *restrict v, int64_t n, in
     if (++sum->tiles % BLOCK == 0) EACH(size) sum->whole[i] += sum->part[i], sum->part[i] = 0;
 }
 
-/* `add_tile` of values that are worked out on the way. A run of single values passes through `buffer`. */
-#define ADD_EACH(sum, buffer, value)                                      \
-    if (one) EACH(n) buffer[i] = value;                                   \
-    else EACH(n) (sum)->part[i] += value;                                 \
-    F(add_tile)(one, sum, buffer, one ? n : 0, s->size);
-
 /* Leaves the sum of each of the w columns in `whole`. */
 INLINE void F(close)(int one, F(Sum) *sum, int64_t size, int64_t w) {
     if (one) return;
@@ -175,36 +199,58 @@ INLINE void F(repeat)(int one, const Sequence *s, T *values) {
     if (!one) for (int64_t done = s->w; done < s->size; done *= 2) memcpy(values + done, values, done * sizeof(T));
 }
 
-INLINE T F(larger)(T best, T value) { return ((value > best) | (value != value)) ? value : best; }
+INLINE T F(term)(int one, int kind, T value, const T *restrict first, const T *restrict centre, int64_t i) {
+    T distance = kind == VALUES ? value : kind == DISTANCES ? value - OWN(first) : value - OWN(first) - OWN(centre);
+    return kind == SQUARES ? distance * distance : distance;
+}
 
-/* The largest of sign * x. NaN wins. */
-INLINE void F(maximum)(int one, const Sequence *s, T sign, T *restrict best, T *buffer) {
-    const Floats *x = &s->job->x;
+/* Sums the terms of one kind of each column of x. */
+INLINE void F(total)(int one, int kind, const Sequence *s, F(Sum) *sum, const T *restrict first,
+                     const T *restrict centre) {
+#define TERM(v) F(term)(one, kind, v[i], first, centre, i)
+    F(start)(one, sum, s->size);
+    FOLD_TILES(s, &s->job->x, {
+        EACH(n) sum->part[i] += (TERM(a) + TERM(b)) + (TERM(c) + TERM(d));
+        F(add_tile)(one, sum, NULL, 0, s->size);
+    }, {
+        if (kind != VALUES) EACH(n) buffers[1][i] = TERM(a);
+        F(add_tile)(one, sum, kind == VALUES ? a : buffers[1], n, s->size);
+    })
+    F(close)(one, sum, s->size, s->w);
+#undef TERM
+}
+
+/* NaN wins if it `counts`. If not, this is one instruction. */
+INLINE T F(larger)(int counts, T best, T value) { return ((value > best) | (counts & (value != value))) ? value : best; }
+
+/* The largest of sign * x. */
+INLINE void F(maximum)(int one, int nan_counts, const Sequence *s, T sign, T *restrict best) {
+#define LARGER(best, value) F(larger)(nan_counts, best, value)
     EACH(one ? 1 : s->size) best[i] = -INFINITY;
-    FOR_TILES(s, x, x, {
-        const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
+    FOLD_TILES(s, &s->job->x, {
+        EACH(n) best[i] = LARGER(LARGER(LARGER(LARGER(best[i], sign * a[i]), sign * b[i]), sign * c[i]), sign * d[i]);
+    }, {
         if (one) {
             T lanes[LANES];
             int64_t done = 0;
             EACH_LANE(LANES) lanes[i] = *best;
-            for (; done + LANES <= n; done += LANES)
-                EACH_LANE(LANES) lanes[i] = F(larger)(lanes[i], sign * v[done + i]);
-            EACH_LANE(LANES / 2) lanes[i] = F(larger)(lanes[i], lanes[LANES / 2 + i]);
-            EACH_LANE(LANES / 4) lanes[i] = F(larger)(lanes[i], lanes[LANES / 4 + i]);
-            *best = F(larger)(F(larger)(lanes[0], lanes[1]), F(larger)(lanes[2], lanes[3]));
-            for (; done < n; done++) *best = F(larger)(*best, sign * v[done]);
+            for (; done + LANES <= n; done += LANES) EACH_LANE(LANES) lanes[i] = LARGER(lanes[i], sign * a[done + i]);
+            EACH_LANE(LANES / 2) lanes[i] = LARGER(lanes[i], lanes[LANES / 2 + i]);
+            EACH_LANE(LANES / 4) lanes[i] = LARGER(lanes[i], lanes[LANES / 4 + i]);
+            *best = LARGER(LARGER(lanes[0], lanes[1]), LARGER(lanes[2], lanes[3]));
+            for (; done < n; done++) *best = LARGER(*best, sign * a[done]);
         } else
-            EACH(n) best[i] = F(larger)(best[i], sign * v[i]);
+            EACH(n) best[i] = LARGER(best[i], sign * a[i]);
     })
-    for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2)
-        EACH(half) best[i] = F(larger)(best[i], best[half + i]);
+    for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2) EACH(half) best[i] = LARGER(best[i], best[half + i]);
+#undef LARGER
 }
 
 /* Finds each column's `peak`, which is its maximum if that is finite and else 0, and the sum of exp(x - peak).
  * With `keeps`, those terms are left in the result. */
 INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum, int keeps, T *buffer, T *other) {
     const Floats *x = &s->job->x, *out = keeps ? &s->job->out : x;
-    F(maximum)(one, s, 1, peak, buffer);
+    F(maximum)(one, 0, s, 1, peak); /* a NaN spoils the sum anyway */
     COLUMNS peak[i] = peak[i] - peak[i] == 0 ? peak[i] : 0;
     F(repeat)(one, s, peak);
     F(start)(one, sum, s->size);
@@ -223,7 +269,7 @@ INLINE void F(sum_exp)(int one, const Sequence *s, T *restrict peak, F(Sum) *sum
 #define WRITE_TILES(s, x, ...)                                   \
     FOR_TILES(s, x, out, {                                       \
         const T *restrict v = F(load)(x, in_a, k, s->w, buffer); \
-        T *restrict y = F(place)(out, in_b, k, s->w, other);     \
+        T *restrict y = F(target)(out, in_b, k, s->w, other);    \
         __VA_ARGS__;                                             \
         F(store)(out, in_b, k, s->w, y);                         \
     })
@@ -237,17 +283,10 @@ INLINE void F(read_first)(const Sequence *s, T *first) {
 
 /* Finds each column's mean as its `first` value and the `centre` of the distances from that, so that no digit of the
  * spread is lost to a large mean. The sequence is not empty. */
-INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum, T *buffer,
-                      T *restrict other) {
-    const Floats *x = &s->job->x;
+INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum) {
     F(read_first)(s, first);
     F(repeat)(one, s, first);
-    F(start)(one, sum, s->size);
-    FOR_TILES(s, x, x, {
-        const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-        ADD_EACH(sum, other, v[i] - OWN(first))
-    })
-    F(close)(one, sum, s->size, s->w);
+    F(total)(one, DISTANCES, s, sum, first, NULL);
     COLUMNS centre[i] = sum->whole[i] / s->count;
     F(repeat)(one, s, centre);
 }
@@ -255,44 +294,36 @@ INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict
 INLINE int F(near)(T mean, T first) { return (mean != first) & (fabs(mean - first) * 65536 < fabs(first)); }
 
 /* Makes the mean of equal values exact. Only one that is nearly the first value can be that, and takes a second pass. */
-INLINE void F(refine)(int one, const Sequence *s, T *restrict mean, F(Sum) *sum, T *buffer, T *restrict other) {
+INLINE void F(refine)(int one, const Sequence *s, T *restrict mean, F(Sum) *sum) {
     T first[TILE], centre[TILE];
     int any = 0;
     F(read_first)(s, first);
     COLUMNS any |= F(near)(mean[i], first[i]);
     if (!any) return;
-    F(centre)(one, s, first, centre, sum, buffer, other);
+    F(centre)(one, s, first, centre, sum);
     COLUMNS if (F(near)(mean[i], first[i]) && centre[i] - centre[i] == 0) mean[i] = first[i] + centre[i];
 }
 
 INLINE void F(reduce)(int one, const Sequence *s, char *result) {
-    const Floats *x = &s->job->x;
     int64_t mode = s->job->mode;
     T values[TILE], buffer[TILE], other[TILE], sign = mode == MINIMUM ? -1 : 1;
     F(Sum) sum;
     if (mode == MAXIMUM || mode == MINIMUM) {
-        F(maximum)(one, s, sign, values, buffer);
+        F(maximum)(one, 1, s, sign, values);
         COLUMNS values[i] *= sign;
     } else if (mode == VARIANCE && s->count) {
         T first[TILE];
-        F(centre)(one, s, first, values, &sum, buffer, other);
-        F(start)(one, &sum, s->size);
-        FOR_TILES(s, x, x, {
-            const T *restrict v = F(load)(x, in_a, k, s->w, buffer);
-            ADD_EACH(&sum, other, (v[i] - OWN(first) - OWN(values)) * (v[i] - OWN(first) - OWN(values)))
-        })
-        F(close)(one, &sum, s->size, s->w);
+        F(centre)(one, s, first, values, &sum);
+        F(total)(one, SQUARES, s, &sum, first, values);
         COLUMNS values[i] = sum.whole[i] / s->count;
     } else if (mode == LOGSUMEXP) {
         F(sum_exp)(one, s, values, &sum, 0, buffer, other);
         COLUMNS values[i] += F(log)(sum.whole[i]);
     } else {
-        F(start)(one, &sum, s->size);
-        FOR_TILES(s, x, x, F(add_tile)(one, &sum, F(load)(x, in_a, k, s->w, buffer), n, s->size);)
-        F(close)(one, &sum, s->size, s->w);
+        F(total)(one, VALUES, s, &sum, NULL, NULL);
         double count = mode == SUM ? 1 : MAX(1, s->count);
         COLUMNS values[i] = sum.whole[i] / count;
-        if (mode == CENTRE && s->count) F(refine)(one, s, values, &sum, buffer, other);
+        if (mode == CENTRE && s->count) F(refine)(one, s, values, &sum);
     }
     F(write_tile)(&s->job->totals, result, values, 1, s->w);
 }
@@ -325,7 +356,7 @@ INLINE void F(reduce_gradient)(int one, const Sequence *s, T *restrict gradient)
     if (mode == VARIANCE) {
         F(Sum) sum;
         T first[TILE];
-        F(centre)(one, s, first, best, &sum, buffer, other);
+        F(centre)(one, s, first, best, &sum);
         COLUMNS gradient[i] *= 2. / s->count;
         F(repeat)(one, s, gradient);
         WRITE_TILES(s, x, EACH(n) y[i] = (v[i] - OWN(first) - OWN(best)) * OWN(gradient))
@@ -339,7 +370,7 @@ INLINE void F(reduce_gradient)(int one, const Sequence *s, T *restrict gradient)
         return;
     }
     F(Sum) ties;
-    F(maximum)(one, s, sign, best, buffer);
+    F(maximum)(one, 1, s, sign, best);
     F(repeat)(one, s, best);
     F(start)(one, &ties, s->size);
     FOR_TILES(s, x, x, {
@@ -447,13 +478,13 @@ CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
                 for (int64_t column = 0, k = MIN(lanes, stop - t); column < j->columns; column += TILE) {
                     int64_t w = MIN(TILE, j->columns - column);
                     char *at = to + t * bytes + column * out->across;
-                    T *y = F(place)(out, at, k, w, buffers[2]);
+                    T *y = F(target)(out, at, k, w, buffers[2]);
                     F(compute)(j, y, F(load)(a, line_a + t * a->rows.step + column * a->across, k, w, buffers[0]),
                                F(load)(b, line_b + t * b->rows.step + column * b->across, k, w, buffers[1]), k * w);
                     F(store)(out, at, k, w, y);
                 }
             t = stretch_end(p, part.line, stop, part.end, 0);
-            if (!j->zeroed) memset(to + stop * bytes, 0, (t - stop) * bytes);
+            write_zeros(&out->writer, to + stop * bytes, (t - stop) * bytes);
         }
     }
 }
@@ -466,12 +497,12 @@ INLINE void F(add_list)(const Add *j, char *to, char *const *rows, const int64_t
     T buffer[TILE], other[TILE];
     double whole[TILE];
     if (!next[head] && source->across == source->itemsize) {
-        memcpy(to, rows[head], j->out.rows.bytes);
+        write_bytes(&j->out.writer, to, rows[head], j->out.rows.bytes);
         return;
     }
     for (int64_t column = 0; column < j->columns; column += TILE) {
         int64_t w = MIN(TILE, j->columns - column), count = 1, from = column * source->across;
-        T *restrict part = F(place)(&j->out, to + column * j->out.across, 1, w, other);
+        T *restrict part = F(target)(&j->out, to + column * j->out.across, 1, w, other);
         const T *restrict v = F(load)(source, rows[head] + from, 1, w, buffer);
         EACH(w) part[i] = v[i];
         for (int64_t entry = next[head]; entry; entry = next[entry], count++) {
@@ -514,9 +545,9 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
         for (int64_t entry = count - 1; entry; entry--)
             if (part.t <= picks[entry] && picks[entry] < part.end)
                 next[entry] = heads[picks[entry]], heads[picks[entry]] = entry;
-        for (int64_t t = part.t, stop; t < part.end && !j->zeroed; t = stop + 1) { /* the rows that get none */
+        for (int64_t t = part.t, stop; t < part.end && !j->out.writer.zeroed; t = stop + 1) { /* the rows that get none */
             for (stop = t; stop < part.end && !heads[stop];) stop++;
-            if (stop > t) memset(to + t * bytes, 0, (stop - t) * bytes);
+            write_zeros(&j->out.writer, to + t * bytes, (stop - t) * bytes);
         }
         for (int64_t entry = 1; entry < count; entry++)
             if (part.t <= picks[entry] && picks[entry] < part.end && heads[picks[entry]] == entry)
@@ -525,5 +556,4 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
     free(picks);
 }
 
-#undef ADD_EACH
 #undef WRITE_TILES

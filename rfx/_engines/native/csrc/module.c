@@ -9,6 +9,7 @@
 #include <Python.h>
 
 #include "platform.h"
+#include "memory.h"
 #include "arrays.h"
 #include "threads.h"
 #include "rows.h"

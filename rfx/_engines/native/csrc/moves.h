@@ -21,8 +21,8 @@ INLINE void rows_of_part(const Plan *p, Part part, int64_t *k, int64_t *k_end) {
 
 /* ---- pack ---- */
 
-INLINE void select_rows(int size, const Rows *s, const uint8_t *mask, int64_t t, int64_t count, char *to,
-                        const char *from) {
+INLINE void select_rows(int size, const Writer *w, const Rows *s, const uint8_t *mask, int64_t t, int64_t count,
+                        char *to, const char *from) {
     int64_t step = s->step;
     if (size) /* a mispredicted branch costs more than a word: store each one, and keep it by moving on */
         for (int64_t k = 0; k < count; t++) {
@@ -34,7 +34,7 @@ INLINE void select_rows(int size, const Rows *s, const uint8_t *mask, int64_t t,
         for (int64_t picks[PICKS], n; count > 0; count -= n, to += n * s->bytes) {
             int64_t most = MIN(PICKS, count);
             for (n = 0; n < most; n += mask[t++]) picks[n] = t;
-            copy_picked(s, to, from, picks, n);
+            copy_picked(w, s, to, from, picks, n);
         }
 }
 
@@ -42,6 +42,7 @@ static void pack_tasks(void *job, int64_t first, int64_t end) {
     const Move *m = job;
     const Plan *p = m->plan;
     const Rows *s = &m->source;
+    const Writer *w = &m->fill.writer;
     for (int64_t task = first, k, k_end; task < end; task++) {
         Part part = part_of(task, m->parts, p->width);
         rows_of_part(p, part, &k, &k_end);
@@ -49,9 +50,9 @@ static void pack_tasks(void *job, int64_t first, int64_t end) {
         char *to = m->result + group * m->extent * s->bytes;
         if (p->mask) {
             const uint8_t *mask = p->mask + part.line * p->width;
-            BY_ROW_SIZE(s, select_rows, s, mask, part.t, k_end - k, to + k * s->bytes, line_of(s, part.line))
+            BY_ROW_SIZE(s, select_rows, w, s, mask, part.t, k_end - k, to + k * s->bytes, line_of(s, part.line))
         } else
-            copy_rows(s, to + k * s->bytes, line_of(s, part.line), part.t, k_end - k, 1);
+            copy_rows(w, s, to + k * s->bytes, line_of(s, part.line), part.t, k_end - k, 1);
         if (task + 1 == (group + 1) * p->per_group * m->parts)
             fill_bytes(&m->fill, to + p->totals[group] * s->bytes, (m->extent - p->totals[group]) * s->bytes);
     }
@@ -68,9 +69,9 @@ static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t given)
         require(p->largest <= m.extent, "there are fewer packed rows than the plan has") &&
         read_fill(&m.fill, args[5], source.itemsize) && append(&shape, &p->shape, 0, p->kept) &&
         append_size(&shape, m.extent) && append(&shape, &source.shape, p->shape.ndim, source.shape.ndim) &&
-        make_result(&call, &result, &source, &shape, NULL)) {
+        make_result(&call, &result, &source, &shape, &m.fill.writer)) {
         int64_t bytes = p->groups * m.extent * m.source.bytes;
-        m.result = result.data, m.fill.zeroed = 0;
+        m.result = result.data;
         if (!p->lines) fill_bytes(&m.fill, m.result, bytes);
         else if (bytes) run_lines(&call, pack_tasks, &m, &m.parts, p->lines, p->width, bytes);
     }
@@ -81,13 +82,15 @@ static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t given)
 
 /* Writes the positions [t, end) of a line that take no packed row: the backup within its length, else the fill. */
 INLINE void blank_rows(const Move *m, int64_t line, char *to, int64_t t, int64_t end) {
+    const Writer *w = &m->fill.writer;
     int64_t stop = m->has_backup ? MAX(t, MIN(end, m->plan->line[line].limit)) : t;
-    if (stop > t) copy_rows(&m->backup, to + t * m->bytes, line_of(&m->backup, line), t, stop - t, 1);
+    if (stop > t) copy_rows(w, &m->backup, to + t * m->bytes, line_of(&m->backup, line), t, stop - t, 1);
     fill_bytes(&m->fill, to + stop * m->bytes, (end - stop) * m->bytes);
 }
 
 INLINE void spread_rows(int size, const Move *m, Part part, int64_t k, int64_t k_end, char *to, const char *from) {
     const Rows *s = &m->source;
+    const Writer *w = &m->fill.writer;
     int64_t t = part.t, step = s->step;
     if (size) { /* without a branch, as in select_rows */
         const uint8_t *mask = m->plan->mask + part.line * m->plan->width;
@@ -105,7 +108,7 @@ INLINE void spread_rows(int size, const Move *m, Part part, int64_t k, int64_t k
         int64_t start = stretch_end(m->plan, part.line, t, part.end, 0);
         blank_rows(m, part.line, to, t, start);
         t = stretch_end(m->plan, part.line, start, part.end, 1);
-        copy_rows(s, to + start * s->bytes, from, k, t - start, 1);
+        copy_rows(w, s, to + start * s->bytes, from, k, t - start, 1);
         k += t - start;
     }
     blank_rows(m, part.line, to, t, part.end);
@@ -115,6 +118,7 @@ static void pad_tasks(void *job, int64_t first, int64_t end) {
     const Move *m = job;
     const Plan *p = m->plan;
     const Rows *s = &m->source;
+    const Writer *w = &m->fill.writer;
     for (int64_t task = first, k, k_end; task < end; task++) {
         Part part = part_of(task, m->parts, p->width);
         rows_of_part(p, part, &k, &k_end);
@@ -123,7 +127,7 @@ static void pad_tasks(void *job, int64_t first, int64_t end) {
         if (p->mask) {
             BY_ROW_SIZE(s, spread_rows, m, part, k, k_end, to, from)
         } else {
-            copy_rows(s, to + part.t * s->bytes, from, k, k_end - k, 1);
+            copy_rows(w, s, to + part.t * s->bytes, from, k, k_end - k, 1);
             blank_rows(m, part.line, to, part.t + k_end - k, part.end);
         }
     }
@@ -144,7 +148,7 @@ static PyObject *pad(PyObject *module, PyObject *const *args, Py_ssize_t given) 
                           require(backup.itemsize == source.itemsize, "the backup has another dtype") &&
                           as_rows(&m.backup, &backup, p->outer, p->unit)))
         return finish(&call);
-    if (make_result(&call, &result, &source, &shape, &m.fill.zeroed)) {
+    if (make_result(&call, &result, &source, &shape, &m.fill.writer)) {
         int64_t bytes = p->lines * p->width * (m.bytes = m.source.bytes);
         m.result = result.data;
         if (bytes) run_lines(&call, pad_tasks, &m, &m.parts, p->lines, p->width, bytes);
@@ -158,15 +162,16 @@ static void keep_tasks(void *job, int64_t first, int64_t end) {
     const Move *m = job;
     const Plan *p = m->plan;
     const Rows *s = &m->source;
+    const Writer *w = &m->fill.writer;
     for (int64_t task = first; task < end; task++) {
         Part part = part_of(task, m->parts, p->width);
         const char *from = line_of(s, part.line);
         char *to = m->result + part.line * p->width * s->bytes;
         for (int64_t t = part.t, stop; t < part.end;) {
             stop = stretch_end(p, part.line, t, part.end, 1);
-            copy_rows(s, to + t * s->bytes, from, t, stop - t, 1);
+            copy_rows(w, s, to + t * s->bytes, from, t, stop - t, 1);
             t = stretch_end(p, part.line, stop, part.end, 0);
-            if (m->has_backup) copy_rows(&m->backup, to + stop * s->bytes, m->backup.data, 0, t - stop, 1);
+            if (m->has_backup) copy_rows(w, &m->backup, to + stop * s->bytes, m->backup.data, 0, t - stop, 1);
             else fill_bytes(&m->fill, to + stop * s->bytes, (t - stop) * s->bytes);
         }
     }
@@ -191,7 +196,7 @@ static PyObject *keep(PyObject *module, PyObject *const *args, Py_ssize_t given)
     if (!begin(&call, args, given, 5) || !read_plan(&m.plan, args[1])) return NULL;
     const Plan *p = m.plan;
     if (read_padded(&call, &source, &m.source, p, args[2], Py_None) && read_fill(&m.fill, args[3], source.itemsize) &&
-        make_result(&call, &result, &source, &source.shape, &m.fill.zeroed)) {
+        make_result(&call, &result, &source, &source.shape, &m.fill.writer)) {
         int64_t bytes = p->lines * p->width * m.source.bytes;
         m.result = result.data, m.has_backup = bytes && args[4] == Py_True && find_spare(&m);
         if (bytes) run_lines(&call, keep_tasks, &m, &m.parts, p->lines, p->width, bytes);
@@ -224,7 +229,8 @@ INLINE void copy_part(const Copy *c, Part part, char *to, int64_t m, const char 
     int64_t stop = MAX(t, MIN(part.end, to_end ? m - low : high));
     int64_t row = shift + (to_end ? m - 1 - t : t);
     if (c->fills_head) fill_bytes(&c->fill, to + part.t * bytes, (t - part.t) * bytes);
-    copy_rows(&c->source, to + t * bytes, from, from_end ? n - 1 - row : row, stop - t, !from_end == !to_end ? 1 : -1);
+    copy_rows(&c->fill.writer, &c->source, to + t * bytes, from, from_end ? n - 1 - row : row, stop - t,
+              !from_end == !to_end ? 1 : -1);
     if (c->fills_tail) fill_bytes(&c->fill, to + stop * bytes, (part.end - stop) * bytes);
 }
 
@@ -274,7 +280,7 @@ static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t given)
     if (integer(args[5], &between) && read_lines(&call, &c, &source, &shape, args[3], args[4], between) &&
         read_integers(&call, &c.firsts, args[6], Py_None, &outer) && as_rows(&c.first, &c.firsts, outer.ndim, 1) &&
         integer(args[7], &c.flips) && read_fill(&c.fill, args[8], source.itemsize) &&
-        make_result(&call, &result, &source, &shape, &c.fill.zeroed)) {
+        make_result(&call, &result, &source, &shape, &c.fill.writer)) {
         c.result = result.data, c.fills_head = c.fills_tail = 1;
         run_copy(&call, &c);
     }
@@ -301,7 +307,7 @@ static PyObject *join(PyObject *module, PyObject *const *args, Py_ssize_t given)
             !read_lines(&call, &c, &source, &shape, PyTuple_GetItem(part, 1), PyTuple_GetItem(part, 2), between))
             break;
         if (!i && !(read_fill(&c.fill, Py_None, source.itemsize) &&
-                    make_result(&call, &result, &source, &shape, &c.fill.zeroed)))
+                    make_result(&call, &result, &source, &shape, &c.fill.writer)))
             break;
         int same = source.itemsize == result.itemsize && shape.ndim == result.shape.ndim;
         if (!require(same && !memcmp(shape.size, result.shape.size, 8 * shape.ndim), "the parts do not fit together"))
@@ -358,7 +364,7 @@ static PyObject *slide(PyObject *module, PyObject *const *args, Py_ssize_t given
                     : read_packed(&call, &source, &c->source, p, args[2], args[3])) &&
         read_fill(&c->fill, args[7], source.itemsize) && (one_target || append_size(&shape, j.extent)) &&
         append(&shape, &source.shape, one_source ? p->outer : p->kept + 1, source.shape.ndim) &&
-        make_result(&call, &result, &source, &shape, &c->fill.zeroed)) {
+        make_result(&call, &result, &source, &shape, &c->fill.writer)) {
         int64_t bytes = volume(&shape, 0, shape.ndim) * source.itemsize;
         c->result = result.data, c->fills_head = c->fills_tail = 1;
         if (!p->lines) fill_bytes(&c->fill, c->result, bytes);

@@ -69,16 +69,17 @@ typedef struct {
     Picks picks;
     Rows source;
     char *result;
-    int zeroed;
+    Writer writer;
     int64_t parts;
 } Take;
 
-INLINE void take_rows(int size, const Rows *s, char *to, const char *from, const int64_t *picks, int64_t n) {
+INLINE void take_rows(int size, const Take *g, char *to, const char *from, const int64_t *picks, int64_t n) {
     static const char zeros[8];
+    const Rows *s = &g->source;
     int64_t step = s->step;
     if (size)
         for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? zeros : from + picks[j] * step, size);
-    else if (s->bytes) copy_picked(s, to, from, picks, n);
+    else if (s->bytes) copy_picked(&g->writer, s, to, from, picks, n);
 }
 
 /* Whether the indices of a group's lines follow one another evenly, as those of frames do. */
@@ -106,9 +107,9 @@ VECTORIZED static void take_tasks(void *job, int64_t first, int64_t end) {
         for (int64_t t = part.t, stop; t < part.end;) {
             stop = joins ? MIN(valid, t + PICKS) : stretch_end(p, part.line, t, MIN(part.end, t + PICKS), 1);
             resolve(&g->picks, picks, part.line, t, stop - t, g->picks.source->line[group].limit);
-            BY_ROW_SIZE(s, take_rows, s, to + t * s->bytes, from, picks, stop - t)
+            BY_ROW_SIZE(s, take_rows, g, to + t * s->bytes, from, picks, stop - t)
             t = !joins ? stretch_end(p, part.line, stop, part.end, 0) : stop < valid ? stop : part.end;
-            if (t > stop && !g->zeroed) memset(to + stop * s->bytes, 0, (t - stop) * s->bytes);
+            write_zeros(&g->writer, to + stop * s->bytes, (t - stop) * s->bytes);
         }
     }
 }
@@ -120,10 +121,10 @@ static PyObject *take(PyObject *module, PyObject *const *args, Py_ssize_t given)
     if (!begin(&call, args, given, 8) || !read_picks(&call, &g.picks, args + 1)) return finish(&call);
     const Plan *p = g.picks.target;
     Shape shape = p->shape;
-    g.zeroed = 1;
+    g.writer.zeroed = 1;
     if (read_padded(&call, &source, &g.source, g.picks.source, args[6], args[7]) &&
         append(&shape, &source.shape, g.picks.source->shape.ndim, source.shape.ndim) &&
-        make_result(&call, &result, &source, &shape, &g.zeroed)) {
+        make_result(&call, &result, &source, &shape, &g.writer)) {
         g.result = result.data;
         run_lines(&call, take_tasks, &g, &g.parts, p->lines, p->width, p->lines * p->width * g.source.bytes);
     }

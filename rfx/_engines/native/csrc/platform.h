@@ -11,6 +11,9 @@ _Static_assert(sizeof(size_t) == 8, "the kernels pass 64-bit sizes to malloc and
 #if defined(__GNUC__) || defined(__clang__)
 #define WITH_GNU_C
 #endif
+#if defined(WITH_GNU_C) && defined(__x86_64__) && defined(__linux__)
+#define WITH_AVX
+#endif
 #if defined(_WIN32)
 #define WITH_WINDOWS
 #elif defined(HAVE_PTHREAD_H)
@@ -61,17 +64,31 @@ static int64_t product(int64_t a, int64_t b) {
 
 #ifdef WITH_MMAN
 #include <sys/mman.h>
-#include <unistd.h>
 #endif
 
-/* With small pages, a large fresh result spends most of its time in page faults. */
-static void prefer_huge_pages(char *data, int64_t bytes) {
-#if defined(WITH_MMAN) && defined(MADV_HUGEPAGE)
-    if (bytes < 1 << 22) return;
-    uintptr_t page = sysconf(_SC_PAGESIZE), first = ((uintptr_t)data + page - 1) & ~(page - 1);
-    madvise((void *)first, (uintptr_t)data + bytes - first, MADV_HUGEPAGE);
-#endif
+#define CACHE_LINE 64
+
+/* `stream` writes whole cache lines past the caches: a copy, or zeros if `from` is NULL. Other threads see them after
+ * `end_streams`. */
+#ifdef WITH_AVX
+#include <immintrin.h>
+
+static int can_stream(void) { return __builtin_cpu_supports("avx"); }
+
+__attribute__((target("avx"))) static void stream(char *to, const char *from, int64_t bytes) {
+    for (int64_t i = 0; from && i < bytes; i += 32)
+        _mm256_stream_si256((__m256i *)(to + i), _mm256_loadu_si256((const __m256i *)(from + i)));
+    for (int64_t i = 0; !from && i < bytes; i += 32) _mm256_stream_si256((__m256i *)(to + i), _mm256_setzero_si256());
 }
+
+static void end_streams(void) { _mm_sfence(); }
+#else
+static int can_stream(void) { return 0; }
+
+static void stream(char *to, const char *from, int64_t bytes) {}
+
+static void end_streams(void) {}
+#endif
 
 /* ---- Threads ----
  *

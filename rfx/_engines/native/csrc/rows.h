@@ -66,41 +66,44 @@ INLINE void copy_spaced(int64_t size, char *to, const char *from, int64_t step, 
     for (int64_t i = 0; i < count; i++) memcpy(to + i * size, from + i * step, size);
 }
 
-static void copy_chunks(int64_t size, char *to, const char *from, int64_t step, int64_t count) {
-    if (step == size) memcpy(to, from, count * size);
+static void copy_chunks(const Writer *w, int64_t size, char *to, const char *from, int64_t step, int64_t count) {
+    if (step == size) write_bytes(w, to, from, count * size);
     else if (size == 1) copy_spaced(1, to, from, step, count);
     else if (size == 2) copy_spaced(2, to, from, step, count);
     else if (size == 4) copy_spaced(4, to, from, step, count);
     else if (size == 8) copy_spaced(8, to, from, step, count);
-    else copy_spaced(size, to, from, step, count);
+    else for (int64_t i = 0; i < count; i++) write_bytes(w, to + i * size, from + i * step, size);
 }
 
-static char *copy_strided_row(const Rows *r, int axis, char *to, const char *from) {
+static char *copy_strided_row(const Writer *w, const Rows *r, int axis, char *to, const char *from) {
     int64_t count = r->row.size[axis], step = r->row.stride[axis];
-    if (axis == r->row.ndim - 1) return copy_chunks(r->chunk, to, from, step, count), to + count * r->chunk;
-    for (int64_t i = 0; i < count; i++) to = copy_strided_row(r, axis + 1, to, from + i * step);
+    if (axis == r->row.ndim - 1) return copy_chunks(w, r->chunk, to, from, step, count), to + count * r->chunk;
+    for (int64_t i = 0; i < count; i++) to = copy_strided_row(w, r, axis + 1, to, from + i * step);
     return to;
 }
 
 /* Copies `count` rows of a line, from row `first` on, in the direction 1 or -1. */
-INLINE void copy_rows(const Rows *r, char *to, const char *line, int64_t first, int64_t count, int direction) {
+INLINE void copy_rows(const Writer *w, const Rows *r, char *to, const char *line, int64_t first, int64_t count,
+                      int direction) {
     if (count <= 0) return;
-    if (!r->row.ndim) copy_chunks(r->bytes, to, line + first * r->step, direction * r->step, count);
-    else for (int64_t i = 0; i < count; i++) to = copy_strided_row(r, 0, to, line + (first + direction * i) * r->step);
+    if (!r->row.ndim) copy_chunks(w, r->bytes, to, line + first * r->step, direction * r->step, count);
+    else
+        for (int64_t i = 0; i < count; i++) to = copy_strided_row(w, r, 0, to, line + (first + direction * i) * r->step);
 }
 
 /* Copies the rows of a line that `picks` names, or zeros for -1. Neighbours are copied as one run. The
  * processor cannot foresee the others, so it is told. */
-static void copy_picked(const Rows *r, char *to, const char *line, const int64_t *picks, int64_t count) {
+static void copy_picked(const Writer *w, const Rows *r, char *to, const char *line, const int64_t *picks,
+                        int64_t count) {
     int64_t bytes = r->bytes, step = r->step, fetched = r->row.ndim ? 0 : MIN(bytes, 512);
     int64_t most = step == bytes && !r->row.ndim ? count : 1;
     for (int64_t i = 0, run; i < count; i += run, to += run * bytes) {
         for (run = 1; run < most && i + run < count && picks[i] >= 0 && picks[i + run] == picks[i] + run;) run++;
         if (run == 1 && i + AHEAD < count && picks[i + AHEAD] >= 0)
             for (int64_t at = 0; at < fetched; at += 64) PREFETCH(line + picks[i + AHEAD] * step + at);
-        if (picks[i] < 0) memset(to, 0, bytes);
-        else if (r->row.ndim) copy_strided_row(r, 0, to, line + picks[i] * step);
-        else memcpy(to, line + picks[i] * step, run * bytes);
+        if (picks[i] < 0) write_zeros(w, to, bytes);
+        else if (r->row.ndim) copy_strided_row(w, r, 0, to, line + picks[i] * step);
+        else write_bytes(w, to, line + picks[i] * step, run * bytes);
     }
 }
 
@@ -109,20 +112,19 @@ static void copy_picked(const Rows *r, char *to, const char *line, const int64_t
 typedef struct {
     const char *item; /* NULL for zeros */
     int64_t itemsize;
-    int zeroed; /* the result holds those zeros already */
+    Writer writer;
 } Fill;
 
 static int read_fill(Fill *fill, PyObject *object, int64_t itemsize) {
-    *fill = (Fill){NULL, itemsize, object == Py_None};
+    *fill = (Fill){NULL, itemsize, {.zeroed = object == Py_None}};
     if (object == Py_None) return 1;
     fill->item = PyBytes_AsString(object);
     return fill->item && require(PyBytes_Size(object) == itemsize, "the fill is not one item");
 }
 
 static void fill_bytes(const Fill *fill, char *to, int64_t bytes) {
-    if (bytes <= 0 || fill->zeroed) return;
-    if (!fill->item) {
-        memset(to, 0, bytes);
+    if (!fill->item || bytes <= 0) {
+        write_zeros(&fill->writer, to, bytes);
         return;
     }
     memcpy(to, fill->item, fill->itemsize);

@@ -16,7 +16,7 @@
                 int64_t t = j->mode ? rows - done - k : done;                                            \
                 char *to = first_row(&s, out, line) + t * out->rows.step;                                \
                 const T *v = load_##T(x, first_row(&s, x, line) + t * x->rows.step, k, w, buffer);       \
-                T *y = place_##T(out, to, k, w, other);                                                  \
+                T *y = target_##T(out, to, k, w, other);                                                 \
                 double sum = *sums;                                                                      \
                 for (int64_t row = 0; row < k; row++) {                                                  \
                     int64_t at = (j->mode ? k - 1 - row : row) * w;                                      \

@@ -27,6 +27,7 @@ static void drain(void *shared) {
     for (int64_t first; (first = atomic_fetch_add(&team->next, team->claim)) < team->tasks;) {
         int64_t end = first + team->claim < team->tasks ? first + team->claim : team->tasks;
         team->work(team->job, first, end);
+        end_streams();
         atomic_fetch_add(&team->done, end - first);
     }
 }
@@ -104,6 +105,7 @@ static void share(Work work, void *job, int64_t tasks, int64_t threads, int64_t 
     Team *team = count > 1 && tasks > 1 ? malloc(sizeof(Team)) : NULL;
     if (!team) {
         work(job, 0, tasks);
+        end_streams();
         return;
     }
     *team = (Team){work, job, tasks, 1 + tasks / (1 + bytes / BYTES_PER_CLAIM), 0, 0, 1};
