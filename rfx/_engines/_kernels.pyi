@@ -136,3 +136,8 @@ def pointwise(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
 ) -> _Array:
     """``Engine.combine``; or ``clip`` of ``a``; or ``clip_gradient`` of ``a`` and the gradient ``b``."""
+
+def pointwise_if_faster(
+    engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
+) -> _Array | None:
+    """None for operands that would first be copied or widened, or that have short lines."""

@@ -322,6 +322,10 @@ class Native(Engine):
             return super().combine(op, lines, a, b)
         return self.kernels.pointwise(self, _POINTWISE[op], lines.handle, dtype, a, b, 0.0, 0.0)
 
+    def combine_if_faster(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw | None:
+        dtype = _FLOATS[self.backend.dtype(b if type(a) is float else a)]
+        return self.kernels.pointwise_if_faster(self, _POINTWISE[op], lines.handle, dtype, a, b, 0.0, 0.0)
+
     def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
         dtype = _FLOATS.get(self.backend.dtype(raw))
         if dtype is None or lines.handle is None:

@@ -320,6 +320,10 @@ class Engine:
             b = indices.masked(backend, lines, valid, b, None if op == "mul" else 1.0)
         return backend.elementwise(op, a, b)
 
+    def combine_if_faster(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw | None:
+        """``combine`` of large arrays, or None if the framework's own op on all the padding would take less time."""
+        return None
+
     def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
         """Floats within a low and a high bound. On a bound, the gradient passes. The padding may hold anything."""
         backend = self.backend

@@ -33,7 +33,7 @@ from ..._core.frames import Frame, padding_of
 from ..._core.padding import drop_padding_gradient, masked
 from ..._core.recipes import recipe
 from ..._core.site import Site, site_of
-from ..._core.structure import has_padding, union
+from ..._core.structure import has_padding, union, volume
 from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes
@@ -47,6 +47,7 @@ _BITWISE = ("and_", "or_", "invert")
 _PARTIAL = ("floordiv", "mod", "pow")  # some integers make them fail
 _EXACT = {"bool", *INT_RANGE}  # these dtypes have no gradient
 _ARITHMETIC = ("add", "sub", "mul", "truediv")  # the engines have these, with their gradients
+_LARGE = 2**18  # values, from which on skipping the padding saves more time than a plan takes
 
 
 class Joint(NamedTuple):
@@ -147,7 +148,10 @@ def binary(op: str, a: Any, b: Any, allow_broadcast_all_sources: bool = False) -
     if gradient and frame is not None:
         raw = adjoints.combine(call.engine, op, call.plan(frame), first, second, lacking=lacking)
     elif plain and (not gradient or (op not in _EXTREMA and not has_padding(dims) and not any(lacking))):
-        raw = backend.elementwise(op, first, second)
+        raw = None
+        if frame is not None and frame.bounds and call.engine.reads_numpy and volume(dims) >= _LARGE:
+            raw = call.engine.combine_if_faster(op, call.plan(frame), first, second)
+        raw = backend.elementwise(op, first, second) if raw is None else raw
     else:
         raw = _guarded(call, [a, b], [first, second], dims, dtype, gradient=gradient)
     return make(raw, dims, backend, result, sparse=sparse, feature=feature)

@@ -170,7 +170,15 @@ static void broadcast(Array *a, Shape *shape) {
     a->shape.ndim = shape->ndim;
 }
 
-static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+/* Whether the loops can take an operand as fast as a framework's do, which follow any order in memory. */
+static int lies_well(const Array *a, const Plan *p) {
+    Rows r;
+    if (!as_rows(&r, a, p->outer, p->unit) || a->itemsize < 4 || r.width * r.bytes < 4 * CACHE_LINE) return 0;
+    if (r.row.ndim) return r.row.ndim == 1 && r.chunk == a->itemsize && !r.row.stride[0]; /* one value fills a row */
+    return r.bytes >= CACHE_LINE || r.step == r.bytes || (!r.step && r.bytes == a->itemsize);
+}
+
+static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize_t given) {
     Call call;
     Pointwise j;
     Array operands[2], result, *like = NULL;
@@ -197,9 +205,13 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
     j.low = rounded(&items[2], PyFloat_AsDouble(args[6]), dtype);
     if (PyErr_Occurred()) return finish(&call);
     j.high = rounded(&items[2], PyFloat_AsDouble(args[7]), dtype), j.out.writer.zeroed = 1;
-    if (!PyErr_Occurred() && require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") &&
-        expand(&operands[0], &shape) && as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
-        expand(&operands[1], &shape) && as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
+    if (PyErr_Occurred() || !require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") ||
+        !expand(&operands[0], &shape) || !expand(&operands[1], &shape))
+        return finish(&call);
+    if (optional && !(lies_well(&operands[0], p) && lies_well(&operands[1], p)))
+        return call.result = Py_NewRef(Py_None), finish(&call);
+    if (as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
+        as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
         make_result(&call, &result, like, &shape, &j.out.writer) &&
         as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;
@@ -208,6 +220,14 @@ static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t g
         if (bytes) run_lines(&call, work, &j, &j.parts, p->lines, p->width, bytes);
     }
     return finish(&call);
+}
+
+static PyObject *pointwise(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    return pointwise_or_none(0, args, given);
+}
+
+static PyObject *pointwise_if_faster(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    return pointwise_or_none(1, args, given);
 }
 
 /* ---- Adding by an index ---- */

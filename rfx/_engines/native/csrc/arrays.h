@@ -265,9 +265,11 @@ static PyObject *readable(PyObject *module, PyObject *const *args, Py_ssize_t gi
             plain = 0;
             for (Py_ssize_t k = 0; k < PyTuple_Size(args[1]); k++)
                 plain |= PyTuple_GetItem(args[1], k) == (PyObject *)Py_TYPE(a.object);
-            /* torch negates and conjugates lazily, by a flag that DLPack does not pass on. */
+            /* torch negates and conjugates lazily, by a flag that DLPack does not pass on. No op of its
+             * public API leaves that on integers. */
             plain = plain && is(Py_True, PyObject_GetAttr(a.object, is_cpu_name)) && borrow(&a) &&
-                    denies(a.object, is_neg_name) && (a.lent.code != DL_COMPLEX || denies(a.object, is_conj_name));
+                    (a.is_integer || denies(a.object, is_neg_name)) &&
+                    (a.lent.code != DL_COMPLEX || denies(a.object, is_conj_name));
             PyErr_Clear();
         }
         Py_DECREF(a.object);
@@ -321,6 +323,6 @@ static int make_result(Call *call, Array *a, const Array *like, const Shape *sha
     if (!require(bytes >= 0 && stride >= 0, "the result is too large")) return 0;
     int zeroed = writer && writer->zeroed;
     if (!(like->table ? export_block : ask_for_buffer)(call, a, like, bytes, &zeroed)) return 0;
-    if (writer) *writer = (Writer){zeroed, bytes >= STREAMED_BYTES && can_stream(), bytes >= STREAMED_ZEROS && can_stream()};
+    if (writer) *writer = writer_for(bytes, zeroed);
     return 1;
 }

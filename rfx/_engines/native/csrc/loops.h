@@ -149,7 +149,7 @@ INLINE void F(store)(const Floats *f, char *at, int64_t k, int64_t w, const T *t
 }
 
 /* exp(v - peak), where the peak is one number or one for each value. */
-CLONED static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
+VECTORIZED_WIDELY static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
     if (one) EACH(n) y[i] = F(exp)(v[i] - *peak);
     else EACH(n) y[i] = F(exp)(v[i] - peak[i]);
 }

@@ -105,6 +105,11 @@ typedef struct {
     int streams, streams_zeros;
 } Writer;
 
+static Writer writer_for(int64_t bytes, int zeroed) {
+    int large = bytes >= STREAMED_ZEROS && can_stream();
+    return (Writer){zeroed, large && bytes >= STREAMED_BYTES, large};
+}
+
 /* Only whole cache lines stream. That pays unless many are shared with what is written before and after. */
 INLINE int worth_streaming(const char *to, int64_t bytes) {
     return bytes >= 1024 || (bytes > 0 && ((uintptr_t)to | bytes) % CACHE_LINE == 0);

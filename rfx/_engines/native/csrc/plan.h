@@ -81,7 +81,7 @@ static int read_bound(Call *call, Bound *b, const Plan *p, PyObject *given) {
 INLINE int varies(const Plan *p, const Bound *b) { return b->axis < p->outer && b->rows.step && p->width > 1; }
 
 INLINE int64_t position_along(const Plan *p, const Bound *b, int64_t line) {
-    return line / b->inner % p->shape.size[b->axis];
+    return (b->inner == 1 ? line : line / b->inner) % p->shape.size[b->axis];
 }
 
 INLINE int64_t size_at(const Bound *b, const char *at) {

@@ -43,10 +43,12 @@ _Static_assert(sizeof(size_t) == 8, "the kernels pass 64-bit sizes to malloc and
 #define NOT_UNROLLED
 #endif
 
-/* Compiles a function a second time for processors with AVX2, and lets the loader choose. */
+/* Compiles a function also for processors with AVX2, or for those with AVX-512 too, and lets the loader choose. */
 #if defined(WITH_GNU_C) && defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#define VECTORIZED_WIDELY __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
+#define VECTORIZED_WIDELY
 #define VECTORIZED
 #endif
 
