@@ -43,6 +43,7 @@ def extremes(integers: _Array, /) -> tuple[int, int]: ...
 def derive(
     engine: Any, lengths: _Array, times: int, plus: int, step: int, most: int | None, spares_empty: bool, /
 ) -> _Array: ...
+def zeros(engine: Any, shape: list[int], like: _Array, /) -> _Array: ...
 def pack(engine: Any, plan: _Plan, source: _Array, axes: _Axes, extent: int, fill: _Fill, /) -> _Array: ...
 def pad(
     engine: Any, plan: _Plan, source: _Array, axes: _Axes, fill: _Fill, backup: _Array | None, backup_axes: _Axes, /
@@ -135,7 +136,7 @@ def order(engine: Any, direction: int, plan: _Plan, packed: bool, dtype: int, x:
 def pointwise(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
 ) -> _Array:
-    """``Engine.combine``; or ``clip`` of ``a``; or ``clip_gradient`` of ``a`` and the gradient ``b``."""
+    """``Engine.combine``; or ``clip`` or ``squash`` of ``a``; or their gradients, of ``a`` and the gradient ``b``."""
 
 def pointwise_if_faster(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /

@@ -151,3 +151,24 @@ print(sum(results), os.waitpid(child, 0)[1])
 def test_torch_s_threads_serve_several_python_threads_and_a_forked_child_does_not_wait_for_them():
     done = subprocess.run([sys.executable, "-c", THREADED], capture_output=True, text=True, timeout=200)
     assert done.stdout.split() == ["5", "0"], done.stderr
+
+
+@pytest.mark.parametrize("mode", WITH_KERNELS[:3])
+def test_arithmetic_on_large_arrays_gives_the_same_values_in_any_layout(mode):
+    rng, lengths = np.random.default_rng(0), [1100, 0, 5, 600]
+    values, bias = rng.normal(size=(4, 1100, 64)).astype("f4"), rng.normal(size=64).astype("f4")
+    valid = np.arange(1100) < np.array(lengths)[:, None]
+
+    def run(raw, transposed, raw_bias):
+        x = rfx.from_padded(raw, lengths)
+        batch, time, feature = x.dims
+        y, b = (
+            rfx.convert_to_tensor(transposed, dims=[batch, feature, time]),
+            rfx.convert_to_tensor(raw_bias, dims=[feature]),
+        )
+        return [z.copy_transpose(x.dims).raw_tensor for z in (x + b, 3 - x, x / b, x * y, y * b)]
+
+    results = mode.run(run, [values, values.transpose(0, 2, 1).copy(), bias])
+    for result, expected in zip(results, [values + bias, 3 - values, values / bias, values * values, values * bias]):
+        np.testing.assert_allclose(result[valid], expected[valid], rtol=2e-7)
+    assert not results[0][~valid].any()  # the kernel has run, and skipped the padding

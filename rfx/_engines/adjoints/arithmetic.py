@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from ..._backends import Array, Backend, Raw, Size
+from ..._backends import Array, Backend, Raw
 from ..._backends.dtypes import PLAIN_FLOATS
 from ..._backends.protocol import Saved
 from ..axes import Axes
@@ -84,29 +84,36 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
 
+def squash(engine: Engine, name: str, lines: Lines, raw: Raw) -> Raw:
+    backend, result = engine.backend, None
+    if not backend.records_gradient(raw):
+        return engine.squash(name, lines, raw)
+
+    def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
+        return [_for_gradient(backend, gradient, result).squash_gradient(name, lines, result, gradient=gradient)]
+
+    if backend._takes_adjoints():
+        result = backend._nonlinear([raw], lambda raw: engine.squash(name, lines, raw), adjoint, "result")
+    return backend.function(name, drop_padding_gradient(engine, lines, raw)) if result is None else result
+
+
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: Sequence[tuple[int, ...]]) -> Raw:
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
-    sums = len(lacking[0]) > 0 or len(lacking[1]) > 0
-    if not backend._takes_adjoints(sums):
-        if sums:
-            a, b = _broadcast(backend, a, b, lacking)  # the backend's own way keeps the digits of their gradients
-        if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
-            return drop_padding_gradient(engine, lines, backend.elementwise(op, a, b))
-        if op == "mul" and not lacking[0] and not lacking[1]:
-            left = drop_padding_gradient(engine, lines, a)
-            return backend.elementwise(op, left, left if a is b else drop_padding_gradient(engine, lines, b))
-        return engine.portable.combine(op, lines, a, b)
+    if not backend._takes_adjoints(len(lacking[0]) > 0 or len(lacking[1]) > 0):
+        return _combined_by_the_framework(engine, op, lines, a, b, lacking=lacking)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]
-    shapes = [backend.shape(raw) if axes else None for raw, axes in zip((a, b), lacking)]
-    square = a is b and op == "mul"
+    shapes = backend.shape(a) if lacking[0] else (), backend.shape(b) if lacking[1] else ()
+    square, lean = a is b and op == "mul", backend.tracing()  # in a graph, zeros in the padding would take a pass
 
-    def operands(raws: Sequence[Raw]) -> tuple[Raw, Raw]:
-        return raws[0] if first is None else first, raws[-1] if second is None else second
+    def forward(*raws: Raw) -> Raw:
+        a, b = raws[0] if first is None else first, raws[-1] if second is None else second
+        return backend.elementwise(op, a, b) if lean else engine.combine(op, lines, a, b)
 
     def adjoint(gradient: Raw, wanted: Sequence[bool], *saved: Raw) -> list[Raw]:
-        engine, (a, b) = choose(backend, (gradient, *saved)), operands(saved or [None])
+        engine = choose(backend, (gradient, *saved))
+        a, b = saved[0] if saved and first is None else first, saved[-1] if saved and second is None else second
         for_a, for_b = first is None and wanted[0], second is None and wanted[-1]
         if op == "mul":
             left = _combined(engine, op, lines, gradient, b, lacking=lacking[1]) if for_a else None
@@ -117,31 +124,22 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: S
             right = _combined(engine, op, lines, right, b, lacking=lacking[1]) if for_b else None
         else:
             left = right = move(engine, "fill_padding", lines, gradient)
-        results = [_unbroadcast(backend, left, lacking[0], shapes[0]) if for_a else None] if first is None else []
-        if second is None:
-            right = _unbroadcast(backend, right, lacking[1], shapes[1]) if for_b else None
-            results.append(backend.elementwise("neg", right) if for_b and op in ("sub", "truediv") else right)
-        return results
+        if for_a and lacking[0]:
+            left = backend.reshape(summed(backend, left, lacking[0]), shapes[0])
+        if for_b and lacking[1]:
+            right = backend.reshape(summed(backend, right, lacking[1]), shapes[1])
+        if for_b and op in ("sub", "truediv"):
+            right = backend.elementwise("neg", right)
+        results = [left if for_a else None, right if for_b else None]
+        return results if len(wanted) == 2 else results[:1] if first is None else results[1:]
 
     saves: Saved = "operands" if (op == "mul" and len(raws) == 2) or (op == "truediv" and second is None) else "nothing"
-
-    def forward(*raws: Raw) -> Raw:
-        return backend.elementwise(op, *operands(raws)) if lean else engine.combine(op, lines, *operands(raws))
-
-    lean = backend.tracing()  # in a graph, zeros in the padding would take a pass of their own
     result = backend._nonlinear(raws, forward, adjoint, saves)
     return engine.portable.combine(op, lines, a, b) if result is None else result
 
 
-def _broadcast(backend: Backend, a: Raw, b: Raw, lacking: Sequence[tuple[int, ...]]) -> tuple[Raw, Raw]:
-    """Two aligned arrays in their joint shape. One of them may lack the first axes."""
-    first, second = backend.shape(a), backend.shape(b)
-    rank = max(len(first), len(second))
-    shape = [(second if axis in lacking[0] else first)[axis - rank] for axis in range(rank)]
-    return backend.broadcast_to(a, shape) if lacking[0] else a, backend.broadcast_to(b, shape) if lacking[1] else b
-
-
 def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, *, lacking: tuple[int, ...]) -> Raw:
+    """A step of the adjoint of ``combine``, which a second order differentiates in turn."""
     backend = engine.backend
     records = backend.records_gradient(gradient) or (type(other) is not float and backend.records_gradient(other))
     if records and not backend.tracing():
@@ -149,5 +147,19 @@ def _combined(engine: Engine, op: str, lines: Lines, gradient: Raw, other: Raw, 
     return engine.combine(op, lines, gradient, other)
 
 
-def _unbroadcast(backend: Backend, gradient: Raw, axes: Sequence[int], shape: Sequence[Size] | None) -> Raw:
-    return gradient if shape is None else backend.reshape(summed(backend, gradient, axes), shape)
+def _combined_by_the_framework(
+    engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: Sequence[tuple[int, ...]]
+) -> Raw:
+    """``combine`` where the framework takes no adjoint, with as few masks as keep padding from the gradients."""
+    backend = engine.backend
+    if lacking[0] or lacking[1]:  # the backend's own broadcast keeps the digits of their gradients
+        first, second = backend.shape(a), backend.shape(b)  # one of them may lack the first axes
+        rank = max(len(first), len(second))
+        shape = [(second if axis in lacking[0] else first)[axis - rank] for axis in range(rank)]
+        a, b = backend.broadcast_to(a, shape) if lacking[0] else a, backend.broadcast_to(b, shape) if lacking[1] else b
+    if op in ("add", "sub") or (op == "mul" and type(a) is float) or type(b) is float:
+        return drop_padding_gradient(engine, lines, backend.elementwise(op, a, b))
+    if op == "mul" and not lacking[0] and not lacking[1]:
+        left = drop_padding_gradient(engine, lines, a)
+        return backend.elementwise(op, left, left if a is b else drop_padding_gradient(engine, lines, b))
+    return engine.portable.combine(op, lines, a, b)

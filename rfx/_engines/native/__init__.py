@@ -25,7 +25,8 @@ _MODES = {"centre": -2, "variance": -1, "sum": 0, "mean": 1, "max": 2, "min": 3,
 _COMPARED = {"float32": 0, "float64": 1, "int64": 1}
 _SCATTERED = {"sum": _FLOATS, "mean": _FLOATS, "max": _COMPARED, "min": _COMPARED}
 _SOFTMAX = 5  # its logarithm is the next
-_POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3, "clip": 4, "clip_gradient": 5}
+_POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3}
+_POINTWISE |= {"clip": 4, "tanh": 6, "sigmoid": 8}  # the gradient of each is the next
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
 _PLAIN = {type(None), bool, int, float, bytes, list, np.ndarray}  # asking a backend about these would take longer
 _INT64 = np.dtype(np.int64)
@@ -316,27 +317,41 @@ class Native(Engine):
         self.kernels.order(self, direction, *sequences, raw, every if k is None else k, result)
         return self.bring(result)
 
-    def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
+    def _pointwise(self, op: int, lines: Lines, a: Raw, b: Raw, bounds: Sequence[float] = (0.0, 0.0)) -> Raw | None:
+        """None if the kernels cannot compute this."""
         dtype = _FLOATS.get(self.backend.dtype(b if type(a) is float else a))
         if dtype is None or lines.handle is None:
-            return super().combine(op, lines, a, b)
-        return self.kernels.pointwise(self, _POINTWISE[op], lines.handle, dtype, a, b, 0.0, 0.0)
+            return None
+        return self.kernels.pointwise(self, op, lines.handle, dtype, a, b, *bounds)
+
+    def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
+        result = self._pointwise(_POINTWISE[op], lines, a, b)
+        return super().combine(op, lines, a, b) if result is None else result
 
     def combine_if_faster(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw | None:
+        if lines.handle is None:
+            return None
         dtype = _FLOATS[self.backend.dtype(b if type(a) is float else a)]
         return self.kernels.pointwise_if_faster(self, _POINTWISE[op], lines.handle, dtype, a, b, 0.0, 0.0)
 
     def clip(self, lines: Lines, raw: Raw, bounds: tuple[float, float]) -> Raw:
-        dtype = _FLOATS.get(self.backend.dtype(raw))
-        if dtype is None or lines.handle is None:
-            return super().clip(lines, raw, bounds)
-        return self.kernels.pointwise(self, _POINTWISE["clip"], lines.handle, dtype, raw, raw, *bounds)
+        result = self._pointwise(_POINTWISE["clip"], lines, raw, raw, bounds)
+        return super().clip(lines, raw, bounds) if result is None else result
 
     def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
-        dtype = _FLOATS.get(self.backend.dtype(raw))
-        if dtype is None or lines.handle is None:
-            return super().clip_gradient(lines, raw, bounds, gradient=gradient)
-        return self.kernels.pointwise(self, _POINTWISE["clip_gradient"], lines.handle, dtype, raw, gradient, *bounds)
+        result = self._pointwise(_POINTWISE["clip"] + 1, lines, raw, gradient, bounds)
+        return super().clip_gradient(lines, raw, bounds, gradient=gradient) if result is None else result
+
+    def squash(self, name: str, lines: Lines, raw: Raw) -> Raw:
+        result = self._pointwise(_POINTWISE[name], lines, raw, raw)
+        return super().squash(name, lines, raw) if result is None else result
+
+    def squash_gradient(self, name: str, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
+        slope = self._pointwise(_POINTWISE[name] + 1, lines, result, gradient)
+        return super().squash_gradient(name, lines, result, gradient=gradient) if slope is None else slope
+
+    def zeros(self, shape: list[Size], like: Raw) -> Raw:
+        return self.kernels.zeros(self, shape, like)
 
 
 class _Lending:

@@ -303,7 +303,12 @@ class Engine:
 
     def matmul(self, a: Raw, b: Raw, sizes: Array) -> Raw:
         """``[G, M, K]`` times ``[G, K, N]`` of floats, of which only what ``products`` says of the sizes counts."""
-        return products.matmul(self.backend, self.device, a, b, sizes)
+        return products.matmul(self, a, b, sizes)
+
+    def zeros(self, shape: list[Size], like: Raw) -> Raw:
+        """An array on the host, with the dtype of ``like``, that may be written to."""
+        dtype = self.backend.dtype(like)
+        return self.backend.adopt(self.backend.empty(shape, np.dtype(dtype), True), dtype)
 
     def combine(self, op: str, lines: Lines, a: Raw, b: Raw) -> Raw:
         """``add``, ``sub``, ``mul`` or ``truediv`` of floats, with broadcasting. One operand may be a Python float."""
@@ -335,6 +340,14 @@ class Engine:
 
     def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
         return self.fill_padding(lines, self.backend.where(self._outside(raw, *bounds), None, gradient), None, None)
+
+    def squash(self, name: str, lines: Lines, raw: Raw) -> Raw:
+        """``tanh`` or ``sigmoid`` of floats. The padding may hold anything."""
+        return self.backend.function(name, raw)
+
+    def squash_gradient(self, name: str, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
+        slope = 1 - result * result if name == "tanh" else (1 - result) * result
+        return self.combine("mul", lines, gradient, slope)
 
     def valid(self, lines: Lines, rank: int) -> Raw:
         """Whether a position counts, to be broadcast over an array of that rank. None stands for True throughout."""

@@ -5,9 +5,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from ..._backends import Array, Backend, Device, Raw
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 # Each run takes a few calls of the framework. In that time one thread does about so many multiplications.
 _WORTH_A_RUN = 2**21
@@ -21,18 +26,19 @@ def could_gain(runs: int, multiplications: float) -> bool:
     return runs > 0 and multiplications >= _WORTH_A_RUN * runs
 
 
-def matmul(backend: Backend, device: Device, a: Raw, b: Raw, sizes: Array) -> Raw:
+def matmul(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
     """``Engine.matmul``."""
+    backend = engine.backend
     plain = backend._multiplies_into(backend.dtype(a)) and not backend.tracing()
     if plain and all([backend.lend(raw) is not None and not backend.records_gradient(raw) for raw in (a, b)]):
-        return by_runs(backend, a, b, sizes)
-    return _by_masks(backend, device, a, b, sizes)
+        return by_runs(engine, a, b, sizes)
+    return _by_masks(backend, engine.device, a, b, sizes)
 
 
-def by_runs(backend: Backend, a: Raw, b: Raw, sizes: Array) -> Raw:
-    (groups, rows, _), columns, dtype = backend.shape(a), backend.shape(b)[2], backend.dtype(a)
-    result = backend.adopt(backend.empty([groups, rows, columns], np.dtype(dtype), True), dtype)
-    each = groups // len(sizes)
+def by_runs(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
+    backend = engine.backend
+    (groups, rows, _), columns = backend.shape(a), backend.shape(b)[2]
+    result, each = engine.zeros([groups, rows, columns], a), groups // len(sizes)
     for run, (m, k, n) in enumerate(sizes.tolist()):
         if m and k and n:
             own = slice(run * each, (run + 1) * each)

@@ -109,7 +109,7 @@ def first_in_order(op: str, x: Tensor, axis: Any, direction: int) -> Tensor:
     call.check_size(dims, backend._index)
     raw = backend.reshape(call.engine.order(plan, raw, 1, direction), extents(dims))
     dims = dims if back is None else tuple([dims[number] for number in back])
-    return make(arranged(backend, raw, back), dims, backend, backend._index, sparse=sparse)
+    return call.tensor(arranged(backend, raw, back), dims, sparse=sparse)
 
 
 @recipe
@@ -226,7 +226,7 @@ def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, direction: int) -> tuple[T
     backend, k = call.backend, None if dim is axis else dim._extent
     raw = call.engine.order(call.plan(frame), arranged(backend, call.raw(x), axes), k, direction)
     dims = (*x._dims[:split], dim, *x._dims[split + 1 :])
-    found = make(arranged(backend, raw, back), dims, backend, backend._index, sparse=axis)
+    found = call.tensor(arranged(backend, raw, back), dims, sparse=axis)
     return taken(op, x, found, axis, CLIP), found
 
 
@@ -240,9 +240,7 @@ def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direc
     raw = arranged(backend, call.raw(x), axes)
     raw = call.engine.order(selection.plan, raw, None if dim is None else dim._extent, direction)
     dims = (*(packed if dim is None else (*packing.dims[:-1], dim)), *without(x._dims, packed))
-    found = make(
-        raw, check_dims(op, dims), backend, backend._index, sparse=packing.dims[-1] if selection.mask is None else None
-    )
+    found = call.tensor(raw, check_dims(op, dims), sparse=packing.dims[-1] if selection.mask is None else None)
     found = found.copy_transpose(x._dims) if dim is None else found
     at, first = call.for_indices(), first_rows(selection, dim is None)
     rows = at.tensor(at.backend.elementwise("add", at.raw(found), at.align(first, found._dims)), found._dims)

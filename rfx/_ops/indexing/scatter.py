@@ -83,10 +83,8 @@ def _first(x: Tensor, indices: Tensor, over: tuple[Dim, ...], out_dim: Dim, mask
     at, flat = call_at(_OP, [indices]), volume(over)
     numbers = at.tensor(at.backend.reshape(at.backend.arange(flat, at.device), extents(over)), over)
     numbers = at.tensor(at.expand(at.align(numbers, indices._dims), indices._dims), indices._dims)
-    least, axis = (
-        sent(_OP, numbers, Index(indices, STRICT, mask), over, out_dim, mode="min"),
-        full_dim(None, flat, at.backend),
-    )
+    least = sent(_OP, numbers, Index(indices, STRICT, mask), over, out_dim, mode="min")
+    axis = full_dim(None, flat, at.backend)
     return taken(_OP, flattened(_OP, x, over, axis), least, axis, SKIP).copy_transpose(dims)
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from ..._backends.dtypes import INT, WORKING, float_dtype, kind
-from ..._core.call import check_own_size
-from ..._core.padding import drop_padding_gradient
+from ..._core.call import Call, check_own_size
+from ..._core.padding import drop_padding_gradient, padding_recipe
+from ..._core.structure import has_padding
 from ..._core.tensor import Tensor, check_tensor, make
+from ..._engines import adjoints
 from .elementwise import compute
 
 
@@ -17,6 +19,17 @@ def _function(op: str, x: Tensor) -> Tensor:
     raw = x._raw if working == x._dtype else backend.cast(x._raw, working)
     raw = backend.elementwise(op, raw) if op in ("exp", "log") else backend.function(op, raw)
     return make(backend.cast(raw, dtype), x._dims, backend, dtype, feature=x._feature)
+
+
+def _squash(op: str, x: Tensor) -> Tensor:
+    """These take so long that it pays to skip the padding, which the C kernels do."""
+    if check_tensor(op, "x", x)._dtype == "float32" and has_padding(x._dims):
+        site, frame = padding_recipe(op, x, None)
+        call = Call(op, site, x._dims, x._dtype)
+        if call.engine.reads_numpy and call.backend is x._backend:
+            raw = adjoints.squash(call.engine, op, call.plan(frame), call.raw(x))
+            return call.tensor(raw, x._dims, x._dtype, feature=x._feature)
+    return _function(op, x)
 
 
 def exp(x: Tensor) -> Tensor:
@@ -61,7 +74,7 @@ def tanh(x: Tensor) -> Tensor:
     >>> tanh(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.0, 1.0], []]
     """
-    return _function("tanh", x)
+    return _squash("tanh", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -70,7 +83,7 @@ def sigmoid(x: Tensor) -> Tensor:
     >>> sigmoid(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.5, 1.0], []]
     """
-    return _function("sigmoid", x)
+    return _squash("sigmoid", x)
 
 
 def isfinite(x: Tensor) -> Tensor:

@@ -48,8 +48,8 @@ def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
     [14, 16]
     """
     site, shared, rows, inner, columns, axes, transposed, dtype, ragged, feature, corners = _recipe(a, b, reduce)
-    call, dims = Call(_OP, site), shared + rows + columns
-    call.check_size(dims, dtype)
+    dims = shared + rows + columns
+    call = Call(_OP, site, dims, dtype)
     backend, gradient = call.backend, records_gradient((a, b))
     groups, size = volume(shared), volume(inner)
     sizes = None

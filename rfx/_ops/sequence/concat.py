@@ -56,11 +56,9 @@ def concat(
     if isinstance(how, _Join):
         return over_out_dim(op, *_joined(parts, how, name, out_dim), out_dim)
 
-    def join(parts: Any, dim: Dim | None) -> tuple[Tensor, Dim]:
+    def join(parts: Any) -> tuple[Tensor, Dim]:
         how: Any = _recipe(parts, axes)
-        if dim is None:
-            return over_out_dim(op, *_joined(parts, how, name, out_dim), out_dim)
-        return over_out_dim(op, *_joined(parts, how, None, dim), dim)
+        return over_out_dim(op, *_joined(parts, how, name, out_dim), out_dim)
 
     return paired(op, tensors_of(parts), how, axes, join)
 

@@ -28,21 +28,19 @@ Padding = int | tuple[int, int]
 
 def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
     """The Dim of ``sizes(backend, lengths)``, mostly a Rule. That never decreases, and maps the old extent too."""
-    return remember_order(_derived(op, dim, name, extent, sizes), dim._order)
-
-
-def _derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
     if type(extent) is int:
         as_size(op, "the new extent", extent)
     if dim._static:
-        return static_dim(name, extent)
-    if not dim._padded or dim._size is None:
-        return full_dim(name, extent, dim._backend, dim._capped)
-    call = Call(op, _site(op, dim))
-    if call.backend._narrows:
-        check_positions(call.backend, extent)
-        check_positions(call.backend, dim._extent + sizes.plus if isinstance(sizes, Rule) else 0)
-    return mapped_dim(call, dim, sizes, name, extent)
+        new = static_dim(name, extent)
+    elif not dim._padded or dim._size is None:
+        new = full_dim(name, extent, dim._backend, dim._capped)
+    else:
+        call = Call(op, _site(op, dim))
+        if call.backend._narrows:
+            check_positions(call.backend, extent)
+            check_positions(call.backend, dim._extent + sizes.plus if isinstance(sizes, Rule) else 0)
+        new = mapped_dim(call, dim, sizes, name, extent)
+    return remember_order(new, dim._order)
 
 
 @recipe
@@ -180,8 +178,8 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
     if not callable(fn):
         raise TypeError(f"{op}: fn must be a function, such as `lambda n: n // 2`, got {type_name(fn)}.")
     extent = fn(dim._extent)
-    if isinstance(extent, Tensor) and _integers(extent, ()):
-        extent = extent._backend.size(extent._raw)
+    if isinstance(extent, Tensor):
+        extent = extent._backend.size(_integers(extent, ())._raw)
     if isinstance(extent, (float, bool)):
         raise _no_integers(type_name(extent))
     extent = as_size(op, "the result of fn", larger(extent, 0))[0]
@@ -192,9 +190,7 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
         except TypeError as error:
             remedy = "Use operators, with rfx.minimum and rfx.maximum for min and max, and // to round."
             raise TypeError(f"{op}: fn failed on the lengths, which it gets as a Tensor. {remedy}") from error
-        result = maximum(result if isinstance(result, Tensor) else given * 0 + result, 0)
-        _integers(result, given._dims)
-        return result
+        return _integers(maximum(result if isinstance(result, Tensor) else given * 0 + result, 0), given._dims)
 
     def sizes(backend: Backend, lengths: Raw) -> Raw:
         if backend._index == "int64":
@@ -221,10 +217,10 @@ def _in_64_bits(mapped: Callable[[Tensor], Tensor], dim: Dim, backend: Backend, 
     return make(backend.reshape(raw, shape), dim._deps, backend, backend._index)
 
 
-def _integers(result: Tensor, dims: tuple[Dim, ...]) -> bool:
+def _integers(result: Tensor, dims: tuple[Dim, ...]) -> Tensor:
     if result._dtype not in INT_RANGE or result._dims != dims:
         raise _no_integers(f"{result._dtype} over {describe(result._dims)}")
-    return True
+    return result
 
 
 def _no_integers(got: str) -> TypeError:

@@ -40,11 +40,8 @@ def pad(
     >>> pad(x, axis=x.dim("time"), left=1, right=1, mode="reflect")[0].to_list()
     [[2, 1, 2, 3, 2], [5, 4, 5, 4]]
     """
-    how, left, right = (
-        copy_recipe(_OP, x, axis, (), True),
-        as_count(_OP, "left", left),
-        as_count(_OP, "right", right),
-    )
+    how = copy_recipe(_OP, x, axis, (), True)
+    left, right = as_count(_OP, "left", left), as_count(_OP, "right", right)
     if mode not in ("constant", "reflect", "replicate"):
         raise ValueError(f"{_OP}: {mode!r} is not a mode. Use one of constant, reflect, replicate.")
     name = chosen_name(_OP, name, out_dim, new_name(axis, x._dims), how.before + how.after)

@@ -35,10 +35,9 @@ def paired(
     sources: Sequence[Tensor],
     owns: Sequence[tuple[Dim, ...]],
     axes: Sequence[Dim | None],
-    join: Callable[[list[Tensor], Dim | None], tuple[Tensor, Dim]],
+    join: Callable[[list[Tensor]], tuple[Tensor, Dim]],
 ) -> tuple[Tensor, Dim]:
-    """``join(sources, None)``, with each pair of Dims as one axis without padding. Then their sizes are joined too, by
-    ``join(sizes, dim)`` along the Dim that the first call made."""
+    """``join(sources)``, with each pair of Dims as one axis without padding. Then their sizes are joined likewise."""
     owns = [_in_the_order_of(op, own, owns[0]) for own in owns]
     at, common = call_at(op, sources), []
     for group in zip(*owns):
@@ -51,7 +50,7 @@ def paired(
         for dim in group[1:]:
             extent = larger(extent, dim._extent)
         common.append(full_dim(group[0]._name, extent, at.backend, True))
-    y, joined = join([with_dims(op, x, own, common) for x, own in zip(sources, owns)], None)
+    y, joined = join([with_dims(op, x, own, common) for x, own in zip(sources, owns)])
     new: list[Dim] = []
     for group, wide in zip(zip(*owns), common):
         if not has_padding(group):
@@ -60,11 +59,11 @@ def paired(
         deps = union(*[[_standing_for(dep, own, common) for dep in dim._deps] for dim, own in zip(group, owns)])
         deps, sizes = without(deps, [axis for axis in axes if axis is not None]), []
         for dim, own, axis in zip(group, owns, axes):
-            size = at.tensor(at.arrange(at.sizes(dim, dim._deps), dim._deps, dim._deps), dim._deps)
-            size = with_dims(op, masked(op, size, None), own, common)
+            size = with_dims(op, masked(op, at.tensor(at.sizes(dim, dim._deps), dim._deps), None), own, common)
             dims = check_dims(op, deps if axis is None else (*deps, axis))
             sizes.append(at.tensor(at.expand(at.align(size, dims), dims), dims))
-        size = _relabelled(join(sizes, joined)[0], common, new)
+        size, again = join(sizes)
+        size = _relabelled(size, [again, *common], [joined, *new])
         new.append(trusted_dim(wide._name, size, wide._extent, any([dim._capped for dim in group])))
     return drop_padding_gradient(op, _relabelled(y, common, new)), joined
 

@@ -35,7 +35,7 @@ def stack(sources: Sequence[Tensor], *, name: str | None = None, out_dim: Dim | 
     owns, others, default = _pairs_recipe(sources)
     dim = static_dim(chosen_name(op, name, out_dim, default, others), len(sources))
     if owns:
-        y, _ = paired(op, sources, owns, [None] * len(sources), lambda parts, _: (_stacked(parts, dim), dim))
+        y, _ = paired(op, sources, owns, [None] * len(sources), lambda parts: (_stacked(parts, dim), dim))
     else:
         y = drop_padding_gradient(op, _stacked(sources, dim))
     return over_out_dim(op, y, dim, out_dim)
@@ -88,37 +88,25 @@ def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tenso
     for size in [as_count(op, "a size", part) for part in out_dims if not isinstance(part, Dim)]:
         made[size] = made.get(size) or static_dim(new_name(axis, (*x._dims, *made.values())), size)
     parts = [part if isinstance(part, Dim) else made[int(part)] for part in out_dims]
-    position = _split_recipe(x, axis, parts)[0]
-    if position is None or sum(extents(parts)) != axis._extent:
+    position, alike = _split_recipe(x, axis, parts)
+    if not alike or sum(extents(parts)) != axis._extent:
         _check_sum(op, axis, parts)
         return pieces(op, x, axis, parts)
-    x, feature = (
-        drop_padding_gradient(op, x),
-        x._feature,
-    )  # every sequence is cut at the same places, so no row need move
-    return tuple(
-        [
-            make(
-                raw,
-                (*x._dims[:position], dim, *x._dims[position + 1 :]),
-                x._backend,
-                x._dtype,
-                name=x._name,
-                sparse=x._sparse,
-                feature=dim if feature is not None and feature == axis else feature,
-            )
-            for raw, dim in zip(x._backend._split(x._raw, position, extents(parts)), parts)
-        ]
-    )
+    x, backend, results = drop_padding_gradient(op, x), x._backend, []
+    for raw, dim in zip(backend._split(x._raw, position, extents(parts)), parts):
+        dims = (*x._dims[:position], dim, *x._dims[position + 1 :])
+        feature = dim if x._feature is not None and x._feature == axis else x._feature
+        results.append(make(raw, dims, backend, x._dtype, name=x._name, sparse=x._sparse, feature=feature))
+    return tuple(results)
 
 
 @recipe
-def _split_recipe(x: Tensor, axis: Dim, parts: list[Dim]) -> tuple[int | None]:
-    """The number of the axis, if it and all its parts are static, and no lengths vary along it."""
+def _split_recipe(x: Tensor, axis: Dim, parts: list[Dim]) -> tuple[int, bool]:
+    """The number of the axis, and whether every sequence is cut at the same places, so that no row need move."""
     for dim in parts:
         check_dims("split", (*without(x._dims, [axis]), dim))
-    plain = all([dim._static for dim in (axis, *parts)]) and not any([axis in dim._deps for dim in x._dims])
-    return (x._dims.index(axis) if plain else None,)
+    static = all([dim._static for dim in (axis, *parts)])
+    return x._dims.index(axis), static and not any([axis in dim._deps for dim in x._dims])
 
 
 def _check_sum(op: str, axis: Dim, parts: Sequence[Dim]) -> None:

@@ -95,17 +95,11 @@ def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
         have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
         split = min([have.index(dim) for dim in old])
         before, after = have[:split], without(have[split:], old)
-        call = Call(op, site_of(op, [x], [*old, *new]))
-        call.check_size(before + new + after, x._dtype)
-        at = call
-        raw = at.expand(at.align(x, before + old + after), before + old + after)
-        raw = at.backend.reshape(raw, extents((*before, flat, *after)))
-        raw = resize(at, raw, (*before, flat, *after), split, volume(new))
-        raw, feature = (
-            at.backend.reshape(raw, extents(before + new + after)),
-            new[-1] if x._feature in old else x._feature,
-        )
-        y = make(raw, before + new + after, at.backend, x._dtype, name=x._name, sparse=x._sparse, feature=feature)
+        given, dims = before + old + after, before + new + after
+        call = Call(op, site_of(op, [x], [*old, *new]), dims, x._dtype)
+        raw = call.backend.reshape(call.expand(call.align(x, given), given), extents((*before, flat, *after)))
+        raw = call.backend.reshape(resize(call, raw, (*before, flat, *after), split, volume(new)), extents(dims))
+        y = call.moved(x, raw, dims, new[-1] if x._feature in old else x._feature)
         carried = carried_by(x, old)
         return carrier.mend(y, carried, None) if carried else y
 

@@ -13,7 +13,7 @@ JUNK = 0xA5  # what a result holds beforehand, so that a byte which is never wri
 # The numbers of the enums in csrc.
 FLOATS = {np.dtype(dtype): code for code, dtype in enumerate(["f4", "f8", ml_dtypes.bfloat16, "f2"])}
 SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX = range(7)
-PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT = range(6)
+PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT, SIGMOID, SIGMOID_GRADIENT = range(10)
 STARTS, COUNTS, LIMITS, TOTALS, MASK, OFFSETS = range(6)
 
 
@@ -112,6 +112,7 @@ def arguments(name):
     """A correct call of a kernel, as a dict in the order of its arguments."""
     lengths, index = np.array([3, 2]), np.array([[0, 1, 0], [1, 1, 0]])
     padded, packed = np.arange(24, dtype="f4").reshape(2, 4, 3), np.arange(15, dtype="f4").reshape(5, 3)
+    wide = np.arange(128, dtype="f4").reshape(2, 4, 16)
     mask, fill = np.ones((2, 4), bool), np.float32(7).tobytes()
     flat, each = Plan(lengths, 4, 0, mask).handle, Plan(lengths, 4, 1).handle
     target = Plan([3, 1], 3, 1).handle
@@ -130,6 +131,7 @@ def arguments(name):
         "positions": dict(plan=flat, extent=5),
         "extremes": dict(integers=index),
         "derive": dict(engine=HOST, lengths=index, times=2, plus=1, step=3, most=4, spares_empty=True),
+        "zeros": dict(engine=HOST, shape=[2, 3], like=padded),
         "pack": dict(engine=HOST, plan=flat, **source, extent=6, fill=fill),
         "pad": dict(engine=HOST, plan=flat, source=packed, axes=(0, 1), fill=fill, backup=padded, backup_axes=None),
         "keep": dict(engine=HOST, plan=flat, source=padded, fill=fill, stuff=True),
@@ -149,11 +151,12 @@ def arguments(name):
         "order": dict(engine=HOST, direction=1, plan=each, packed=False, dtype=0, x=padded, k=2)
         | dict(out=np.zeros((2, 2, 3), np.int64)),
         "pointwise": dict(engine=HOST, op=TIMES, plan=flat, dtype=0, a=padded, b=-padded, low=0.0, high=1.0),
+        "pointwise_if_faster": dict(engine=HOST, op=TIMES, plan=flat, dtype=0, a=wide, b=-wide, low=0.0, high=1.0),
     }[name]
 
 
-MAKING_ARRAYS = "derive pack pad keep copy join slide take add average extrema".split()
-MAKING_ARRAYS += "reduce reduce_gradient softmax scan pointwise".split()
+MAKING_ARRAYS = "derive zeros pack pad keep copy join slide take add average extrema".split()
+MAKING_ARRAYS += "reduce reduce_gradient softmax scan pointwise pointwise_if_faster".split()
 KERNELS = "plan cut chain largest has_mask has_totals column positions extremes order".split() + MAKING_ARRAYS
 
 

@@ -64,7 +64,7 @@ def test_an_argument_of_another_type_is_refused(name):
     [
         name
         for name in KERNELS
-        if name not in ("extremes", "derive", "chain", "largest", "has_mask", "column", "positions")
+        if name not in ("extremes", "derive", "zeros", "chain", "largest", "has_mask", "column", "positions")
     ],
 )
 def test_an_array_that_does_not_fit_the_plan_is_refused(name):
@@ -73,7 +73,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
     assert keys
     for key in keys:
         changes = [lambda a: a[:0], lambda a: np.zeros((1,) * 21, a.dtype), lambda a: np.zeros((), a.dtype)]
-        for change in changes[: 2 if name == "pointwise" else 3]:
+        for change in changes[: 2 if name.startswith("pointwise") else 3]:
             with pytest.raises(ValueError):
                 call(name, good | {key: with_arrays(good[key], change)})
 
@@ -89,6 +89,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("positions", "extent", [4, -1, 2**62]),
         ("derive", "step", [0, -1]),
         ("derive", "lengths", [np.ones(2, "i4"), np.ones(2)]),
+        ("zeros", "shape", [[-1], [2**62, 2], [1] * 21]),
         ("pack", "extent", [4, -1, 2**62]),
         ("pack", "fill", [b"", b"12345"]),
         ("pack", "axes", [(), (0, 1), (0, 1, 1), (0, 1, 3), (0, 1, -2), (1, 0, 2), (0, 1, 2, *[-1] * 18)]),
@@ -114,7 +115,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("scan", "backward", [2, *WILD]),
         ("order", "k", [1, 3, *WILD]),
         ("order", "out", [np.zeros((2, 2, 3), "i4"), laid_out(np.zeros((2, 2, 3), "i8"), "unaligned")]),
-        ("pointwise", "op", [6, *WILD]),
+        ("pointwise", "op", [10, *WILD]),
         ("pointwise", "a", [np.ones((2, 4, 2), "f4"), np.ones((2, 4, 3)), np.ones((3, 2, 4, 3), "f4")]),
     ],
 )

@@ -266,6 +266,21 @@ def test_pointwise_follows_ieee_on_nan_infinities_zeros_and_the_bounds(dtype):
     check_pointwise(Plan([8] * 8, 8), values[:, None], values[None], dtype)
 
 
+def test_pointwise_leaves_to_the_framework_what_it_would_have_to_copy(rng):
+    plan = Plan([40, 7], 40)
+    x = floats(rng, (2, 40, 2, 16), "f4")
+
+    def run(kernel, a, b, plan=plan):
+        return kernel(HOST, TIMES, plan.handle, FLOATS[a.dtype], a, b, 0.0, 0.0)
+
+    for b in [x, 2.0, x[0, 0], x[:, :1], x[..., :1, :1], x[::-1]]:
+        assert same(run(kernels.pointwise_if_faster, x, b), run(kernels.pointwise, x, b))
+    for b in [np.asfortranarray(x), x[0, 0, 0], x[..., :1]]:
+        assert run(kernels.pointwise_if_faster, x, b) is None
+    assert run(kernels.pointwise_if_faster, x.astype("f2"), 2.0) is None
+    assert run(kernels.pointwise_if_faster, x[:, :3, 0, 0].copy(), 2.0, Plan([3, 1], 3)) is None
+
+
 # Adding by an index
 
 

@@ -110,7 +110,7 @@ def test_every_array_may_be_lent(name, changes):
     call, given = getattr(kernels, name), tuple(arguments(name).values())
     result, expected = call(*with_arrays(given, lambda array: Lent(array, **changes))), call(*given)
     if name in MAKING_ARRAYS:
-        assert same(taken_over(result), expected) and expected.any()
+        assert same(taken_over(result), expected) and expected.any() == (name != "zeros")
     elif name in ("plan", "cut", "chain"):
         result, expected = [plan if name == "plan" else plan[-2] for plan in (result, expected)]
         assert [column(result, which) for which in (TOTALS, OFFSETS)] == [

@@ -65,3 +65,23 @@ def test_stop_gradient_stops_it(differentiable):
 
     (y,), (gradient,) = differentiable.run_with_gradients(run, [np.array([[3.0]])])
     assert y == 9 and gradient == pytest.approx(3 * (np.sin(0.3) + 0.25))
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
+def test_tanh_and_sigmoid_of_float32_have_torchs_gradients_to_the_second_order(name):
+    torch = pytest.importorskip("torch")
+    nan = math.nan
+    raw = torch.tensor([[0.3, -1.5, 4.0], [0.9, nan, nan]], requires_grad=True)
+    valid, weights = ~raw.isnan(), torch.tensor([[1.0, 2.0, 3.0], [4.0, nan, nan]])
+
+    def orders(y, leaf, weights):
+        (first,) = torch.autograd.grad(y, leaf, weights, create_graph=True)
+        return y, first, torch.autograd.grad(first, leaf, weights)[0]
+
+    rows = raw.detach()[valid].requires_grad_()
+    results = orders(getattr(rfx, name)(rfx.from_padded(raw, [3, 1])).raw_tensor, raw, weights)
+    for result, expected in zip(results, orders(getattr(torch, name)(rows), rows, weights[valid])):
+        torch.testing.assert_close(result[valid], expected)
+    assert not results[1][~valid].any() and not results[2][~valid].any()
+    (plain,) = torch.autograd.grad(getattr(rfx, name)(rfx.from_padded(raw, [3, 1])).raw_tensor, raw, weights)
+    torch.testing.assert_close(plain, results[1])

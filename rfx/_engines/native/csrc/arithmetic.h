@@ -2,7 +2,7 @@
  * This file reads their arguments. loops.h has the work, once for float and once for double. */
 
 enum { CENTRE = -2, VARIANCE, SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
-enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT };
+enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT, SIGMOID, SIGMOID_GRADIENT };
 
 /* Work along sequences. On padded rows a sequence is all lines of a group; on packed rows it is one line. */
 typedef struct {
@@ -36,6 +36,7 @@ typedef struct {
 #define T double
 #define F(name) name##_double
 #define exp_double exp
+#define tanh_double tanh
 #include "loops.h"
 
 /* ---- Along sequences ---- */
@@ -192,7 +193,7 @@ static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize
         if (!read_array(&call, like = &operands[i], args[4 + i], Py_None)) return finish(&call);
         while (shape.ndim < like->shape.ndim) append_size(&shape, 1);
     }
-    if (!require(like && PLUS <= j.op && j.op <= CLAMP_GRADIENT, "no array, or no such op") ||
+    if (!require(like && PLUS <= j.op && j.op <= SIGMOID_GRADIENT, "no array, or no such op") ||
         !read_dtype(&dtype, args[3], like->itemsize))
         return finish(&call);
     for (int i = 0; i < 2; i++) {

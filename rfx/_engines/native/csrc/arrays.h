@@ -129,6 +129,17 @@ static Py_ssize_t length_of(PyObject *object, PyTypeObject *type) {
 
 /* ---- Reading ---- */
 
+static int read_shape(Shape *shape, PyObject *list) {
+    int64_t size;
+    Py_ssize_t ndim = length_of(list, &PyList_Type);
+    shape->ndim = 0;
+    for (Py_ssize_t i = 0; i < ndim; i++) {
+        PyObject *item = PyList_GetItem(list, i);
+        if (!item || !integer(item, &size) || !append_size(shape, size)) return 0;
+    }
+    return ndim >= 0;
+}
+
 static int borrow(Array *a) {
     PyObject *capsule = PyObject_GetAttr((PyObject *)Py_TYPE(a->object), table_name);
     if (!capsule) return PyErr_Format(PyExc_TypeError, "expected an array, got %R", Py_TYPE(a->object)), 0;

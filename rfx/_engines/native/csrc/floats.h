@@ -45,6 +45,14 @@ INLINE float exp_float(float x) {
     return from_bits((bits & ~(over | under)) | (over & 0x7f800000));
 }
 
+/* Near 0, where 1 - 2 / (exp(2x) + 1) would cancel digits, it is five steps of Lambert's continued fraction. */
+INLINE float tanh_float(float x) {
+    float size = fabsf(x), square = x * x, far = exp_float(2 * size) + 1;
+    float above = size * square * (315 + 14 * square), below = 945 + square * (420 + 15 * square);
+    int near = size < 0.75f;
+    return copysignf((near ? size : 1) - (near ? above : 2) / (near ? below : far), x);
+}
+
 /* Rows whose values are evenly spaced. */
 typedef struct {
     Rows rows;

@@ -87,6 +87,9 @@ static void zero_padding(const Sequence *s) {
 #define CLONED_float VECTORIZED
 #define CLONED_double
 #define CLONED F(CLONED)
+#define CLONED_WIDELY_float VECTORIZED_WIDELY
+#define CLONED_WIDELY_double
+#define CLONED_WIDELY F(CLONED_WIDELY)
 #endif
 
 /* ---- Tiles ---- */
@@ -149,7 +152,7 @@ INLINE void F(store)(const Floats *f, char *at, int64_t k, int64_t w, const T *t
 }
 
 /* exp(v - peak), where the peak is one number or one for each value. */
-VECTORIZED_WIDELY static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
+CLONED_WIDELY static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
     if (one) EACH(n) y[i] = F(exp)(v[i] - *peak);
     else EACH(n) y[i] = F(exp)(v[i] - peak[i]);
 }
@@ -221,7 +224,9 @@ INLINE void F(total)(int one, int kind, const Sequence *s, F(Sum) *sum, const T 
 }
 
 /* NaN wins if it `counts`. If not, this is one instruction. */
-INLINE T F(larger)(int counts, T best, T value) { return ((value > best) | (counts & (value != value))) ? value : best; }
+INLINE T F(larger)(int counts, T best, T value) {
+    return ((value > best) | (counts & (value != value))) ? value : best;
+}
 
 /* The largest of sign * x. */
 INLINE void F(maximum)(int one, int nan_counts, const Sequence *s, T sign, T *restrict best) {
@@ -242,7 +247,8 @@ INLINE void F(maximum)(int one, int nan_counts, const Sequence *s, T sign, T *re
         } else
             EACH(n) best[i] = LARGER(best[i], sign * a[i]);
     })
-    for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2) EACH(half) best[i] = LARGER(best[i], best[half + i]);
+    for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2)
+        EACH(half) best[i] = LARGER(best[i], best[half + i]);
 #undef LARGER
 }
 
@@ -283,10 +289,11 @@ INLINE void F(read_first)(const Sequence *s, T *first) {
 
 /* Finds each column's mean as its `first` value and the `centre` of the distances from that, so that no digit of the
  * spread is lost to a large mean. The sequence is not empty. */
-INLINE void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum) {
+CLONED static void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum) {
     F(read_first)(s, first);
     F(repeat)(one, s, first);
-    F(total)(one, DISTANCES, s, sum, first, NULL);
+    if (one) F(total)(1, DISTANCES, s, sum, first, NULL);
+    else F(total)(0, DISTANCES, s, sum, first, NULL);
     COLUMNS centre[i] = sum->whole[i] / s->count;
     F(repeat)(one, s, centre);
 }
@@ -457,7 +464,11 @@ INLINE void F(compute)(const Pointwise *j, T *restrict y, const T *restrict a, c
         case TIMES: EACH(n) y[i] = a[i] * b[i]; break;
         case OVER: EACH(n) y[i] = a[i] / b[i]; break;
         case CLAMP: EACH(n) { T v = a[i] < low ? low : a[i]; y[i] = v > high ? high : v; } break;
-        default: EACH(n) { T g = b[i]; y[i] = ((a[i] < low) | (a[i] > high)) ? 0 : g; }
+        case CLAMP_GRADIENT: EACH(n) { T g = b[i]; y[i] = ((a[i] < low) | (a[i] > high)) ? 0 : g; } break;
+        case TANH: EACH(n) y[i] = F(tanh)(a[i]); break;
+        case TANH_GRADIENT: EACH(n) y[i] = b[i] * (1 - a[i] * a[i]); break;
+        case SIGMOID: EACH(n) y[i] = 1 / (1 + F(exp)(-a[i])); break;
+        default: EACH(n) y[i] = b[i] * (1 - a[i]) * a[i];
     }
 }
 

@@ -29,7 +29,7 @@ static PyMethodDef methods[] = {
     KERNEL(keep),   KERNEL(copy),            KERNEL(join),      KERNEL(take),       KERNEL(add),  KERNEL(pointwise),
     KERNEL(reduce), KERNEL(reduce_gradient), KERNEL(softmax),   KERNEL(cut),        KERNEL(chain), KERNEL(readable),
     KERNEL(order),  KERNEL(scan),            KERNEL(average),   KERNEL(slide),      KERNEL(extrema),   KERNEL(derive),
-    KERNEL(pointwise_if_faster),
+    KERNEL(zeros),  KERNEL(pointwise_if_faster),
     {"largest", largest, METH_O, NULL}, {"has_mask", has_mask, METH_O, NULL}, {"extremes", extremes, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };

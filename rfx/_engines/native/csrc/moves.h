@@ -19,6 +19,18 @@ INLINE void rows_of_part(const Plan *p, Part part, int64_t *k, int64_t *k_end) {
     else *k_end = mask ? *k + count_true(mask + part.t, part.end - part.t) : line.start + MIN(part.end, line.count);
 }
 
+/* `args` are the engine, the shape, and an array of the dtype. */
+static PyObject *zeros(PyObject *module, PyObject *const *args, Py_ssize_t given) {
+    Call call;
+    Array like, result;
+    Shape shape;
+    Writer writer = {.zeroed = 1};
+    if (begin(&call, args, given, 3) && read_shape(&shape, args[1]) && read_array(&call, &like, args[2], Py_None) &&
+        make_result(&call, &result, &like, &shape, &writer))
+        write_zeros(&writer, result.data, volume(&shape, 0, shape.ndim) * like.itemsize), end_streams();
+    return finish(&call);
+}
+
 /* ---- pack ---- */
 
 INLINE void select_rows(int size, const Writer *w, const Rows *s, const uint8_t *mask, int64_t t, int64_t count,

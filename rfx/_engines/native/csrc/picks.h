@@ -74,11 +74,11 @@ typedef struct {
 } Take;
 
 INLINE void take_rows(int size, const Take *g, char *to, const char *from, const int64_t *picks, int64_t n) {
-    static const char zeros[8];
+    static const char none[8];
     const Rows *s = &g->source;
     int64_t step = s->step;
     if (size)
-        for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? zeros : from + picks[j] * step, size);
+        for (int64_t j = 0; j < n; j++) memcpy(to + j * size, picks[j] < 0 ? none : from + picks[j] * step, size);
     else if (s->bytes) copy_picked(&g->writer, s, to, from, picks, n);
 }
 

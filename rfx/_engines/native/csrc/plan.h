@@ -131,13 +131,10 @@ static int sort_starts(Call *call, Plan *p) {
 }
 
 static int read_frame(Plan *p, PyObject *shape, PyObject *kept_, PyObject *unit) {
-    int64_t size, kept;
-    Py_ssize_t ndim = length_of(shape, &PyList_Type);
-    p->shape.ndim = 0, p->unit = unit == Py_True, p->largest = 0;
-    for (Py_ssize_t i = 0; i < ndim; i++)
-        if (!integer(PyList_GetItem(shape, i), &size) || !append_size(&p->shape, size)) return 0;
-    p->outer = p->shape.ndim - !p->unit;
-    if (ndim < 0 || !integer(kept_, &kept) || !require(0 <= kept && kept <= p->outer, "no such axis")) return 0;
+    int64_t kept;
+    if (!read_shape(&p->shape, shape)) return 0;
+    p->unit = unit == Py_True, p->largest = 0, p->outer = p->shape.ndim - !p->unit;
+    if (!integer(kept_, &kept) || !require(0 <= kept && kept <= p->outer, "no such axis")) return 0;
     p->kept = kept, p->width = p->unit ? 1 : p->shape.size[p->outer];
     p->groups = volume(&p->shape, 0, p->kept), p->per_group = volume(&p->shape, p->kept, p->outer);
     p->lines = product(p->groups, p->per_group);
