@@ -98,6 +98,7 @@ static void deallocate(Memory memory) { free(memory.start); }
 
 #define STREAMED_BYTES (1 << 24)
 #define STREAMED_ZEROS (1 << 22)
+#define LONG_STRETCH (1 << 14) /* to change between the two ways more often than this is slower than either */
 
 /* How to write one result. */
 typedef struct {
@@ -128,7 +129,7 @@ INLINE void write_bytes(const Writer *w, char *to, const char *from, int64_t byt
 
 INLINE void write_zeros(const Writer *w, char *to, int64_t bytes) {
     if (w->zeroed || bytes <= 0) return;
-    if (!w->streams_zeros || !worth_streaming(to, bytes)) {
+    if (w->streams ? !worth_streaming(to, bytes) : !w->streams_zeros || bytes < LONG_STRETCH) {
         memset(to, 0, bytes);
         return;
     }

@@ -93,8 +93,9 @@ INLINE void copy_rows(const Writer *w, const Rows *r, char *to, const char *line
 
 /* Copies the rows of a line that `picks` names, or zeros for -1. Neighbours are copied as one run. The
  * processor cannot foresee the others, so it is told. */
-static void copy_picked(const Writer *w, const Rows *r, char *to, const char *line, const int64_t *picks,
+static void copy_picked(const Writer *writer, const Rows *r, char *to, const char *line, const int64_t *picks,
                         int64_t count) {
+    const Writer own = *writer, *w = &own; /* which no store can change, so it stays in registers */
     int64_t bytes = r->bytes, step = r->step, fetched = r->row.ndim ? 0 : MIN(bytes, 512);
     int64_t most = step == bytes && !r->row.ndim ? count : 1;
     for (int64_t i = 0, run; i < count; i += run, to += run * bytes) {
@@ -102,7 +103,7 @@ static void copy_picked(const Writer *w, const Rows *r, char *to, const char *li
         if (run == 1 && i + AHEAD < count && picks[i + AHEAD] >= 0)
             for (int64_t at = 0; at < fetched; at += 64) PREFETCH(line + picks[i + AHEAD] * step + at);
         if (picks[i] < 0) write_zeros(w, to, bytes);
-        else if (r->row.ndim) copy_strided_row(w, r, 0, to, line + picks[i] * step);
+        else if (r->row.ndim) copy_strided_row(writer, r, 0, to, line + picks[i] * step);
         else write_bytes(w, to, line + picks[i] * step, run * bytes);
     }
 }
