@@ -13,6 +13,7 @@ from ..._core.site import Site, site_of
 from ..._core.structure import check_dims, check_has, describe, fresh_name, union, without
 from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines.plans import SKIP
+from ..._engines.rules import Rule
 from ..math.operands import Operand
 from ..sequence.copies import as_default
 from ..sequence.derive import (
@@ -22,7 +23,7 @@ from ..sequence.derive import (
     chosen_name,
     new_name,
     over_out_dim,
-    window_offset,
+    window_rule,
     windows_dim,
 )
 from ..sequence.pad import extended
@@ -57,8 +58,8 @@ def window(
     if not frame._static:
         raise ValueError(f"{op}: all frames have one size, but {describe([frame])} is dynamic. Pass an int.")
     (left, right), step = as_padding(op, padding), as_count(op, "step", step, 1)
-    offset = window_offset(as_count(op, "size", frame._extent, 1), step, left, right, bool(ceil_mode))
-    windows = windows_dim(op, axis, chosen_name(op, name, out_dim, default, (*others, frame)), offset, step)
+    rule = window_rule(as_count(op, "size", frame._extent, 1), step, (left, right), bool(ceil_mode))
+    windows = windows_dim(op, axis, chosen_name(op, name, out_dim, default, (*others, frame)), rule)
     call = Call(op, site, (*others, windows, frame), x._dtype)
     if as_default(op, pad_value, x) is not None:  # a position outside its sequence is taken as zero
         if ceil_mode and not _is_empty(windows):
@@ -114,8 +115,8 @@ def overlap_add(
     if mode not in ("sum", "mean"):
         raise ValueError(f"{op}: {mode!r} is not a mode. Use sum or mean.")
     (left, right), step = as_padding(op, padding), as_count(op, "step", step, 1)
-    offsets = [window_offset(frame._extent, step, left, right, ceil_mode) for ceil_mode in (False, True)]
-    _check_windows(op, windows, out_dim, step, offsets)
+    rules = [window_rule(frame._extent, step, (left, right), ceil_mode) for ceil_mode in (False, True)]
+    _check_windows(op, windows, out_dim, rules)
     positions = _positions(Call(op, site), windows, frame, step, left)
     return sent(op, y, Index(positions, SKIP, overlap=frame._extent // step + 1), (windows, frame), out_dim, mode=mode)
 
@@ -130,18 +131,11 @@ def _overlap_recipe(y: Tensor, dims: Sequence[Dim], out_dim: Dim) -> tuple[Site,
     return site_of(op, [y], check_dims(op, [out_dim])), dims[0], dims[1]
 
 
-def _check_windows(op: str, windows: Dim, dim: Dim, step: int, offsets: Sequence[int]) -> None:
+def _check_windows(op: str, windows: Dim, dim: Dim, rules: Sequence[Rule]) -> None:
     outer = union(windows._deps, dim._deps)
     at = call_nearest(op, [], [windows, dim, *outer])
     compute, given, sizes = at.backend.elementwise, at.sizes(windows, outer), at.sizes(dim, outer)
-    floor, ceil = [
-        compute(
-            "eq",
-            given,
-            at.backend.where(sizes >= 1, compute("maximum", compute("floordiv", sizes + offset, step), 0), 0),
-        )
-        for offset in offsets
-    ]
+    floor, ceil = [compute("eq", given, rule(at.backend, sizes)) for rule in rules]
     at.require(
         compute("or_", floor, ceil),
         outer,

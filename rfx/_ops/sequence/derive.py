@@ -126,18 +126,20 @@ def _name_recipe(op: str, dim: Dim) -> tuple[str | None, tuple[Dim, ...]]:
     return new_name(dim, dims), dims[:-1]
 
 
-def window_offset(span: int, step: int, left: int, right: int, ceil_mode: bool) -> int:
-    """A sequence of n entries has ``(n + offset) // step`` windows."""
-    if not ceil_mode:
-        return left + right - span + step
-    # A last window that would start in the right padding is dropped.
-    return left + step - 1 + (min(right - span + step, 0) if right < span else right - span)
+def window_rule(span: int, step: int, padding: tuple[int, int], ceil_mode: bool) -> Rule:
+    """How many windows a sequence has. An empty one has none, though its padding alone may hold one."""
+    left, right = padding
+    offset = left + right - span + step
+    if ceil_mode:  # a last window that would start in the right padding is dropped
+        offset = left + step - 1 + (min(right - span + step, 0) if right < span else right - span)
+    return Rule(1, offset, step, None, True)
 
 
-def windows_dim(op: str, dim: Dim, name: str | None, offset: int, step: int) -> Dim:
-    extent = (dim._extent + offset) // step
-    extent = extent * smaller(dim._extent, 1) if offset >= step else larger(extent, 0) if offset < 0 else extent
-    return derived(op, dim, name, extent, Rule(1, offset, step, None, True))  # the padding alone may hold a window
+def windows_dim(op: str, dim: Dim, name: str | None, rule: Rule) -> Dim:
+    extent = (dim._extent + rule.plus) // rule.step
+    if rule.plus >= rule.step:
+        extent = extent * smaller(dim._extent, 1)
+    return derived(op, dim, name, larger(extent, 0) if rule.plus < 0 else extent, rule)
 
 
 def conv_dim(
@@ -161,8 +163,8 @@ def conv_dim(
     op = "conv_dim"
     name, step = _name_beside(op, dim, name, out_dim), as_count(op, "step", step, 1)
     span = as_count(op, "dilation", dilation, 1) * (as_count(op, "size", size, 1) - 1) + 1
-    offset = window_offset(as_count(op, "the dilated size", span), step, *as_padding(op, padding), bool(ceil_mode))
-    return checked_out_dim(op, windows_dim(op, dim, name, offset, step), out_dim)
+    rule = window_rule(as_count(op, "the dilated size", span), step, as_padding(op, padding), bool(ceil_mode))
+    return checked_out_dim(op, windows_dim(op, dim, name, rule), out_dim)
 
 
 def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, out_dim: Dim | None = None) -> Dim:

@@ -44,25 +44,25 @@ INLINE char *first_row(const Sequence *s, const Floats *f, int64_t line) {
 
 /* FOR_TILES for a reduction. Most tiles come four at a time, as `a` to `d`, one from each quarter of their line: so
  * fewer partial results are stored, and more reads are under way at once. The others come alone, as `a`. */
-#define FOLD_TILES(s, x, four, alone)                                                                       \
-    for (int64_t line = (s)->first; line < (s)->end; line++) {                                              \
-        int64_t rows = (s)->job->plan->line[line].count, step = (x)->rows.step;                             \
-        if (!rows) continue;                                                                                \
-        T buffers[4][TILE];                                                                                 \
-        char *at = first_row(s, x, line);                                                                   \
-        int64_t quarter = one ? 0 : rows / 4 & -(s)->lanes;                                                 \
-        for (int64_t t = 0, n = (s)->size; t < quarter; t += (s)->lanes) {                                  \
-            const T *restrict a = F(load)(x, at + t * step, (s)->lanes, (s)->w, buffers[0]);                 \
-            const T *restrict b = F(load)(x, at + (t + quarter) * step, (s)->lanes, (s)->w, buffers[1]);     \
-            const T *restrict c = F(load)(x, at + (t + 2 * quarter) * step, (s)->lanes, (s)->w, buffers[2]); \
-            const T *restrict d = F(load)(x, at + (t + 3 * quarter) * step, (s)->lanes, (s)->w, buffers[3]); \
-            four;                                                                                           \
-        }                                                                                                   \
-        for (int64_t t = 4 * quarter; t < rows; t += (s)->lanes) {                                          \
-            int64_t k = MIN((s)->lanes, rows - t), n = k * (s)->w;                                          \
-            const T *restrict a = F(load)(x, at + t * step, k, (s)->w, buffers[0]);                         \
-            alone;                                                                                          \
-        }                                                                                                   \
+#define FOLD_TILES(s, x, four, alone)                                                                            \
+    for (int64_t line = (s)->first; line < (s)->end; line++) {                                                   \
+        int64_t rows = (s)->job->plan->line[line].count, step = (x)->rows.step;                                  \
+        if (!rows) continue;                                                                                     \
+        T buffers[4][TILE];                                                                                      \
+        char *at = first_row(s, x, line);                                                                        \
+        int64_t quarter = one ? 0 : rows / 4 & -(s)->lanes;                                                      \
+        for (int64_t t = 0, n = (s)->size; t < quarter; t += (s)->lanes) {                                       \
+            const T *restrict a = F(load)(x, at + t * step, (s)->lanes, (s)->w, buffers[0]);                     \
+            const T *restrict b = F(load)(x, at + (t + quarter) * step, (s)->lanes, (s)->w, buffers[1]);         \
+            const T *restrict c = F(load)(x, at + (t + 2 * quarter) * step, (s)->lanes, (s)->w, buffers[2]);     \
+            const T *restrict d = F(load)(x, at + (t + 3 * quarter) * step, (s)->lanes, (s)->w, buffers[3]);     \
+            four;                                                                                                \
+        }                                                                                                        \
+        for (int64_t t = 4 * quarter; t < rows; t += (s)->lanes) {                                               \
+            int64_t k = MIN((s)->lanes, rows - t), n = k * (s)->w;                                               \
+            const T *restrict a = F(load)(x, at + t * step, k, (s)->w, buffers[0]);                              \
+            alone;                                                                                               \
+        }                                                                                                        \
     }
 
 enum { VALUES, DISTANCES, SQUARES }; /* what is summed: the values, less the first, or the squares around the mean */
