@@ -136,9 +136,9 @@ def order(engine: Any, direction: int, plan: _Plan, packed: bool, dtype: int, x:
 def pointwise(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
 ) -> _Array:
-    """``Engine.combine``; or ``clip`` or ``squash`` of ``a``; or their gradients, of ``a`` and the gradient ``b``."""
+    """``Engine.combine``; or ``clip`` or ``tanh`` of ``a``; or their gradients, of ``a`` and the gradient ``b``."""
 
 def pointwise_if_faster(
     engine: Any, op: int, plan: _Plan, dtype: int, a: _Array | float, b: _Array | float, low: float, high: float, /
 ) -> _Array | None:
-    """None for operands that would first be copied or widened, or that have short lines."""
+    """None if there is little padding, if the lines are short, or if an operand would first be copied or widened."""

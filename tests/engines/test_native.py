@@ -156,7 +156,7 @@ def test_torch_s_threads_serve_several_python_threads_and_a_forked_child_does_no
 @pytest.mark.parametrize("mode", WITH_KERNELS[:3])
 def test_arithmetic_on_large_arrays_gives_the_same_values_in_any_layout(mode):
     rng, lengths = np.random.default_rng(0), [1100, 0, 5, 600]
-    values, bias = rng.normal(size=(4, 1100, 64)).astype("f4"), rng.normal(size=64).astype("f4")
+    values, bias = rng.normal(size=(4, 1100, 256)).astype("f4"), rng.normal(size=256).astype("f4")
     valid = np.arange(1100) < np.array(lengths)[:, None]
 
     def run(raw, transposed, raw_bias):

@@ -8,7 +8,7 @@ gradients of reductions, softmax and clipping get their own gradients.
 No gradient that arrives in padding is used, and padding gets the gradient zero.
 """
 
-from .arithmetic import clip, combine, matmul, reduce, softmax, squash
+from .arithmetic import clip, combine, matmul, reduce, softmax, tanh
 from .broadcasting import expand
 from .moves import drop_padding_gradient, join, move, pad_over, scatter
 
@@ -24,5 +24,5 @@ __all__ = [
     "reduce",
     "scatter",
     "softmax",
-    "squash",
+    "tanh",
 ]

@@ -84,17 +84,17 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
 
-def squash(engine: Engine, name: str, lines: Lines, raw: Raw) -> Raw:
+def tanh(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     backend, result = engine.backend, None
     if not backend.records_gradient(raw):
-        return engine.squash(name, lines, raw)
+        return engine.tanh(lines, raw)
 
     def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
-        return [_for_gradient(backend, gradient, result).squash_gradient(name, lines, result, gradient=gradient)]
+        return [_for_gradient(backend, gradient, result).tanh_gradient(lines, result, gradient=gradient)]
 
     if backend._takes_adjoints():
-        result = backend._nonlinear([raw], lambda raw: engine.squash(name, lines, raw), adjoint, "result")
-    return backend.function(name, drop_padding_gradient(engine, lines, raw)) if result is None else result
+        result = backend._nonlinear([raw], lambda raw: engine.tanh(lines, raw), adjoint, "result")
+    return backend.function("tanh", drop_padding_gradient(engine, lines, raw)) if result is None else result
 
 
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: Sequence[tuple[int, ...]]) -> Raw:

@@ -26,7 +26,7 @@ _COMPARED = {"float32": 0, "float64": 1, "int64": 1}
 _SCATTERED = {"sum": _FLOATS, "mean": _FLOATS, "max": _COMPARED, "min": _COMPARED}
 _SOFTMAX = 5  # its logarithm is the next
 _POINTWISE = {"add": 0, "sub": 1, "mul": 2, "truediv": 3}
-_POINTWISE |= {"clip": 4, "tanh": 6, "sigmoid": 8}  # the gradient of each is the next
+_POINTWISE |= {"clip": 4, "clip_gradient": 5, "tanh": 6, "tanh_gradient": 7}
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
 _PLAIN = {type(None), bool, int, float, bytes, list, np.ndarray}  # asking a backend about these would take longer
 _INT64 = np.dtype(np.int64)
@@ -339,16 +339,16 @@ class Native(Engine):
         return super().clip(lines, raw, bounds) if result is None else result
 
     def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
-        result = self._pointwise(_POINTWISE["clip"] + 1, lines, raw, gradient, bounds)
+        result = self._pointwise(_POINTWISE["clip_gradient"], lines, raw, gradient, bounds)
         return super().clip_gradient(lines, raw, bounds, gradient=gradient) if result is None else result
 
-    def squash(self, name: str, lines: Lines, raw: Raw) -> Raw:
-        result = self._pointwise(_POINTWISE[name], lines, raw, raw)
-        return super().squash(name, lines, raw) if result is None else result
+    def tanh(self, lines: Lines, raw: Raw) -> Raw:
+        result = self._pointwise(_POINTWISE["tanh"], lines, raw, raw)
+        return super().tanh(lines, raw) if result is None else result
 
-    def squash_gradient(self, name: str, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
-        slope = self._pointwise(_POINTWISE[name] + 1, lines, result, gradient)
-        return super().squash_gradient(name, lines, result, gradient=gradient) if slope is None else slope
+    def tanh_gradient(self, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
+        slope = self._pointwise(_POINTWISE["tanh_gradient"], lines, result, gradient)
+        return super().tanh_gradient(lines, result, gradient=gradient) if slope is None else slope
 
     def zeros(self, shape: list[Size], like: Raw) -> Raw:
         return self.kernels.zeros(self, shape, like)

@@ -341,13 +341,12 @@ class Engine:
     def clip_gradient(self, lines: Lines, raw: Raw, bounds: tuple[float, float], *, gradient: Raw) -> Raw:
         return self.fill_padding(lines, self.backend.where(self._outside(raw, *bounds), None, gradient), None, None)
 
-    def squash(self, name: str, lines: Lines, raw: Raw) -> Raw:
-        """``tanh`` or ``sigmoid`` of floats. The padding may hold anything."""
-        return self.backend.function(name, raw)
+    def tanh(self, lines: Lines, raw: Raw) -> Raw:
+        """The padding may hold anything."""
+        return self.backend.function("tanh", raw)
 
-    def squash_gradient(self, name: str, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
-        slope = 1 - result * result if name == "tanh" else (1 - result) * result
-        return self.combine("mul", lines, gradient, slope)
+    def tanh_gradient(self, lines: Lines, result: Raw, *, gradient: Raw) -> Raw:
+        return self.combine("mul", lines, gradient, 1 - result * result)
 
     def valid(self, lines: Lines, rank: int) -> Raw:
         """Whether a position counts, to be broadcast over an array of that rank. None stands for True throughout."""

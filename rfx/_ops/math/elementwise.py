@@ -47,7 +47,7 @@ _BITWISE = ("and_", "or_", "invert")
 _PARTIAL = ("floordiv", "mod", "pow")  # some integers make them fail
 _EXACT = {"bool", *INT_RANGE}  # these dtypes have no gradient
 _ARITHMETIC = ("add", "sub", "mul", "truediv")  # the engines have these, with their gradients
-_LARGE = 2**18  # values, from which on skipping the padding saves more time than a plan takes
+_LARGE = 2**20  # values, from which on skipping the padding saves more time than a plan takes
 
 
 class Joint(NamedTuple):

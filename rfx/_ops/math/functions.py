@@ -21,17 +21,6 @@ def _function(op: str, x: Tensor) -> Tensor:
     return make(backend.cast(raw, dtype), x._dims, backend, dtype, feature=x._feature)
 
 
-def _squash(op: str, x: Tensor) -> Tensor:
-    """These take so long that it pays to skip the padding, which the C kernels do."""
-    if check_tensor(op, "x", x)._dtype == "float32" and has_padding(x._dims):
-        site, frame = padding_recipe(op, x, None)
-        call = Call(op, site, x._dims, x._dtype)
-        if call.engine.reads_numpy and call.backend is x._backend:
-            raw = adjoints.squash(call.engine, op, call.plan(frame), call.raw(x))
-            return call.tensor(raw, x._dims, x._dtype, feature=x._feature)
-    return _function(op, x)
-
-
 def exp(x: Tensor) -> Tensor:
     """e to the power of each value.
 
@@ -74,7 +63,14 @@ def tanh(x: Tensor) -> Tensor:
     >>> tanh(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.0, 1.0], []]
     """
-    return _squash("tanh", x)
+    op = "tanh"
+    if check_tensor(op, "x", x)._dtype == "float32" and has_padding(x._dims):
+        site, frame = padding_recipe(op, x, None)
+        call = Call(op, site, x._dims, x._dtype)
+        if call.engine.reads_numpy and call.backend is x._backend:  # torch's takes three times as long as the kernel
+            raw = adjoints.tanh(call.engine, call.plan(frame), call.raw(x))
+            return call.tensor(raw, x._dims, x._dtype, feature=x._feature)
+    return _function(op, x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
@@ -83,7 +79,7 @@ def sigmoid(x: Tensor) -> Tensor:
     >>> sigmoid(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.5, 1.0], []]
     """
-    return _squash("sigmoid", x)
+    return _function("sigmoid", x)
 
 
 def isfinite(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ JUNK = 0xA5  # what a result holds beforehand, so that a byte which is never wri
 # The numbers of the enums in csrc.
 FLOATS = {np.dtype(dtype): code for code, dtype in enumerate(["f4", "f8", ml_dtypes.bfloat16, "f2"])}
 SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX = range(7)
-PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT, SIGMOID, SIGMOID_GRADIENT = range(10)
+PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT = range(8)
 STARTS, COUNTS, LIMITS, TOTALS, MASK, OFFSETS = range(6)
 
 

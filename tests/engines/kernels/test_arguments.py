@@ -115,7 +115,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
         ("scan", "backward", [2, *WILD]),
         ("order", "k", [1, 3, *WILD]),
         ("order", "out", [np.zeros((2, 2, 3), "i4"), laid_out(np.zeros((2, 2, 3), "i8"), "unaligned")]),
-        ("pointwise", "op", [10, *WILD]),
+        ("pointwise", "op", [8, *WILD]),
         ("pointwise", "a", [np.ones((2, 4, 2), "f4"), np.ones((2, 4, 3)), np.ones((3, 2, 4, 3), "f4")]),
     ],
 )

@@ -251,7 +251,7 @@ def test_pointwise_takes_every_layout(rng, dtype, layout):
             check_pointwise(plan, *pair, dtype)
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 2, 3), (3, 5, 2, 20), (0, 5, 2, 3), (3, 0, 2, 3)])
+@pytest.mark.parametrize("shape", [(3, 5, 2, 3), (3, 5, 2, 20), (3, 5, 2, 600), (0, 5, 2, 3), (3, 0, 2, 3)])
 def test_pointwise_broadcasts_arrays_and_numbers(rng, dtype, shape):
     plan = ragged(rng, shape[:2])
     a = floats(rng, shape, dtype, plan.valid)
@@ -266,7 +266,7 @@ def test_pointwise_follows_ieee_on_nan_infinities_zeros_and_the_bounds(dtype):
     check_pointwise(Plan([8] * 8, 8), values[:, None], values[None], dtype)
 
 
-def test_pointwise_leaves_to_the_framework_what_it_would_have_to_copy(rng):
+def test_pointwise_leaves_to_the_framework_what_that_does_faster(rng):
     plan = Plan([40, 7], 40)
     x = floats(rng, (2, 40, 2, 16), "f4")
 
@@ -277,6 +277,7 @@ def test_pointwise_leaves_to_the_framework_what_it_would_have_to_copy(rng):
         assert same(run(kernels.pointwise_if_faster, x, b), run(kernels.pointwise, x, b))
     for b in [np.asfortranarray(x), x[0, 0, 0], x[..., :1]]:
         assert run(kernels.pointwise_if_faster, x, b) is None
+    assert run(kernels.pointwise_if_faster, x, x, Plan([40, 30], 40)) is None
     assert run(kernels.pointwise_if_faster, x.astype("f2"), 2.0) is None
     assert run(kernels.pointwise_if_faster, x[:, :3, 0, 0].copy(), 2.0, Plan([3, 1], 3)) is None
 

@@ -1,4 +1,4 @@
-"""The conversions of 16-bit floats, the exponential, and the functions that are made of it."""
+"""The conversions of 16-bit floats, the exponential, and tanh."""
 
 import ml_dtypes
 import numpy as np
@@ -13,8 +13,6 @@ from tests.engines.kernels.helpers import (
     MEAN,
     OVER,
     PLUS,
-    SIGMOID,
-    SIGMOID_GRADIENT,
     TANH,
     TANH_GRADIENT,
     TIMES,
@@ -85,22 +83,18 @@ def test_the_exponential_is_exact_at_zero_and_at_the_ends(dtype):
     assert_same_but_for_nans_payload(exp(x), np.array([1, 1, 1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan], dtype))
 
 
-@pytest.mark.parametrize("op, function", [(TANH, np.tanh), (SIGMOID, lambda x: 1 / (1 + np.exp(-x)))])
-def test_tanh_and_sigmoid_are_right_to_three_last_places(op, function):
+def test_tanh_is_right_to_three_last_places():
     x = np.concatenate([np.linspace(-87, 87, 100_000), np.linspace(-2, 2, 200_000), np.geomspace(1e-44, 1, 9999)])
     x = x.astype("f4")
-    expected = function(x.astype("f8"))
-    assert (abs(pointwise(op, x, x) - expected) <= 3 * abs(np.spacing(expected.astype("f4")))).all()
+    expected = np.tanh(x.astype("f8"))
+    assert (abs(pointwise(TANH, x, x) - expected) <= 3 * abs(np.spacing(expected.astype("f4")))).all()
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_tanh_and_sigmoid_are_exact_at_zero_and_at_the_ends(dtype):
-    x, nan = np.array([0, -0.0, 1e38, np.inf, -1e38, -np.inf, np.nan], dtype), np.nan
-    assert_same_but_for_nans_payload(pointwise(TANH, x, x), np.array([0, -0.0, 1, 1, -1, -1, nan], dtype))
-    assert_same_but_for_nans_payload(pointwise(SIGMOID, x, x), np.array([0.5, 0.5, 1, 1, 0, 0, nan], dtype))
+def test_tanh_is_exact_at_zero_and_at_the_ends(dtype):
+    x = np.array([0, -0.0, 1e38, np.inf, -1e38, -np.inf, np.nan], dtype)
+    assert_same_but_for_nans_payload(pointwise(TANH, x, x), np.array([0, -0.0, 1, 1, -1, -1, np.nan], dtype))
 
 
-def test_the_gradients_of_tanh_and_sigmoid_follow_from_their_results():
-    y, gradient = np.array([0, 0.5, 1], "f4"), np.array([3, 8, 5], "f4")
-    assert pointwise(TANH_GRADIENT, y, gradient).tolist() == [3, 6, 0]
-    assert pointwise(SIGMOID_GRADIENT, y, gradient).tolist() == [0, 2, 0]
+def test_the_gradient_of_tanh_follows_from_its_result():
+    assert pointwise(TANH_GRADIENT, np.array([0, 0.5, 1], "f4"), np.array([3, 8, 5], "f4")).tolist() == [3, 6, 0]

@@ -68,7 +68,7 @@ def test_stop_gradient_stops_it(differentiable):
 
 
 @pytest.mark.parametrize("name", ["tanh", "sigmoid"])
-def test_tanh_and_sigmoid_of_float32_have_torchs_gradients_to_the_second_order(name):
+def test_functions_of_float32_have_torchs_gradients_to_the_second_order(name):
     torch = pytest.importorskip("torch")
     nan = math.nan
     raw = torch.tensor([[0.3, -1.5, 4.0], [0.9, nan, nan]], requires_grad=True)

@@ -2,7 +2,7 @@
  * This file reads their arguments. loops.h has the work, once for float and once for double. */
 
 enum { CENTRE = -2, VARIANCE, SUM, MEAN, MAXIMUM, MINIMUM, LOGSUMEXP, SOFTMAX, LOG_SOFTMAX };
-enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT, SIGMOID, SIGMOID_GRADIENT };
+enum { PLUS, MINUS, TIMES, OVER, CLAMP, CLAMP_GRADIENT, TANH, TANH_GRADIENT };
 
 /* Work along sequences. On padded rows a sequence is all lines of a group; on packed rows it is one line. */
 typedef struct {
@@ -171,6 +171,12 @@ static void broadcast(Array *a, Shape *shape) {
     a->shape.ndim = shape->ndim;
 }
 
+static int has_much_padding(const Plan *p) {
+    int64_t valid = 0;
+    for (int64_t group = 0; group < p->groups; group++) valid += p->totals[group];
+    return valid <= p->lines * p->width / 4 * 3;
+}
+
 /* Whether the loops can take an operand as fast as a framework's do, which follow any order in memory. */
 static int lies_well(const Array *a, const Plan *p) {
     Rows r;
@@ -193,7 +199,7 @@ static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize
         if (!read_array(&call, like = &operands[i], args[4 + i], Py_None)) return finish(&call);
         while (shape.ndim < like->shape.ndim) append_size(&shape, 1);
     }
-    if (!require(like && PLUS <= j.op && j.op <= SIGMOID_GRADIENT, "no array, or no such op") ||
+    if (!require(like && PLUS <= j.op && j.op <= TANH_GRADIENT, "no array, or no such op") ||
         !read_dtype(&dtype, args[3], like->itemsize))
         return finish(&call);
     for (int i = 0; i < 2; i++) {
@@ -209,10 +215,12 @@ static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize
     if (PyErr_Occurred() || !require(!memcmp(shape.size, p->shape.size, 8 * p->shape.ndim), "the shapes do not fit") ||
         !expand(&operands[0], &shape) || !expand(&operands[1], &shape))
         return finish(&call);
-    if (optional && !(lies_well(&operands[0], p) && lies_well(&operands[1], p)))
+    if (optional && !(has_much_padding(p) && lies_well(&operands[0], p) && lies_well(&operands[1], p)))
         return call.result = Py_NewRef(Py_None), finish(&call);
-    if (as_floats(&call, &j.a, &operands[0], p->outer, p->unit, args[3]) &&
-        as_floats(&call, &j.b, &operands[1], p->outer, p->unit, args[3]) &&
+    /* The loops are fastest if what is broadcast along a row comes second. */
+    int swaps = (j.op == PLUS || j.op == TIMES) && shape.ndim && !operands[0].stride[shape.ndim - 1];
+    if (as_floats(&call, &j.a, &operands[swaps], p->outer, p->unit, args[3]) &&
+        as_floats(&call, &j.b, &operands[!swaps], p->outer, p->unit, args[3]) &&
         make_result(&call, &result, like, &shape, &j.out.writer) &&
         as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;

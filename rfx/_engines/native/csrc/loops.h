@@ -152,7 +152,8 @@ INLINE void F(store)(const Floats *f, char *at, int64_t k, int64_t w, const T *t
 }
 
 /* exp(v - peak), where the peak is one number or one for each value. */
-CLONED_WIDELY static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one, int64_t n) {
+CLONED_WIDELY static void F(exponentials)(T *restrict y, const T *restrict v, const T *restrict peak, int one,
+                                          int64_t n) {
     if (one) EACH(n) y[i] = F(exp)(v[i] - *peak);
     else EACH(n) y[i] = F(exp)(v[i] - peak[i]);
 }
@@ -300,7 +301,7 @@ CLONED static void F(centre)(int one, const Sequence *s, T *restrict first, T *r
 
 INLINE int F(near)(T mean, T first) { return (mean != first) & (fabs(mean - first) * 65536 < fabs(first)); }
 
-/* Makes the mean of equal values exact. Only one that is nearly the first value can be that, and takes a second pass. */
+/* Makes the mean of equal values exact. Only one that is near the first value can be that, and takes a second pass. */
 INLINE void F(refine)(int one, const Sequence *s, T *restrict mean, F(Sum) *sum) {
     T first[TILE], centre[TILE];
     int any = 0;
@@ -456,20 +457,51 @@ CLONED static void F(along)(void *job, int64_t first, int64_t end) {
 
 /* ---- Pointwise ---- */
 
-INLINE void F(compute)(const Pointwise *j, T *restrict y, const T *restrict a, const T *restrict b, int64_t n) {
-    T low = j->low, high = j->high;
-    switch (j->op) {
-        case PLUS: EACH(n) y[i] = a[i] + b[i]; break;
-        case MINUS: EACH(n) y[i] = a[i] - b[i]; break;
-        case TIMES: EACH(n) y[i] = a[i] * b[i]; break;
-        case OVER: EACH(n) y[i] = a[i] / b[i]; break;
-        case CLAMP: EACH(n) { T v = a[i] < low ? low : a[i]; y[i] = v > high ? high : v; } break;
-        case CLAMP_GRADIENT: EACH(n) { T g = b[i]; y[i] = ((a[i] < low) | (a[i] > high)) ? 0 : g; } break;
-        case TANH: EACH(n) y[i] = F(tanh)(a[i]); break;
-        case TANH_GRADIENT: EACH(n) y[i] = b[i] * (1 - a[i] * a[i]); break;
-        case SIGMOID: EACH(n) y[i] = 1 / (1 + F(exp)(-a[i])); break;
-        default: EACH(n) y[i] = b[i] * (1 - a[i]) * a[i];
+/* A tile of an operand, whose rows are `step` values apart. If it is `single`, one value stands for a whole row. */
+typedef struct {
+    const T *values;
+    int64_t step;
+    int single;
+} F(Operand);
+
+/* Wide rows are used where they lie, even if they have gaps between them, and what is broadcast is not repeated. */
+INLINE F(Operand) F(operand)(const Floats *f, char *at, int64_t k, int64_t w, T *buffer, int may_be_single) {
+    int constant = !f->rows.step && (!f->across || w == 1);
+    if (may_be_single && (constant || (!f->across && w >= 32))) {
+        F(read_tile)(f, buffer, at, constant ? 1 : k, 1);
+        return (F(Operand)){buffer, !constant, 1};
     }
+    if (f->direct && w >= 32) return (F(Operand)){(const T *)at, f->rows.step / (int64_t)sizeof(T), 0};
+    return (F(Operand)){F(load)(f, at, k, w, buffer), w, 0};
+}
+
+/* The first operand is never single. */
+INLINE void F(compute)(int single, const Pointwise *j, T *restrict y, F(Operand) first, F(Operand) second, int64_t k,
+                       int64_t w) {
+#define ALL(value)                                                     \
+    for (int64_t row = 0; row < k; row++, y += w) {                    \
+        const T *restrict others = second.values + row * second.step;  \
+        T other = *others;                                             \
+        EACH(w) {                                                      \
+            T a = first.values[row * first.step + i];                  \
+            T b = single ? other : others[i];                          \
+            (void)b, y[i] = value;                                     \
+        }                                                              \
+    }                                                                  \
+    break
+    T low = j->low, high = j->high;
+    if (first.step == w && second.step == (single ? 0 : w)) w *= k, k = 1;
+    switch (j->op) {
+        case PLUS: ALL(a + b);
+        case MINUS: ALL(a - b);
+        case TIMES: ALL(a * b);
+        case OVER: ALL(a / b);
+        case CLAMP: ALL((a = a < low ? low : a) > high ? high : a);
+        case CLAMP_GRADIENT: ALL(((a < low) | (a > high)) ? 0 : b);
+        case TANH: ALL(F(tanh)(a));
+        default: ALL(b * (1 - a * a));
+    }
+#undef ALL
 }
 
 CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
@@ -478,8 +510,6 @@ CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
     const Floats *a = &j->a, *b = &j->b, *out = &j->out;
     T buffers[3][TILE];
     int64_t bytes = out->rows.bytes, lanes = MAX(1, TILE / j->columns);
-    if (j->columns >= 32 && a->direct && b->direct && (a->rows.step != bytes || b->rows.step != bytes))
-        lanes = 1; /* a broadcast row is used where it lies */
     for (int64_t task = first; task < end; task++) {
         Part part = part_of(task, j->parts, p->width);
         char *line_a = line_of(&a->rows, part.line), *line_b = line_of(&b->rows, part.line);
@@ -490,8 +520,12 @@ CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
                     int64_t w = MIN(TILE, j->columns - column);
                     char *at = to + t * bytes + column * out->across;
                     T *y = F(target)(out, at, k, w, buffers[2]);
-                    F(compute)(j, y, F(load)(a, line_a + t * a->rows.step + column * a->across, k, w, buffers[0]),
-                               F(load)(b, line_b + t * b->rows.step + column * b->across, k, w, buffers[1]), k * w);
+                    char *in_a = line_a + t * a->rows.step + column * a->across;
+                    char *in_b = line_b + t * b->rows.step + column * b->across;
+                    F(Operand) left = F(operand)(a, in_a, k, w, buffers[0], 0);
+                    F(Operand) right = F(operand)(b, in_b, k, w, buffers[1], 1);
+                    if (right.single) F(compute)(1, j, y, left, right, k, w);
+                    else F(compute)(0, j, y, left, right, k, w);
                     F(store)(out, at, k, w, y);
                 }
             t = stretch_end(p, part.line, stop, part.end, 0);
@@ -556,9 +590,9 @@ CLONED static void F(add)(void *job, int64_t first, int64_t end) {
         for (int64_t entry = count - 1; entry; entry--)
             if (part.t <= picks[entry] && picks[entry] < part.end)
                 next[entry] = heads[picks[entry]], heads[picks[entry]] = entry;
-        for (int64_t t = part.t, stop; t < part.end && !j->out.writer.zeroed; t = stop + 1) { /* the rows that get none */
+        for (int64_t t = part.t, stop; t < part.end && !j->out.writer.zeroed; t = stop + 1) {
             for (stop = t; stop < part.end && !heads[stop];) stop++;
-            write_zeros(&j->out.writer, to + t * bytes, (stop - t) * bytes);
+            write_zeros(&j->out.writer, to + t * bytes, (stop - t) * bytes); /* the rows that get none */
         }
         for (int64_t entry = 1; entry < count; entry++)
             if (part.t <= picks[entry] && picks[entry] < part.end && heads[picks[entry]] == entry)

@@ -72,6 +72,8 @@ static void copy_chunks(const Writer *w, int64_t size, char *to, const char *fro
     else if (size == 2) copy_spaced(2, to, from, step, count);
     else if (size == 4) copy_spaced(4, to, from, step, count);
     else if (size == 8) copy_spaced(8, to, from, step, count);
+    else if (step < 0 && w->streams) /* the processor foresees reads that go forward */
+        for (int64_t i = count - 1; i >= 0; i--) write_bytes(w, to + i * size, from + i * step, size);
     else for (int64_t i = 0; i < count; i++) write_bytes(w, to + i * size, from + i * step, size);
 }
 
@@ -88,7 +90,8 @@ INLINE void copy_rows(const Writer *w, const Rows *r, char *to, const char *line
     if (count <= 0) return;
     if (!r->row.ndim) copy_chunks(w, r->bytes, to, line + first * r->step, direction * r->step, count);
     else
-        for (int64_t i = 0; i < count; i++) to = copy_strided_row(w, r, 0, to, line + (first + direction * i) * r->step);
+        for (int64_t i = 0; i < count; i++)
+            to = copy_strided_row(w, r, 0, to, line + (first + direction * i) * r->step);
 }
 
 /* Copies the rows of a line that `picks` names, or zeros for -1. Neighbours are copied as one run. The
