@@ -1,4 +1,4 @@
-"""What the pickles of rfx 0.1 name besides ``rfx._stored.load``: Packings, and the public functions and classes.
+"""What the pickles of both releases of rfx 0.1 name besides ``rfx._stored.load``: Packings, and public names.
 
 A pickle finds a class or a function by the module that defined it, so the names of those modules have to answer.
 """

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .._backends import NUMPY, Backend, Number, Raw, host_backend
+from .._backends import NUMPY, Backend, Number, Raw, Size, host_backend
 from .._backends.dtypes import BYTES, index_beside
 from .._engines import mirrors
-from .._engines.axes import arranged, both
+from .._engines.axes import Axes, arranged, both
 from .._engines.choose import choose
-from .._engines.plans import Layout, Lines
+from .._engines.plans import Lines, Unfixed
 from .._engines.portable import Engine
 from .dim import Dim
 from .frames import Frame
@@ -34,10 +34,10 @@ class Call:
 
     def __init__(self, op: str, where: Site | Engine, dims: Sequence[Dim] = (), dtype: str = "bool") -> None:
         if isinstance(where, Site):
-            backend, arrays, others = where
+            backend, arrays, symbolic = where
             if backend is NUMPY:  # it cannot have a symbolic shape
                 backend = host_backend()
-                for other in others:
+                for other in symbolic:
                     backend = other if other.tracing() else backend
             where = choose(backend, arrays)
         self.op, self.engine, self.backend, self.device = op, where, where.backend, where.device
@@ -73,10 +73,26 @@ class Call:
             self.check_size(dims, "bool")
         if self.device is not None:
             check_replayed(dims, self.backend, self.device)
-        layout = Layout(shape, *frame[2:])
+        layout = frame.layout(shape)
         if mirrored and frame.bounds:
             return mirrors.plan(self.engine, layout, [dims[axis]._mirror for axis, _, _ in frame.bounds])
         return self.engine.plan(layout)
+
+    def cut(
+        self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], *, width: Size | None, name: str | None
+    ) -> tuple[Raw, Lines]:
+        """``Engine.cut``, for a new Dim of that name."""
+        try:
+            return mirrors.cut(self.engine, lines, bounds, axes, width)
+        except Unfixed as error:
+            raise needs_capacity(self.op, name, error.mode) from None
+
+    def chain(self, parts: Sequence[Lines], *, width: Size | None, name: str | None) -> Lines:
+        """``Engine.chain``, for a new Dim of that name."""
+        try:
+            return mirrors.chain(self.engine, parts, width)
+        except Unfixed as error:
+            raise needs_capacity(self.op, name, error.mode) from None
 
     # From Tensors to arrays, and back
 
@@ -185,6 +201,14 @@ class Call:
             where = f" at {where}" if where else ""
             problem = problem + where if explain is None else explain(where, *[other[first] for other in others])
             raise error(f"{self.op}: {problem}. {remedy}") from None
+
+
+def needs_capacity(op: str, name: str | None, mode: str) -> ValueError:
+    """The extent of a new Dim without a capacity was to be computed from values, in a mode that forbids it."""
+    return ValueError(
+        f"{op}: {mode} lets no shape depend on values, so the Dim {name!r} needs a capacity. "
+        "Pass capacity=, here or for the Dims that it is made from."
+    )
 
 
 _HOST = Engine(NUMPY, None)

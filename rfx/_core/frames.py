@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._backends import Raw
+from .._backends import Raw, Size
 from .._engines.axes import Axes
-from .._engines.plans import Bound
+from .._engines.plans import Bound, Layout
 from .dim import Dim
 from .structure import axes_of, outer_first
 
 
 class Frame(NamedTuple):
-    """A ``Layout`` with Dims in place of its shape: the groups, then the lines, then the width."""
+    """A ``Layout``, which explains these fields, over Dims: the groups, then the lines, then the width."""
 
     dims: tuple[Dim, ...]
     plain: bool  # these are the last Dim and those of its lengths, and nothing else limits the positions
@@ -23,6 +23,10 @@ class Frame(NamedTuple):
     mask: Raw = None
     mask_axes: Axes = None
     longest_first: bool = False
+
+    def layout(self, shape: list[Size]) -> Layout:
+        _, _, group_axes, widthless, bounds, mask, mask_axes, longest_first = self
+        return Layout(shape, group_axes, widthless, bounds, mask, mask_axes, longest_first)
 
 
 def frame_of(groups: Sequence[Dim], inner: Sequence[Dim], among: Sequence[Dim] | None = None) -> Frame:

@@ -65,4 +65,4 @@ def _template(value: Any, numbers: dict[int, bytes]) -> Any:
         return [type(value), *items] if any(type(item) in (bytes, list) for item in items) else value
     if value is None or isinstance(value, (int, str, Backend)):
         return value
-    raise TypeError(f"A recipe returned a {type(value).__name__} that is not part of its pattern.")
+    raise TypeError(f"A recipe returned a {type(value).__name__} that is not part of its pattern. Return tuples.")

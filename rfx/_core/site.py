@@ -16,11 +16,16 @@ class Site(NamedTuple):
 
     backend: Backend
     arrays: tuple[Raw, ...]
-    others: tuple[Backend, ...]  # those of the Dims, if all arrays are NumPy's
+    symbolic: tuple[Backend, ...]  # where all arrays are NumPy's: the frameworks whose symbols an extent may be
 
 
-def site_of(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start: Backend = NUMPY) -> Site:
-    """The framework of these Tensors and of the sizes of all their Dims. NumPy mixes with any."""
+def site_of(
+    op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start: Backend = NUMPY, *, sized: Sequence[Dim] = ()
+) -> Site:
+    """The framework of these Tensors and of the sizes of all their Dims. NumPy mixes with any.
+
+    Of the Dims in ``sized``, the op uses only the extent.
+    """
     dims = [*dims, *[dim for x in tensors for dim in x._dims]]
     check_not_captured(op, dims)
     backend, parts = start, [*tensors]
@@ -32,14 +37,14 @@ def site_of(op: str, tensors: Sequence[Tensor], dims: Sequence[Dim] = (), start:
             if backend is not NUMPY and backend is not x._backend:
                 raise mixed(op, backend, x._backend)
             backend = x._backend
-    others = [dim._backend for dim in dims if dim._backend is not NUMPY and backend is NUMPY]
-    return Site(backend, tuple([x._raw for x in parts]), tuple(others))
+    symbolic = [dim._backend for dim in (*dims, *sized) if dim._backend is not NUMPY and backend is NUMPY]
+    return Site(backend, tuple([x._raw for x in parts]), tuple(symbolic))
 
 
-def site_of_data(op: str, x: Tensor, dims: Sequence[Dim], planner: Backend) -> Site:
+def site_of_data(op: str, x: Tensor, dims: Sequence[Dim], plan_backend: Backend) -> Site:
     """For a Tensor whose plan is made already, so that only its own array decides the device."""
-    site = site_of(op, [x], dims, planner)
-    return Site(site.backend, (x._raw,), site.others)
+    site = site_of(op, [x], dims, plan_backend)
+    return Site(site.backend, (x._raw,), site.symbolic)
 
 
 def mixed(op: str, a: Backend, b: Backend) -> TypeError:

@@ -14,7 +14,7 @@ from .._engines.choose import choose
 from .._engines.mirrors import Mirror
 from .._engines.plans import Lines, Packed, Unfixed, largest_of
 from .._engines.rules import Rule
-from .call import Call, call_at
+from .call import Call, call_at, needs_capacity
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
 from .padding import masked
 from .structure import check_replayed, has_padding, volume
@@ -139,11 +139,3 @@ def _unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None
 
 def _out_of_range(op: str, name: str | None) -> str:
     return f"{op}: a size of '{name}' is negative or above its capacity."
-
-
-def needs_capacity(op: str, name: str | None, mode: str) -> ValueError:
-    """The extent of a new Dim without a capacity was to be computed from values, in a mode that forbids it."""
-    return ValueError(
-        f"{op}: {mode} lets no shape depend on values, so the Dim {name!r} needs a capacity. "
-        "Pass capacity=, here or for the Dims that it is made from."
-    )

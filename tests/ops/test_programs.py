@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rfx._core.recipes import recipe
 from tests.support import modes, programs
 
 each_program = pytest.mark.parametrize("program", programs.PROGRAMS.values(), ids=repr)
@@ -74,3 +75,9 @@ def test_torch_and_tensorflow_agree_on_second_order_gradients(mode, program):
     inputs = [a.astype(np.float64) if a.dtype.kind == "f" else a for a in program.inputs()]
     expected = modes.TORCH.run_with_gradients(with_torch, inputs)
     np.testing.assert_allclose(mode.run_with_gradients(with_tensorflow, inputs), expected, 1e-7, 1e-9, equal_nan=False)
+
+
+def test_the_suite_notices_a_recipe_that_reads_an_int():
+    stale = recipe(lambda count: (count + 1,))
+    with modes.NUMPY.active(), pytest.raises(AssertionError, match="depends on more than its pattern"):
+        stale(1), stale(5)

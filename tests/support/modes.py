@@ -12,8 +12,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import rfx
 from rfx._backends import backend_of
 from rfx._backends.on_numpy import numpy_dtype
+from rfx._core import recipes
 from rfx._engines import choose, native
 
 BACKENDS = ("numpy", "torch", "tf")
@@ -32,6 +34,24 @@ class Watched:
     def __getattr__(self, name):
         kernel = getattr(self._kernels, name)
         return kernel if name == "readable" else lambda *arguments: self.calls.update([name]) or kernel(*arguments)
+
+
+class Doubting:
+    """The cache of recipes, each of whose answers is worked out again. One that has read an extent or an int fails."""
+
+    def __init__(self, pattern):
+        self._pattern, self.describe = pattern, pattern.describe
+
+    def recall(self, templates, function, arguments):
+        known = self._pattern.recall(templates, function, arguments)
+        assert known is None or _same(known, function(*arguments)), f"{function} depends on more than its pattern"
+        return known
+
+
+def _same(a, b):
+    if isinstance(a, tuple):
+        return isinstance(b, tuple) and len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (isinstance(a, (int, str, rfx.Dim)) and a == b)
 
 
 class Mode:
@@ -73,7 +93,8 @@ class Mode:
         """Run on this mode's engine, and fail if it was another. ``kernel_calls`` then says what C did."""
         watched = Watched(native._c)
         switched = mock.patch.multiple(native, kernels=watched if self.kernels else None, _c=watched)
-        with switched, mock.patch.object(choose, "_natives", {}):
+        pattern = Doubting(recipes._pattern) if self is NUMPY else recipes._pattern
+        with switched, mock.patch.object(choose, "_natives", {}), mock.patch.object(recipes, "_pattern", pattern):
             if not self.traced and self.device is None:
                 raw = self.array([1.0])
                 assert choose.choose(backend_of(raw), [raw]).name == self.engine

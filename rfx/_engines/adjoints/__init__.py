@@ -1,4 +1,4 @@
-"""The primitives with their gradients, written once for all engines. Ops call these, and not an engine's methods.
+"""The primitives with their gradients, written once for all engines. Ops use these for all that may have one.
 
 The adjoint of a move is another move, so it is differentiable to any order. The engine is chosen anew for it, since
 the gradient may be traced or batched when the forward pass was not. Where a framework takes no adjoint, as while it

@@ -145,7 +145,7 @@ class Native(Engine):
     def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
         if lines.handle is None:
             return super().cut(lines, bounds, axes, width)
-        outer, (first, handle, width) = lines.outer, self.kernels.cut(lines.handle, tuple(bounds), axes, width)
+        outer, (first, handle, width) = lines.outer, self.kernels.cut(lines.handle, tuple(bounds), tuple(axes), width)
         return np.ndarray(outer, _INT64, first), NativeLines(handle, Layout([*outer, width], lines.group_axes))
 
     def chain(self, parts: Sequence[Lines], width: Size | None) -> Lines:

@@ -116,7 +116,7 @@ class Engine:
         host = packed.lines.on_host() if isinstance(totals, int) else None
         return packed if host is not None and (host.totals() == totals).all() else None
 
-    def checked(self, packed: Packed) -> Packed:
+    def assert_totals(self, packed: Packed) -> Packed:
         """The nearest plan, once its totals are asserted."""
         if packed.totals is not None:
             (sizes, number), lines = packed.totals, packed.lines
@@ -169,7 +169,7 @@ class Engine:
 
     def pack(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
         """``[groups..., lines..., width, row...] -> [groups..., extent, row...]``."""
-        packed = self.checked(packed)
+        packed = self.assert_totals(packed)
         lines, into, holes = packed.lines, [*packed.lines.groups, packed.extent], not packed.tight
         last = len(lines.shape) - 1
         if axes is not None and axes[last] < 0 and not lines.widthless:  # a line's rows are all the same one
@@ -179,7 +179,7 @@ class Engine:
 
     def pad(self, packed: Packed, raw: Raw, axes: Axes, fill: Number | None) -> Raw:
         """The inverse of ``pack``."""
-        backend, raw, packed = self.backend, arranged(self.backend, raw, axes), self.checked(packed)
+        backend, raw, packed = self.backend, arranged(self.backend, raw, axes), self.assert_totals(packed)
         lines = packed.lines
         extent, *row = backend.shape(raw)[lines.group_axes :]
         if axes is not None and -1 in axes:

@@ -19,11 +19,11 @@ from ..._engines.axes import Axes
 from ..carry import with_dims
 from ..math.operands import as_operand
 from ..sequence.derive import larger
-from .selection import Move, Selection, has_sequences
+from .selection import Arrangement, Selection, has_sequences
 
 
 def over_backups(
-    op: str, selection: Selection, entries: dict[Any, Tensor], moves: Sequence[Move], backups: Sequence[Any]
+    op: str, selection: Selection, entries: dict[Any, Tensor], moves: Sequence[Arrangement], backups: Sequence[Any]
 ) -> list[Tensor]:
     """``backups`` has None, a number or a Tensor for each entry."""
     backups = [0 if value is None else as_operand(op, value) for value in backups]
@@ -54,7 +54,7 @@ def over_backups(
 
 @recipe
 def _recipe(
-    op: str, x: Tensor, backup: Tensor, dims: tuple[Dim, ...], planner: Backend
+    op: str, x: Tensor, backup: Tensor, dims: tuple[Dim, ...], plan_backend: Backend
 ) -> tuple[Site, Axes, str, bool]:
     """The last item says whether a plan's lengths tell all the padding, which they do not in a time-major order."""
     extra = without(backup._dims, dims)
@@ -64,9 +64,9 @@ def _recipe(
             f"{op}: the backup has the Dims {describe(extra)}, which the result {describe(dims)} lacks. "
             "Pass a backup over the result's Dims."
         )
-    backend, _, others = site_of(op, [backup, x], (), planner)
+    backend, _, symbolic = site_of(op, [backup, x], (), plan_backend)
     exact = all([has_sequences(dims[: end + 1]) for end in range(len(dims))])
-    site = Site(backend, (x._raw, backup._raw), others)
+    site = Site(backend, (x._raw, backup._raw), symbolic)
     return site, axes_of(backup._dims, dims), promote(op, x._dtype, backup._dtype), exact
 
 

@@ -13,7 +13,7 @@ from ..._core.tensor import Tensor
 from ..carry import Entries, Source, check_entries, entries_of, same_kind
 from .backup import over_backups
 from .selection import (
-    Move,
+    Arrangement,
     Positions,
     Selection,
     as_capacity,
@@ -24,8 +24,6 @@ from .selection import (
     select,
     select_as,
 )
-
-_Wanted = tuple[Any, Any, bool]  # as the user has given them: the Dims, the mask or None, and whether to sort
 
 
 def pack_padded(
@@ -49,7 +47,9 @@ def pack_padded(
     ([4, 5, 6], Dim(packed=3))
     """
     op, entries = "pack_padded", entries_of(source)
-    selection, moves = _selection(op, entries, (dims, None, bool(enforce_sorted)), out_dim, capacity)
+    capacity, sized = (None, ()) if capacity is None else as_capacity(op, capacity)
+    positions, moves, name = _packing_recipe(op, entries, (dims, None, bool(enforce_sorted)), out_dim, sized)
+    selection = select(op, positions, name, capacity) if out_dim is None else _as(op, positions, out_dim, capacity)
     return same_kind(source, selection.move(op, "pack", entries, moves, value=pad_value)), selection.dim
 
 
@@ -67,7 +67,9 @@ def masked_select(
     [[1, 3], [5]]
     """
     op, entries = "masked_select", entries_of(tensor)
-    selection, moves = _selection(op, entries, (dims, _given(op, mask), False), out_dim, capacity)
+    capacity, sized = (None, ()) if capacity is None else as_capacity(op, capacity)
+    positions, moves, name = _packing_recipe(op, entries, (dims, _a_mask(op, mask), False), out_dim, sized)
+    selection = select(op, positions, name, capacity) if out_dim is None else _as(op, positions, out_dim, capacity)
     return same_kind(tensor, selection.move(op, "pack", entries, moves)), selection.dim
 
 
@@ -102,7 +104,7 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     [[10, -1, 30], [-1, 50]]
     """
     op, entries = "masked_scatter", entries_of(source)
-    positions, moves = _padding_recipe(op, entries, (dims, _given(op, mask), False), in_dim)
+    positions, moves = _padding_recipe(op, entries, (dims, _a_mask(op, mask), False), in_dim)
     selection = select_as(op, positions, in_dim, "the source")
     if backup is None or type(backup) is int or type(backup) is float:
         return same_kind(source, selection.move(op, "pad", entries, moves, value=0 if backup is None else backup))
@@ -113,44 +115,44 @@ def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Se
     return same_kind(source, over_backups(op, selection, entries, moves, [backup] * len(entries)))
 
 
-def _given(op: str, mask: Any) -> Tensor:
+def _a_mask(op: str, mask: Any) -> Tensor:
     if mask is None:
         raise TypeError(f"{op}: the mask is None. To go by lengths alone, use pack_padded and pad_packed.")
     return mask
 
 
-def _selection(
-    op: str, entries: Entries, wanted: _Wanted, out_dim: Dim | None, capacity: Any
-) -> tuple[Selection, tuple[Move, ...]]:
-    capacity, given = (None, ()) if capacity is None else as_capacity(op, capacity)
-    positions, moves, name = _packing_recipe(op, entries, wanted, out_dim, given)
-    if out_dim is None:
-        return select(op, positions, name, capacity), moves
+def _as(op: str, positions: Positions, out_dim: Dim, capacity: Any) -> Selection:
     selection = select_as(op, positions, out_dim, "out_dim")
     backend = selection.planner.backend
     if capacity is not None and backend.decide(backend._equal(capacity, out_dim._extent)) is False:
         raise ValueError(f"{op}: out_dim {describe([out_dim])} lacks the capacity {capacity}. Pass only one.")
-    return selection, moves
+    return selection
+
+
+#: Which positions are wanted, as the user has given them: the Dims, the mask or None, and whether longest first.
+_Wanted = tuple[Any, Any, bool]
 
 
 @recipe
 def _packing_recipe(
-    op: str, entries: Entries, wanted: _Wanted, out_dim: Any, given: tuple[Dim, ...]
-) -> tuple[Positions, tuple[Move, ...], str]:
+    op: str, entries: Entries, wanted: _Wanted, out_dim: Any, sized: tuple[Dim, ...]
+) -> tuple[Positions, tuple[Arrangement, ...], str]:
     check_entries(op, entries)
     dims, mask, longest_first = wanted
-    known = check_dims(op, [] if out_dim is None else [out_dim]) + given  # the packed Dim, or one of its extent
-    positions = positions_of(op, dims, mask, known, longest_first=longest_first)
+    sized = check_dims(op, [] if out_dim is None else [out_dim]) + sized  # the packed Dim, or one of its extent
+    positions = positions_of(op, dims, mask, sized, longest_first=longest_first)
     if out_dim is not None:
         check_closed(op, check_dims(op, (*positions.groups, out_dim)))
     held = union(positions.frame.dims, *[x._dims for x in entries.values()])
-    parts = positions.groups, positions.dims, known[0] if known else None, positions.site.backend
+    parts = positions.groups, positions.dims, sized[0] if sized else None, positions.site.backend
     moves = packing_moves(op, entries, parts)
     return positions, moves, fresh_name("packed" if mask is None else "selected", held)
 
 
 @recipe
-def _padding_recipe(op: str, entries: Entries, wanted: _Wanted, in_dim: Any) -> tuple[Positions, tuple[Move, ...]]:
+def _padding_recipe(
+    op: str, entries: Entries, wanted: _Wanted, in_dim: Any
+) -> tuple[Positions, tuple[Arrangement, ...]]:
     check_packed(op, entries, in_dim)
     dims, mask, longest_first = wanted
     positions = positions_of(op, dims, mask, [in_dim], longest_first=longest_first)

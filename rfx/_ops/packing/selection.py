@@ -35,12 +35,12 @@ from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes
 from ..._engines.choose import choose
-from ..._engines.plans import Layout, Lines, Packed
+from ..._engines.plans import Lines, Packed
 from ..._engines.portable import Engine
 from ..._engines.portable.indices import selected
 from ..carry import Carrier, Entries, called, carried_by, check_entries, feature_among
 
-#: A Selection as a recipe takes it: the Dims that stay, those that are packed, the packed Dim, the planner's backend.
+#: A Selection as a recipe takes it: the Dims that stay, those that are packed, the packed Dim, the plan's backend.
 Parts = tuple[tuple[Dim, ...], tuple[Dim, ...], Any, Backend]
 
 
@@ -55,8 +55,8 @@ class Positions(NamedTuple):
     time_major: bool  # by the lengths of the first Dim alone
 
 
-def positions_of(op: str, dims: Any, mask: Tensor | None, given: Sequence[Dim], *, longest_first: bool) -> Positions:
-    """Check ``dims`` and the mask. If the packed Dim is ``given`` and traced, the plan must be traced too."""
+def positions_of(op: str, dims: Any, mask: Tensor | None, sized: Sequence[Dim], *, longest_first: bool) -> Positions:
+    """Check ``dims`` and the mask. ``sized`` has the packed Dim if that is known, since its extent may be traced."""
     dims = check_dims(op, dims)
     if not dims:
         raise ValueError(f"{op}: dims is empty. Pass the Dims to pack, outermost first.")
@@ -75,9 +75,7 @@ def positions_of(op: str, dims: Any, mask: Tensor | None, given: Sequence[Dim], 
             )
     if longest_first:
         check_sequences(op, "enforce_sorted", padded)
-    site = site_of(op, [] if mask is None else [mask], padded)
-    if site.backend is NUMPY:
-        site = Site(NUMPY, site.arrays, (*site.others, *[dim._backend for dim in given if dim._backend is not NUMPY]))
+    site = site_of(op, [] if mask is None else [mask], padded, sized=sized)
     raw, axes = (None, None) if mask is None else (mask._raw, axes_of(mask._dims, padded))
     frame = selecting(frame_of(groups, dims), raw, axes, longest_first)
     time_major = mask is None and len(groups) == 0 and len(dims[0]._deps) > 0 and len(frame.bounds) == 1
@@ -97,12 +95,12 @@ def check_sequences(op: str, what: str, padded: Sequence[Dim]) -> None:
 
 
 def as_capacity(op: str, capacity: Any) -> tuple[Size, tuple[Dim, ...]]:
-    """A capacity as an extent, and what to give ``positions_of`` for it."""
+    """A capacity as an extent, and a Dim of that extent if it is a symbol, for ``positions_of``."""
     capacity, backend = as_size(op, "capacity", capacity)
     return capacity, () if backend is NUMPY else (full_dim(None, capacity, backend),)
 
 
-class Move(NamedTuple):
+class Arrangement(NamedTuple):
     """What a recipe knows of one Tensor's way from the padded to the packed Dims, or back."""
 
     site: Site
@@ -112,14 +110,14 @@ class Move(NamedTuple):
     feature: Dim | None
 
 
-def _move(site: Site, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> Move:
+def _arrangement(site: Site, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> Arrangement:
     rest = without(x._dims, old)
-    return Move(site, axes_of(x._dims, old + rest), rest, carried_by(x, old), feature_among(x, new + rest))
+    return Arrangement(site, axes_of(x._dims, old + rest), rest, carried_by(x, old), feature_among(x, new + rest))
 
 
-def packing_moves(op: str, entries: Entries, parts: Parts) -> tuple[Move, ...]:
+def packing_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
     """The packed Dim is None if it is yet to be made, with a name that no other has."""
-    (groups, gone, dim, planner), held = parts, union(*[x._dims for x in entries.values()])
+    (groups, gone, dim, plan_backend), held = parts, union(*[x._dims for x in entries.values()])
     padded, packed = groups + gone, groups if dim is None else (*groups, dim)
     if held and without(held, padded) == held:  # it may lack some, but lacking all is a mistake
         check_has(op, "the source", held, gone)
@@ -127,7 +125,7 @@ def packing_moves(op: str, entries: Entries, parts: Parts) -> tuple[Move, ...]:
         check_dims(op, union(x._dims, padded))
         check_dims(op, packed + without(x._dims, padded))
         _refuse_a_second_time_dim(op, x, gone)
-    return tuple([_move(site_of_data(op, x, packed, planner), x, padded, groups) for x in entries.values()])
+    return tuple([_arrangement(site_of_data(op, x, packed, plan_backend), x, padded, groups) for x in entries.values()])
 
 
 def _refuse_a_second_time_dim(op: str, x: Tensor, dims: tuple[Dim, ...]) -> None:
@@ -148,19 +146,23 @@ def check_packed(op: str, entries: Entries, dim: Dim) -> None:
         check_has(op, called(key), x._dims, [dim])
 
 
-def padding_moves(op: str, entries: Entries, parts: Parts) -> tuple[Move, ...]:
-    groups, dims, dim, planner = parts
+def padding_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
+    groups, dims, dim, plan_backend = parts
     padded, packed = groups + dims, check_dims(op, (*groups, dim))
     for x in entries.values():
         check_dims(op, padded + without(x._dims, packed))
-    return tuple([_move(site_of_data(op, x, packed, planner), x, packed, padded) for x in entries.values()])
+    return tuple([_arrangement(site_of_data(op, x, packed, plan_backend), x, packed, padded) for x in entries.values()])
 
 
 @recipe
-def moves_recipe(op: str, name: str, entries: Entries, parts: Parts) -> tuple[Move, ...]:
+def moves_recipe(op: str, name: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
     """For a Selection that exists."""
-    check_entries(op, entries) if name == "pack" else check_packed(op, entries, parts[2])
-    return (packing_moves if name == "pack" else padding_moves)(op, entries, parts)
+    if name == "pack":
+        check_entries(op, entries)
+        return packing_moves(op, entries, parts)
+    _, _, dim, _ = parts
+    check_packed(op, entries, dim)
+    return padding_moves(op, entries, parts)
 
 
 class Selection:
@@ -193,7 +195,7 @@ class Selection:
         op: str,
         name: str,
         entries: Entries,
-        moves: Sequence[Move],
+        moves: Sequence[Arrangement],
         *,
         value: Any = 0,
         carrier: Carrier | None = None,
@@ -201,7 +203,7 @@ class Selection:
         """``"pack"`` or ``"pad"`` each entry, from any axis order, with ``value`` wherever no row goes."""
         results, new = [], (*self.groups, self.dim) if name == "pack" else self.groups + self.dims
         if len(entries) == 0:  # no move will assert the totals
-            self.planner.checked(self.plan)
+            self.planner.assert_totals(self.plan)
         for x, (site, axes, rest, carried, feature) in zip(entries.values(), moves):
             fill: Number | None = None if type(value) is int and value == 0 else fill_value(op, value, x._dtype)
             dims = new + rest
@@ -228,7 +230,7 @@ class Selection:
 
 def _lines(call: Call, positions: Positions) -> Lines:
     frame = positions.frame
-    lean = positions.time_major and call.engine.plan_time_major(Layout(extents(frame.dims), bounds=frame.bounds))
+    lean = positions.time_major and call.engine.plan_time_major(frame.layout(extents(frame.dims)))
     return lean or call.plan(frame)
 
 

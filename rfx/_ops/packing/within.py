@@ -34,12 +34,12 @@ class Rows(NamedTuple):
 
 @recipe
 def rows_recipe(op: str, y: Tensor, parts: Parts) -> Rows:
-    groups, dims, dim, planner = parts
+    groups, dims, dim, plan_backend = parts
     packed, what = (*groups, dim), "y" if op == "Packing.reduce" else "x"
     remedy = "Pack it with this Packing, or wrap packed rows with its dim."
     check_has(op, what, check_tensor(op, what, y)._dims, [dim], remedy)
     check_has(op, what, y._dims, packed)
-    rest, site = without(y._dims, packed), site_of_data(op, y, (), planner)
+    rest, site = without(y._dims, packed), site_of_data(op, y, (), plan_backend)
     return Rows(site, axes_of(y._dims, packed + rest), carried_by(y, packed), groups + dims[:-1] + rest)
 
 

@@ -12,7 +12,7 @@ from ..._core.padding import masked
 from ..._core.recipes import recipe
 from ..._core.row_order import remember_order
 from ..._core.site import Site, site_of
-from ..._core.sizes import dim_of_lengths, needs_capacity
+from ..._core.sizes import dim_of_lengths
 from ..._core.structure import (
     axes_of,
     check_closed,
@@ -26,9 +26,8 @@ from ..._core.structure import (
     without,
 )
 from ..._core.tensor import Tensor, make
-from ..._engines import adjoints, mirrors
+from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged
-from ..._engines.plans import Unfixed
 from ..math.operands import Operand, aligned, as_operand, joint_dtype, tensors_of
 from .derive import chosen_name, new_name, over_out_dim
 from .pairing import own_dims, paired
@@ -80,10 +79,7 @@ def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | N
             raw, axes = adjoints.expand(backend, arranged(backend, raw, axes), extents(wanted), lacking), None
         joined.append((call.plan(frame), raw, axes))
         width = width + joined[-1][0].width
-    try:
-        target = mirrors.chain(call.engine, [lines for lines, _, _ in joined], width if how.capped else None)
-    except Unfixed as error:
-        raise needs_capacity(op, name, error.mode) from None
+    target = call.chain([lines for lines, _, _ in joined], width=width if how.capped else None, name=name)
     dim = static_dim(name, width) if how.static else dim_of_lengths(call, target, how.outer, name, how.capped)
     remember_order(dim, next((frame.dims[-1]._order for frame, _, _ in how.parts if not frame.widthless), None))
     dims = (*how.before, dim, *how.after)

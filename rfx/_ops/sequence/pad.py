@@ -12,7 +12,7 @@ from ..._engines.plans import CLIP, MIRROR
 from ..._engines.rules import Rule
 from ..indexing.gather import taken
 from ..math.operands import Operand
-from .copies import as_default, copy_recipe, moved, or_default
+from .copies import as_default, copy_along, copy_recipe, or_default
 from .derive import as_count, chosen_name, derived, new_name, over_out_dim
 
 _OP = "pad"
@@ -65,7 +65,7 @@ def extended(
 ) -> tuple[Tensor, Dim]:
     left, right = padding
     dim = _longer(op, axis, left + right, name)
-    return moved(op, x, copy_recipe(op, x, axis, (), True), dim, first=-left, default=value), dim
+    return copy_along(op, x, copy_recipe(op, x, axis, (), True), dim, first=-left, default=value), dim
 
 
 def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:

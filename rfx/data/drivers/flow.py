@@ -13,8 +13,8 @@ from ..stages.base import Stage
 from ..stages.cutting import single_length
 from ..stages.map import Map
 from ..stages.shard import Shard, in_steps, too_few
+from ..state.origins import Item, Origin, position_of, reporting, with_stamps
 from ..state.position import Held, Position, Tally
-from ..state.recipes import Item, Recipe, position_of, reporting, with_stamps
 from .pieces import Pieces, check_free, ruler_of
 
 #: How many steps a Shard holds back at most, to have batches that it can cut.
@@ -41,9 +41,9 @@ def warn(stage: Stage, held: Held, epoch: int) -> None:
 def _cut(stage: Stage, items: Iterator[Item], held: Held) -> Iterator[Item]:
     ruler = ruler_of(stage)
     for item in chain([held.cutting] if held.cutting else [], items):
-        recipe, sample = item
+        origin, sample = item
         first, held.cutting, held.piece = held.piece, None, 0
-        pieces = Pieces(stage, ruler, sample, position_of(recipe))
+        pieces = Pieces(stage, ruler, sample, position_of(origin))
         if pieces.long and not first:
             dropped, batches, cut = held.tally
             held.tally = Tally(dropped, batches, cut + 1) if pieces.count else Tally(dropped + 1, batches, cut)
@@ -51,7 +51,7 @@ def _cut(stage: Stage, items: Iterator[Item], held: Held) -> Iterator[Item]:
             held.raise_last(progress_of(sample))
         for index in range(first, pieces.count):
             held.cutting, held.piece = (item, index + 1) if index + 1 < pieces.count else (None, 0)
-            yield pieces.piece(index, recipe)
+            yield pieces.piece(index, origin)
 
 
 class _Arrivals:
@@ -82,17 +82,17 @@ class _Arrivals:
         return self._measured(self._ruler.lengths)
 
     def metadata(self, number: int) -> Sample:
-        recipe, sample = self._held.waiting[number]
-        return {"seq_idx": position_of(recipe), **sample}
+        origin, sample = self._held.waiting[number]
+        return {"seq_idx": position_of(origin), **sample}
 
     def _measured(self, measure: Callable[[Any, int], Any]) -> Iterator[Any]:
         stage, held = self._stage, self._held
         waiting, staying, rows = held.waiting, stage._staying, stage._yields == "rows"
-        for recipe, value in list(waiting.values()):
-            yield measure(value, position_of(recipe))
+        for origin, value in list(waiting.values()):
+            yield measure(value, position_of(origin))
         for item in self._items:
-            recipe, value = item
-            position = recipe if type(recipe) is int else position_of(recipe)
+            origin, value = item
+            position = origin if type(origin) is int else position_of(origin)
             measured = measure(value, position)
             if rows and "row_idx" in value:
                 check_free(stage, "row_idx", value, position)
@@ -126,8 +126,8 @@ def _ruled(stage: Stage, arrivals: _Arrivals, held: Held) -> Iterator[Item]:
         for chosen in stage._rule(arrivals):
             held.count += 1
             if stage._yields == "items":
-                (recipe,), (value,) = held.take((chosen,))
-                yield with_stamps(recipe, value, held.dequeue(len(samples_in(value))))
+                (origin,), (value,) = held.take((chosen,))
+                yield with_stamps(origin, value, held.dequeue(len(samples_in(value))))
             elif stage._yields == "rows":
                 yield _batch(held, list(chain(*chosen)), [row for row, numbers in enumerate(chosen) for _ in numbers])
             else:
@@ -139,17 +139,17 @@ def _ruled(stage: Stage, arrivals: _Arrivals, held: Held) -> Iterator[Item]:
 
 
 def _batch(held: Held, numbers: Sequence[int], rows: Sequence[int] = ()) -> Item:
-    recipes, samples = held.take(numbers)
+    origins, samples = held.take(numbers)
     updates = held.dequeue(len(numbers))
     if rows:
         updates = [{"row_idx": row, **update} for row, update in zip(rows, updates)]
-    return with_stamps(recipes, samples, updates)
+    return with_stamps(origins, samples, updates)
 
 
 def _mapped(stage: Map, items: Iterator[Item], held: Held) -> Iterator[Item]:
     """Each result waits for the next one. If none comes, it has to report the end of the epoch."""
     number = len(stage._before)
-    for recipe, value in items:
+    for origin, value in items:
         result = stage._call(value)
         if result is None:
             dropped = len(value) if isinstance(value, list) else 1
@@ -159,7 +159,7 @@ def _mapped(stage: Map, items: Iterator[Item], held: Held) -> Iterator[Item]:
             continue
         held.count += 1
         ready = _take_first(held, 1)
-        held.add(({"of": recipe, "map": number}, result))
+        held.add(({"of": origin, "map": number}, result))
         yield from ready
     yield from _take_first(held, 1)
 
@@ -203,13 +203,13 @@ def _size(batch: Any) -> int:
 
 def _recut(held: Held, sizes: Sequence[int]) -> None:
     coming = iter(sizes)
-    for recipe, batch in _take_first(held, len(held.waiting)):
+    for origin, batch in _take_first(held, len(held.waiting)):
         start, stop = 0, next(coming)
         if stop == _size(batch):
-            held.add((recipe, batch))
+            held.add((origin, batch))
             continue
         while start < len(batch):
-            held.add(({"of": recipe, "part": [start, stop]}, _part(batch, start, stop)))
+            held.add(({"of": origin, "part": [start, stop]}, _part(batch, start, stop)))
             start, stop = stop, stop + (next(coming) if stop < len(batch) else 0)
 
 
@@ -220,8 +220,8 @@ def _part(batch: list[Any], start: int, stop: int) -> list[Any]:
     return samples
 
 
-def _emptied(recipe: Recipe, batch: Any) -> Item:
-    return {"of": recipe, "empty": None}, empty_batch(samples_in(batch) if isinstance(batch, (list, tuple)) else ())
+def _emptied(origin: Origin, batch: Any) -> Item:
+    return {"of": origin, "empty": None}, empty_batch(samples_in(batch) if isinstance(batch, (list, tuple)) else ())
 
 
 def _take_first(held: Held, count: int) -> list[Item]:
@@ -229,36 +229,36 @@ def _take_first(held: Held, count: int) -> list[Item]:
 
 
 class Remaker:
-    """Makes values from recipes, given the items that were `read` by their positions."""
+    """Makes values from origins, given the items that were `read` by their positions."""
 
     def __init__(self, read: Mapping[int, Any], stages: Sequence[Stage]) -> None:
         self._read, self._stages = read, stages
         self._mapped: dict[str, Any] = {}  # the chunks of one sample come from one call
 
-    def item(self, recipe: Recipe) -> Item:
-        return recipe, self._make(recipe)
+    def item(self, origin: Origin) -> Item:
+        return origin, self._make(origin)
 
-    def _make(self, recipe: Recipe) -> Any:
-        if isinstance(recipe, int):
-            return self._read[recipe]
-        if isinstance(recipe, list):
-            return [self._make(part) for part in recipe]
-        if "map" in recipe:
-            return self._map(recipe)
-        value = self._make(recipe["of"])
-        if "stamp" in recipe:
-            return stamp(value, recipe["stamp"])
-        if "cut" in recipe:
-            spans = dict(recipe["cut"])
+    def _make(self, origin: Origin) -> Any:
+        if isinstance(origin, int):
+            return self._read[origin]
+        if isinstance(origin, list):
+            return [self._make(part) for part in origin]
+        if "map" in origin:
+            return self._map(origin)
+        value = self._make(origin["of"])
+        if "stamp" in origin:
+            return stamp(value, origin["stamp"])
+        if "cut" in origin:
+            spans = dict(origin["cut"])
             ruler = Ruler(self._stages[-1]._name, self._stages[0]._reader._time_axes)
             return ruler.cut(value, ruler.lengths(value, 0, spans), spans)
-        return _part(value, *recipe["part"]) if "part" in recipe else _emptied(None, value)[1]
+        return _part(value, *origin["part"]) if "part" in origin else _emptied(None, value)[1]
 
-    def _map(self, recipe: Recipe) -> Any:
-        if (name := repr(recipe)) not in self._mapped:
-            stage = self._stages[recipe["map"]]
+    def _map(self, origin: Origin) -> Any:
+        if (name := repr(origin)) not in self._mapped:
+            stage = self._stages[origin["map"]]
             assert isinstance(stage, Map)
-            self._mapped[name] = stage._call(self._make(recipe["of"]))
+            self._mapped[name] = stage._call(self._make(origin["of"]))
         if self._mapped[name] is None:
             raise ValueError(
                 "Map: on resuming, fn returned None for a sample that it had kept when the state was saved. "

@@ -12,8 +12,8 @@ from .. import _hugging_face
 from .._ruler import Ruler
 from ..stages.source import Reader, Source, stamped
 from ..state.fingerprints import PROBED, RECENT, Fingerprints
+from ..state.origins import Item
 from ..state.position import Position
-from ..state.recipes import Item
 from .deal import Deal
 from .orders import OrderReader
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..stages.base import Stage
+from ..state.origins import Item, positions_in
 from ..state.position import Held, Place, Position, place_at
-from ..state.recipes import Item, positions_in
 from .deal import Deal
 from .flow import Remaker, flow
 from .inputs import Input
@@ -172,7 +172,7 @@ class FlowingPass(Pass):
         """Read again what was waiting in the stages."""
         source, places = self._open_input(start), start.places[self._first :]
         cut = [place.cutting for place in places if place.cutting is not None]
-        wanted = set(positions_in([*cut, *(recipe for place in places for recipe in place.waiting)]))
+        wanted = set(positions_in([*cut, *(origin for place in places for origin in place.waiting)]))
         make = Remaker(source.past(wanted), self._stages).item
         return source, [
             Held(place, map(make, place.waiting), None if place.cutting is None else make(place.cutting))

@@ -8,7 +8,7 @@ from typing import Any
 from .._ruler import Ruler
 from .._samples import SOURCE_KEYS, Sample, describe, taken_key
 from ..stages.base import Stage
-from ..state.recipes import Item, with_stamps
+from ..state.origins import Item, with_stamps
 
 
 def ruler_of(stage: Stage) -> Ruler:
@@ -46,7 +46,7 @@ class Pieces:
             check_free(stage, "chunk_idx", sample, position)
             self._numbered = self.long or stage._yields is None  # a batcher keeps the numbers of what it leaves whole
 
-    def piece(self, index: int, recipe: Any = None) -> Item:
+    def piece(self, index: int, origin: Any = None) -> Item:
         sample = self._sample
         if self.long:
             spans = {
@@ -54,5 +54,5 @@ class Pieces:
                 for key, (size, step) in self._windows.items()
                 if step and self._lengths[key]
             }
-            recipe, sample = {"of": recipe, "cut": list(spans.items())}, self._ruler.cut(sample, self._lengths, spans)
-        return with_stamps(recipe, sample, [{"chunk_idx": index}]) if self._numbered else (recipe, sample)
+            origin, sample = {"of": origin, "cut": list(spans.items())}, self._ruler.cut(sample, self._lengths, spans)
+        return with_stamps(origin, sample, [{"chunk_idx": index}]) if self._numbered else (origin, sample)

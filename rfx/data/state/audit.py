@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .recipes import Recipe, positions_in
+from .origins import Origin, positions_in
 
 
 def audit(state: dict[str, Any], indexed: bool) -> None:
@@ -23,13 +23,13 @@ def audit(state: dict[str, Any], indexed: bool) -> None:
     if share is not None and count > share:
         raise ValueError(f"it has read {count} samples of {share}")
     read = range(worker, worker + count * num_workers, num_workers)
-    recipes = [recipe for entry in layout for buffer in entry["buffers"] for recipe in buffer]
-    positions = list(positions_in(recipes))
+    origins = [origin for entry in layout for buffer in entry["buffers"] for origin in buffer]
+    positions = list(positions_in(origins))
     if any(position not in read for position in positions):
         raise ValueError(f"its buffers hold a sample that is not among the {count} that it has read")
     if not count and any(entry["count"] or entry["queue"] for entry in layout):
         raise ValueError("its stages have run, but it has read no sample")
-    pieces = [piece for recipe in recipes for piece in _pieces(recipe)]
+    pieces = [piece for origin in origins for piece in _pieces(origin)]
     if len(set(pieces)) < len(pieces):
         raise ValueError("its buffers hold a sample twice")
 
@@ -46,7 +46,7 @@ def _problem(entry: dict[str, Any], read: range | None, within: bool, stamped: b
     name, settings, count, queue = entry["stage"], entry["settings"], entry["count"], entry["queue"]
     if len(entry["buffers"]) != len(settings.get("buckets", [None])):
         return f"has {len(entry['buffers'])} buffers"
-    held = [recipe for buffer in entry["buffers"] for recipe in buffer]
+    held = [origin for buffer in entry["buffers"] for origin in buffer]
     if name in ("LaplaceOrdering", "BucketBatcher", "Shard") and len(queue) != len(held):
         return f"holds {len(held)} items, but the progress of {len(queue)}"
     if name in ("Batcher", "Chunker", "BucketBatcher") and within and not held:
@@ -68,20 +68,20 @@ def _problem(entry: dict[str, Any], read: range | None, within: bool, stamped: b
     return None
 
 
-def _pieces(recipe: Recipe, chunks: tuple[str, ...] = ()) -> Iterator[tuple[Any, ...]]:
-    """A name for each sample or chunk that a recipe delivers."""
-    if isinstance(recipe, list):
-        for part in recipe:
+def _pieces(origin: Origin, chunks: tuple[str, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """A name for each sample or chunk that an origin delivers."""
+    if isinstance(origin, list):
+        for part in origin:
             yield from _pieces(part)
-    elif not isinstance(recipe, dict):
-        yield recipe, *chunks
-    elif "empty" not in recipe:
-        stamps = [str(stamp["chunk_idx"]) for stamp in recipe.get("stamp", ()) if "chunk_idx" in stamp]
-        cuts = [str(recipe["cut"])] if "cut" in recipe else []
-        yield from _pieces(recipe["of"], (*chunks, *stamps, *cuts))
+    elif not isinstance(origin, dict):
+        yield origin, *chunks
+    elif "empty" not in origin:
+        stamps = [str(stamp["chunk_idx"]) for stamp in origin.get("stamp", ()) if "chunk_idx" in stamp]
+        cuts = [str(origin["cut"])] if "cut" in origin else []
+        yield from _pieces(origin["of"], (*chunks, *stamps, *cuts))
 
 
-def _num_samples(recipe: Recipe) -> int:
-    if isinstance(recipe, dict):
-        return len(recipe["stamp"]) if "stamp" in recipe else 1
-    return len(recipe) if isinstance(recipe, list) else 1
+def _num_samples(origin: Origin) -> int:
+    if isinstance(origin, dict):
+        return len(origin["stamp"]) if "stamp" in origin else 1
+    return len(origin) if isinstance(origin, list) else 1

@@ -81,7 +81,7 @@ def _place(entry: dict[str, Any]) -> Place:
         cutting = buffers.pop()
         waiting = buffers[0] if buffers else []
         return Place(waiting, queue, cutting[0] if cutting else None, count if cutting else 0, 0, tally)
-    waiting = [recipe for buffer in buffers for recipe in buffer]
+    waiting = [origin for buffer in buffers for origin in buffer]
     if name == "LaplaceOrdering":  # it counted bins, and kept the next sample last
         waiting, count = waiting[::-1], count * entry["settings"]["num_seqs_per_bin"] - len(waiting)
     return Place(waiting, queue, count=count, tally=tally)

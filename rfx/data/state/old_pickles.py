@@ -79,7 +79,7 @@ def _position(run: Any, last: Stage) -> Position:
             buffers, queue, count, *tally = delivered[number]
             buffers, queue = [_replayed(*each) for each in buffers], _replayed(*queue)
         else:
-            buffers = [[recipe for recipe, _ in buffer] for buffer in state.buffers]
+            buffers = [[origin for origin, _ in buffer] for buffer in state.buffers]
             queue, count = list(state.queue), state.count
             tally = [state.dropped_samples, state.dropped_batches, getattr(state, "cut_samples", 0)]
         saved = {"count": count, "buffers": buffers, "queue": queue, "dropped": tally, "cut": tally[2]}

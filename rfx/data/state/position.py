@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .fingerprints import Fingerprints
-from .recipes import Item, Recipe
+from .origins import Item, Origin
 
 
 class Tally(NamedTuple):
@@ -26,11 +26,11 @@ class Place:
     """Where one stage stands."""
 
     #: The items that wait in it, in the order of their arrival.
-    waiting: Sequence[Recipe] = ()
+    waiting: Sequence[Origin] = ()
     #: For each waiting sample, the values that leave in the order in which they came.
     queue: Sequence[dict[str, Any]] = ()
     #: The sample that is being cut, and the number of its next piece.
-    cutting: Recipe | None = None
+    cutting: Origin | None = None
     piece: int = 0
     #: How many items have left. For the first stage of a planned pipeline: how many samples, on all ranks together.
     count: int = 0
@@ -74,7 +74,7 @@ class Position:
         return self.drained and not any(place.waiting or place.cutting is not None for place in self.places)
 
 
-class _Log(list[tuple[Sequence[int], Sequence[Recipe]]]):
+class _Log(list[tuple[Sequence[int], Sequence[Origin]]]):
     """What left between two marks. Only marks refer to old logs, so those go when the marks go."""
 
     later: _Log | None = None
@@ -95,16 +95,16 @@ class Held:
         self.waiting[self.arrived] = item
         self.arrived += 1
 
-    def take(self, numbers: Sequence[int]) -> tuple[list[Recipe], list[Any]]:
+    def take(self, numbers: Sequence[int]) -> tuple[list[Origin], list[Any]]:
         waiting, values = self.waiting, []
-        recipes: list[Recipe] = []
-        self._log.append((numbers, recipes))
+        origins: list[Origin] = []
+        self._log.append((numbers, origins))
         for number in numbers:
-            recipe, value = waiting[number]
-            recipes.append(recipe)  # first, so that it is in one place or the other at any moment
+            origin, value = waiting[number]
+            origins.append(origin)  # first, so that it is in one place or the other at any moment
             values.append(value)
             del waiting[number]
-        return recipes, values
+        return origins, values
 
     def dequeue(self, count: int) -> list[dict[str, Any]]:
         values = self.queue[self._head : self._head + count]
@@ -133,10 +133,10 @@ class Held:
 
 def place_at(mark: tuple[Any, ...]) -> Place:
     held, arrived, log, (queue, head, end, last), rest = mark
-    recipes = {number: item[0] for number, item in held.waiting.copy().items()}
+    origins = {number: item[0] for number, item in held.waiting.copy().items()}
     while log is not None:
         for numbers, gone in log:
-            recipes.update(zip(numbers, gone))
+            origins.update(zip(numbers, gone))
         log = log.later
-    waiting = [recipes[number] for number in sorted(recipes) if number < arrived]
+    waiting = [origins[number] for number in sorted(origins) if number < arrived]
     return Place(waiting, queue[head : end - 1] + last if end > head else [], *rest)
