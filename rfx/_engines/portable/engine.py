@@ -237,7 +237,7 @@ class Engine:
 
     def pad_over(self, packed: Packed, raw: Raw, axes: Axes, backup: tuple[Raw, Axes]) -> Raw:
         """``pad``, but valid positions that take no row have those of the backup."""
-        backend, packed = self.backend, self.checked(packed)._replace(totals=None)
+        backend, packed = self.backend, self.assert_totals(packed)._replace(totals=None)
         lines, other = packed.lines, arranged(backend, *backup)
         other = Engine.fill_padding(self, planning.unmasked(lines), other, None, None)
         shape = backend.shape(other)
