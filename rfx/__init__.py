@@ -41,7 +41,7 @@ from ._ops.sequence.concat import concat
 from ._ops.sequence.derive import conv_dim, derive_dim
 from ._ops.sequence.pad import pad
 from ._ops.sequence.shifts import last, reverse_sequence, shift_left, shift_right
-from ._ops.sequence.slice import slice
+from ._ops.sequence.slicing import slice
 from ._ops.sequence.stack import split, stack
 from ._ops.shape.attention_mask import from_attention_mask
 from ._ops.shape.create import convert_to_tensor, from_list, from_padded
