@@ -25,5 +25,5 @@ class Rule(NamedTuple):
         sizes = sizes if step == 1 else backend.elementwise("floordiv", sizes, step)
         sizes = sizes if most is None else backend.elementwise("minimum", sizes, index_number(backend, most))
         if spares_empty and plus >= step:
-            return backend.where(lengths > 0, sizes, 0)
+            return backend.where(lengths >= 1, sizes, 0)
         return backend.elementwise("maximum", sizes, 0) if plus < 0 else sizes

@@ -57,8 +57,10 @@ def paused_in(work):
 @pytest.mark.parametrize(
     "work", [_compile, _rfx_compile, _export, _forward_mode, pytest.param(_tf_function, marks=pytest.mark.tf)]
 )
-def test_another_thread_changes_no_result_and_no_error(work):
+def test_another_thread_changes_no_result_and_no_error(work, monkeypatch):
     large = 2**63 + 1
+    if work is _forward_mode:  # torch has that on for all threads or for none, and a kernel has no tangent
+        monkeypatch.setattr(type(modes.TORCH), "engine", "portable")
     with paused_in(work):
         batch = rfx.data.collate([{"x": [large, 1]}, {"x": [large]}])
         for x in (rfx.from_list([[large, 1], [large]]), batch["x"]):

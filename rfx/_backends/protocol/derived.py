@@ -110,7 +110,7 @@ class Derived(Arrays):
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
         """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
         numbers = self.arange(count, like)
-        return numbers if type(step) is int and step == 1 else numbers * step
+        return numbers if type(step) is int and self.decide(step == 1) else numbers * step
 
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         """A scalar of the dtype of ``raw`` and beside it, to be read only."""
