@@ -10,6 +10,7 @@ from ._core.dim import Dim
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
 from ._ops.apply.op import apply
+from ._ops.attention.op import attention
 from ._ops.indexing.gather import gather
 from ._ops.indexing.order import sort, top_k
 from ._ops.indexing.repeat import repeat
@@ -46,6 +47,7 @@ from ._ops.sequence.stack import split, stack
 from ._ops.shape.attention_mask import from_attention_mask
 from ._ops.shape.create import convert_to_tensor, from_list, from_padded
 from ._ops.shape.dims import merge_dims, range_over_dim, replace_dim, sequence_mask, split_dims
+from ._ops.shape.unbind import unbind as _unbind
 from ._report import show_config
 
 __version__ = "0.2.0"
@@ -57,6 +59,7 @@ __all__ = [
     "Tensor",
     "TensorDict",
     "apply",
+    "attention",
     "cast",
     "clip_by_value",
     "combine",
@@ -127,6 +130,7 @@ _upward.to_list, _upward.header, _upward.to_html = _display.to_list, _display.he
 _upward.tensor_repr, _upward.dim_with_sizes = _display.tensor_repr, _display.dim_with_sizes
 _upward.store_dim, _upward.store_tensor = _stored.store_dim, _stored.store_tensor
 _upward.store_tensor_dict, _upward.store_packing = _stored.store_tensor_dict, _stored.store_packing
+_upward.unbind, _upward.to_array = _unbind, _display.to_array
 _upward.parts_in_plan = _released.parts_in_plan
 
 
@@ -137,11 +141,11 @@ def _check_all_calls() -> None:
             globals()[name] = _checked(op, calls_back=name == "apply")
             globals()[name].__module__ = __name__  # so that a pickle names no private module
     _upward.binary, _upward.unary = _checked(_elementwise.binary), _checked(_elementwise.unary)
-    plain = ("dim", "get_dim_value", "to_list")  # these give nothing that is computed in a trace
+    plain = ("dim", "get_dim_value", "item", "to_list")  # these give nothing that is computed in a trace
     special = ("__init__", "__deepcopy__")
     for cls in (Dim, Packing, Tensor):
         for name, member in list(vars(cls).items()):
-            if isinstance(member, classmethod):
+            if isinstance(member, classmethod) and name[0] != "_":
                 setattr(cls, name, classmethod(_checked(member.__func__)))
             elif isinstance(member, _FunctionType) and name not in plain and (name[0] != "_" or name in special):
                 setattr(cls, name, _checked(member))

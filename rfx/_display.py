@@ -46,6 +46,21 @@ def to_list(x: Tensor) -> Any:
     return _nested(Values(x), ())
 
 
+def to_array(x: Tensor) -> Array:
+    """For ``np.asarray``. Other frameworks ask in the same way, and would drop a gradient without a word."""
+    if not has_values(x):
+        raise TypeError("asarray: the Tensor has no values here, as when it is traced. Use x.to_raw(*dims).")
+    for dim in x._dims:
+        if dim._size is not None and (_host(dim._size) != dim._extent).any():
+            raise TypeError(
+                f"asarray: the Tensor has padding along {describe([dim])}. Use x.to_list(), or x.unbind(batch) for "
+                "each sequence. x.to_raw(*dims) gives the array with its padding."
+            )
+    if x._backend.records_gradient(x._raw):
+        raise TypeError('asarray: the gradient of the Tensor would be lost. Use x.to_raw(*dims), or x.to("numpy").')
+    return _host(x)
+
+
 def _nested(values: Values, index: tuple[int, ...]) -> Any:
     below = values.dims[len(index) :]
     if not below:
@@ -77,7 +92,8 @@ def dim_with_sizes(dim: Dim) -> str:
 
 
 def header(x: Tensor) -> str:
-    return f"Tensor[{', '.join(map(dim_with_sizes, x._dims))}] {x._dtype} {x._backend.name}:{x.device}"
+    gradient = " requires_grad" if not x._backend.tracing() and x._backend.records_gradient(x._raw) else ""
+    return f"Tensor[{', '.join(map(dim_with_sizes, x._dims))}] {x._dtype} {x._backend.name}:{x.device}{gradient}"
 
 
 def tensor_repr(x: Tensor) -> str:

@@ -6,17 +6,18 @@ Loaders also build on ``rfx.data.pipeline``, and the Triton engine, being an eng
 from ._backends import NUMPY, Array, Backend, Device, Number, Raw, Size, verdicts
 from ._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed, to_index
 from ._backends.on_numpy import numpy_dtype
-from ._backends.protocol import Saved
+from ._backends.protocol import Attending, Saved
 from ._core.checked import checked
 from ._core.dim import scope
 from ._core.structure import describe
-from ._core.tensor import refilled
+from ._core.tensor import refilled, type_name
 from ._core.tensor_dict import Withheld
 from ._display import header
 from ._engines import native
 from ._engines.axes import product
-from ._interop import ragged
+from ._interop import ctc, ragged
 from ._interop.boundary import Flat, Key, Rebuilt, call, may_hold_dims, static_shapes
+from ._interop.flow import Flow
 from ._released import old_module
 from ._versions import FLOORS, older, require
 from .data._samples import check_int, is_sequence
@@ -25,13 +26,16 @@ from .data.state import saved
 # fmt: off
 __all__ = [
     # To implement a backend
-    "NUMPY", "Array", "Backend", "Device", "Number", "Raw", "Saved", "Size", "native", "product", "verdicts",
+    "NUMPY", "Array", "Attending", "Backend", "Device", "Number", "Raw", "Saved", "Size",
+    "native", "product", "verdicts",
     "INT_RANGE", "KINDS", "PLAIN_FLOATS", "check_positions", "narrowed", "numpy_dtype", "to_index",
     # To take Tensors across a compile boundary, through a framework's nests, and to its other layouts
     "Flat", "Key", "Rebuilt", "Withheld", "call", "may_hold_dims", "scope", "static_shapes",
     "checked", "ragged", "refilled",
+    # To run its layers and losses
+    "Flow", "ctc",
     # To check arguments and word errors
-    "FLOORS", "check_int", "describe", "header", "is_sequence", "older", "require",
+    "FLOORS", "check_int", "describe", "header", "is_sequence", "older", "require", "type_name",
     # To read what was stored
     "old_module", "saved",
 ]

@@ -22,7 +22,7 @@ def store_dim(dim: Dim) -> tuple[Any, ...]:
         return load, (_VERSION, "static_dim", dim._extent, dim._name, dim._origin)
     if dim._static or dim._size is not None:
         size = dim._extent if dim._static else dim._size
-        return load, (_VERSION, "dim", size, dim._name, dim.capacity, dim._order)
+        return load, (_VERSION, "dim", size, dim._name, dim.capacity, dim._order, dim._total)
     return load, (_VERSION, "full_dim", dim._extent, dim._name, dim._capped, dim._order)
 
 
@@ -42,10 +42,10 @@ def load(version: int, kind: str, *fields: Any) -> Any:
     if version > _VERSION:
         raise ValueError(f"This pickle has format {version}, but this rfx reads up to {_VERSION}. Upgrade rfx.")
     if version == 1 and kind in ("dim", "full_dim"):
-        fields = (*fields, None)  # the order of packed rows is not known
+        fields = (*fields, None, None) if kind == "dim" else (*fields, None)  # no order of packed rows, and no total
     if kind == "dim":
-        size, name, capacity, order = fields
-        return remember_order(Dim(size, name=name, capacity=capacity), order)
+        size, name, capacity, order, total = fields
+        return remember_order(Dim(size, name=name, capacity=capacity, total=total), order)
     if kind == "full_dim":
         extent, name, capped, order = fields
         return remember_order(full_dim(name, extent, NUMPY, capped), order)

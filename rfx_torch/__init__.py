@@ -1,4 +1,4 @@
-"""rfx on PyTorch: the backend, and glue for compiling, other layouts, data loading and packed language models."""
+"""rfx on PyTorch: the backend, stock layers, and glue for compiling, other layouts, loading and language models."""
 
 import torch as _torch
 
@@ -12,12 +12,15 @@ from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._compile import compile
 from ._interop import from_nested, from_packed_sequence, to_nested, to_packed_sequence
 from ._language_models import assert_packing_safe, block_mask, transformers_inputs
+from ._layers import call, ctc_loss
 from ._loader import data_loader, for_lightning
 
 __all__ = [
     "assert_packing_safe",
     "block_mask",
+    "call",
     "compile",
+    "ctc_loss",
     "data_loader",
     "for_lightning",
     "from_nested",

@@ -17,6 +17,7 @@ outside_transforms = torch._C._DisableFuncTorch
 check = torch._check
 assert_async = torch._assert_async
 masked_index = torch.ops.aten._unsafe_masked_index
+ctc_forward, ctc_backward = torch.ops.aten._ctc_loss, torch.ops.aten._ctc_loss_backward
 pin_nest = pin_memory.pin_memory
 WorkerInfo = worker.WorkerInfo
 # What maybe_mark_dynamic and mark_unbacked set on a tensor. torch has no call that takes them back.
@@ -58,6 +59,25 @@ def unwrapped(raw: torch.Tensor) -> torch.Tensor | None:
             return None
         raw = torch._C._functorch.get_unwrapped(raw)
     return raw
+
+
+def forward_hooks(module: torch.nn.Module) -> tuple[list[tuple[Any, bool]], list[tuple[Any, bool]]]:
+    """A module's own hooks before and after its ``forward``, each with whether it takes the keyword arguments."""
+    before = [(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in module._forward_pre_hooks.items()]
+    return before, [(hook, key in module._forward_hooks_with_kwargs) for key, hook in module._forward_hooks.items()]
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    forward = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return forward + len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
+
+
+def backward_hooks(module: torch.nn.Module) -> Any:
+    """What attaches them to its arguments and result. None if it has none, and False if one is of the old kind."""
+    if len(module._backward_pre_hooks) + len(module._backward_hooks) == 0:
+        return None
+    full, deprecated = module._get_backward_hooks()
+    return len(deprecated) == 0 and torch.utils.hooks.BackwardHook(module, full, module._get_backward_pre_hooks())
 
 
 def set_worker_info(info: Any) -> None:

@@ -14,24 +14,24 @@ MODULES = {
         cast combine logical_not maximum minimum where
         reduce_all reduce_any reduce_argmax reduce_logsumexp reduce_max reduce_mean reduce_min reduce_sum moments
         concat cumsum last log_softmax reverse_sequence scatter shift_left shift_right slice softmax
-        apply merge_dims replace_dim split_dims
+        apply attention merge_dims replace_dim split_dims
         conv_dim derive_dim pad window overlap_add repeat top_k sort reduce_argmin matmul stack split
         exp log sqrt rsqrt tanh sigmoid isfinite stop_gradient
     """,
     "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
     "rfx_torch": """
         compile data_loader for_lightning from_nested from_packed_sequence to_nested to_packed_sequence
-        assert_packing_safe block_mask transformers_inputs
+        call ctc_loss assert_packing_safe block_mask transformers_inputs
     """,
     "rfx_jax": "grad jit value_and_grad",
     "rfx_tf": "dataset from_ragged function to_ragged",
 }
 
 CLASSES = {
-    "Dim": "capacity dimension dyn_size_ext get_dim_value get_size_tensor name",
+    "Dim": "capacity dimension dyn_size_ext get_dim_value get_size_tensor name total",
     "Tensor": """
         copy_masked copy_transpose device dim dims dims_set dtype feature_dim name raw_tensor sparse_dim
-        to to_list to_raw
+        to to_list to_raw item shape unbind is_nested
     """,
     "TensorDict": "get items keys meta pin_memory to values",
     "Packing": """

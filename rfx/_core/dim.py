@@ -37,8 +37,9 @@ class Dim:
     """An axis, with a size that is fixed or differs from sequence to sequence.
 
     ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
-    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``like`` is the data that the Dim is
-    for, as a Tensor or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
+    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``total`` is a checked bound on the
+    sum of the sizes, with which compiled code skips padding too. ``like`` is the data that the Dim is for, as a Tensor
+    or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
 
     A named static Dim equals any other of the same name and size, unless ``top_k`` has made the two of different
     axes. Every other Dim equals only itself. A Dim keeps its own copy of the sizes and hands out copies, so it never
@@ -52,7 +53,7 @@ class Dim:
 
     __slots__ = (
         *"_name _size _deps _extent _static _capped _padded _backend _origin".split(),
-        *"_scope _replayed _mirror _plans _order _selected _doubt __weakref__".split(),
+        *"_scope _replayed _mirror _plans _order _total _selected _doubt __weakref__".split(),
     )
 
     _name: str | None
@@ -70,11 +71,18 @@ class Dim:
     _mirror: Mirror | None  # the sizes as ops on a device want them
     _plans: dict[int, Lines] | None  # of its plain lengths on the host, by the number of axes that are groups
     _order: RowOrder  # of its rows, if it is a packed Dim
+    _total: Size | None  # the sum of its sizes is no larger
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
     _doubt: tuple[Any, Any] | None  # a trace, and a Verdict in it that no new sizes could carry; see checked.py
 
     def __init__(
-        self, size: int | Tensor, *, name: str | None = None, capacity: int | None = None, like: Any = None
+        self,
+        size: int | Tensor,
+        *,
+        name: str | None = None,
+        capacity: int | None = None,
+        total: int | None = None,
+        like: Any = None,
     ) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"Dim: the name must be a string or None, got {name!r}.")
@@ -82,14 +90,16 @@ class Dim:
         if isinstance(size, tensor.Tensor):
             size, extent, mirror = sizes.checked_sizes("Dim", size, name, capacity, data)
             _set_sizes(self, name, size, extent, capacity is not None, mirror)
-            return
-        extent, backend = as_size("Dim", f"the size of {name!r}", size)
-        if capacity is not None and capacity != extent:
-            raise ValueError(
-                f"Dim: {name!r} has the static size {size}, so it cannot have the capacity {capacity}. "
-                f"For a Dim with padding, pass the size as rfx.convert_to_tensor({size})."
-            )
-        _set_full(self, name, extent, backend, backend.name != "tf", capacity is not None)
+        else:
+            extent, backend = as_size("Dim", f"the size of {name!r}", size)
+            if capacity is not None and capacity != extent:
+                raise ValueError(
+                    f"Dim: {name!r} has the static size {size}, so it cannot have the capacity {capacity}. "
+                    f"For a Dim with padding, pass the size as rfx.convert_to_tensor({size})."
+                )
+            _set_full(self, name, extent, backend, backend.name != "tf", capacity is not None)
+        if total is not None:
+            totals.with_checked_total("Dim", self, total)
 
     @property
     def name(self) -> str | None:
@@ -108,6 +118,11 @@ class Dim:
     @property
     def capacity(self) -> int | None:
         return self._extent if self._capped else None
+
+    @property
+    def total(self) -> int | None:
+        """A bound on the sum of the sizes: as given, or as it follows from that of the Dim that this was made from."""
+        return self._total
 
     def get_size_tensor(self, like: Any = None) -> Tensor:
         """A copy of the size or sizes as a Tensor, for a static Dim too.
@@ -176,7 +191,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = dim._plans = dim._order = dim._selected = dim._doubt = dim._origin = None
+    dim._mirror = dim._plans = dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = False
     dim._scope = scope.current
 
@@ -206,7 +221,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror, dim._plans = mirror, {}
-    dim._order = dim._selected = dim._doubt = dim._origin = None
+    dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent
@@ -250,4 +265,4 @@ def as_size(op: str, what: str, value: Any) -> tuple[Size, Backend]:
 
 
 # A Dim's sizes are a Tensor, which has Dims. These come last, and in this order, since each builds on those before it.
-from . import structure, tensor, like as beside, sizes  # noqa: E402, I001
+from . import structure, tensor, like as beside, sizes, totals  # noqa: E402, I001

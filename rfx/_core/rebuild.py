@@ -8,6 +8,7 @@ from typing import Any
 from .dim import Dim
 from .row_order import remember_order
 from .tensor import Tensor, make
+from .totals import remember_total
 
 
 def rebuilder(
@@ -22,6 +23,8 @@ def _visit(value: Any, known: dict[Dim, Dim], new_dim: Callable[..., Dim], new_t
     if isinstance(value, Dim):
         if value not in known:
             known[value] = dim = new_dim(value, _visit(value._size, known, new_dim, new_tensor))
+            if dim is not value:
+                remember_total(dim, value._total)
             if dim is not value and value._order is not None:
                 axes = tuple([_visit(axis, known, new_dim, new_tensor) for axis in value._order[2]])
                 remember_order(dim, (*value._order[:2], axes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,6 +14,16 @@ from .._backends.names import DType, DTypeName
 from . import structure, upward
 from .dim import Dim
 from .fields import assigned_by, is_shared, with_fields
+
+_NOT_RAW = (
+    "torch was given an rfx.Tensor, and would not know its padding. Run a stock layer by rfx_torch.call(layer, x), "
+    "and any other function by rfx.apply(fn, x, in_dims=..., out_dims=...)."
+)
+_ASKED_BY_TORCH: Any = object()  # its layers call dim() for the number of axes
+
+
+class _NoSuchAttribute(TypeError, AttributeError):
+    """A mistake, unless it is ``hasattr`` that asks."""
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -117,8 +127,20 @@ class Tensor:
     def device(self) -> str:
         return self._backend.device(self._raw)
 
-    def dim(self, name: str) -> Dim:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of ``raw_tensor``, padding included."""
+        return tuple(structure.extents(self._dims))
+
+    @property
+    def is_nested(self) -> NoReturn:
+        """Not a part of rfx's Tensors. It is the first thing that torch's TransformerEncoder asks."""
+        raise _NoSuchAttribute(f"is_nested: {_NOT_RAW}")
+
+    def dim(self, name: str = _ASKED_BY_TORCH) -> Dim:
         """The Dim of that name."""
+        if name is _ASKED_BY_TORCH:
+            raise TypeError(f"dim: pass the name of a Dim. If a layer has called this: {_NOT_RAW}")
         for dim in self._dims:
             if dim._name == name:
                 return dim
@@ -149,6 +171,19 @@ class Tensor:
     def to_list(self) -> Any:
         """The valid values as nested lists. They nest as ``dims`` do, but a Dim follows those that it depends on."""
         return upward.to_list(self)
+
+    def item(self) -> Any:
+        """The value of a Tensor without Dims, as a Python number."""
+        return self._item("item")
+
+    def unbind(self, dim: Dim) -> tuple[Tensor, ...]:
+        """The entries along a Dim, each cut to its own lengths.
+
+        >>> x = rfx.from_list([[1, 2, 3], [4]])
+        >>> [entry.shape for entry in x.unbind(x.dim("batch"))]
+        [(3,), (1,)]
+        """
+        return upward.unbind(self, dim)
 
     def _transposed(self, op: str, dims: Iterable[Dim]) -> Tensor:
         dims = structure.check_dims(op, dims)
@@ -184,8 +219,16 @@ class Tensor:
     def __float__(self) -> float:
         return float(self._item("float"))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
-        raise TypeError("A Tensor has padding and no fixed axis order. Use x.to_raw(*dims) or x.to_list().")
+    def __format__(self, spec: str) -> str:
+        return format(self._item("format"), spec) if spec else str(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        array = np.asarray(upward.to_array(self), dtype)
+        return array.copy() if copy else array
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise TypeError(f"{getattr(function, '__name__', function)}: {_NOT_RAW}")
 
     def __repr__(self) -> str:
         if backend_of(self._raw) is None:  # see `refilled`

@@ -9,7 +9,9 @@ from typing import Any
 
 binary: Callable[..., Any]
 unary: Callable[..., Any]
+unbind: Callable[..., Any]
 to_list: Callable[..., Any]
+to_array: Callable[..., Any]
 header: Callable[..., str]
 tensor_repr: Callable[..., str]
 dim_with_sizes: Callable[..., str]

@@ -23,13 +23,14 @@ from .._core.site import mixed
 from .._core.structure import check_not_captured, check_replayed
 from .._core.tensor import Tensor, make
 from .._core.tensor_dict import TensorDict, Withheld
+from .._core.totals import remember_total, with_checked_total
 from .._core.transfer import converted
 from .._ops.packing.packing import Packing, packing_from, parts_of
 
 # A key is (nodes, dims, layouts): plain tuples, which compilers take as constants.
 #   node:   (kind, what, children)
-#   dim:    (name, capped, static size, array of sizes, array with the extent, its axis, order of its rows or
-#           origin), or a captured static Dim
+#   dim:    (name, capped, static size, array of sizes, array with the total, array with the extent, its axis,
+#           order of its rows or origin), or a captured static Dim
 #   layout: (numbers of an array's Dims, dtype, name, number of its sparse_dim, number of its feature_dim)
 Key = tuple[Any, ...]
 Node = tuple[str, Any, tuple[Any, ...]]
@@ -57,12 +58,12 @@ class Flat:
         self.dims: list[Dim] = [] if known is None else list(known)
         self.metas: list[Mapping[str, Any]] = []
         self._op, self._backend, self._inside, self._keeps = op, backend, known is not None, keep_dims
-        self._new: list[tuple[Dim, int | None]] = []
+        self._new: list[tuple[Dim, int | None, int | None]] = []  # with the arrays of its sizes and its total
         self._layouts: list[tuple[Any, ...]] = []
         nodes = tuple([self._node(value) or self._other(value) for value in values])
         first = len(self.dims) - len(self._new)
-        dims = [self._describe(first + i, dim, sizes) for i, (dim, sizes) in enumerate(list(self._new))]
-        dims += [self._describe(0, dim, None) for dim, _ in self._new[len(dims) :]]
+        dims = [self._describe(first + i, *new) for i, new in enumerate(list(self._new))]
+        dims += [self._describe(0, *new) for new in self._new[len(dims) :]]
         self.key: Key = (nodes, tuple(dims), tuple(self._layouts))
 
     def _node(self, value: Any) -> Node | None:
@@ -131,23 +132,28 @@ class Flat:
             check_not_captured(self._op, [dim])
             if dim._size is not None:
                 check_replayed([dim], dim._size._backend, dim._size._raw)
-            self._new.append((dim, None if dim._size is None else self._array(dim._size)))
+            sizes = None if dim._size is None else self._array(dim._size)
+            total = None if dim._total is None else self._carrying(full_dim(None, dim._total, self._backend), sizes)
+            self._new.append((dim, sizes, total))
         self.dims.append(dim)
         return len(self.dims) - 1
 
-    def _describe(self, number: int, dim: Dim, sizes: int | None) -> Any:
+    def _describe(self, number: int, dim: Dim, sizes: int | None, total: int | None) -> Any:
         if dim._static:
             if self._inside and dim._name is None and dim._scope != scope.current:
                 return dim
-            return dim._name, dim._capped, dim._extent, None, None, None, dim._origin
+            return dim._name, dim._capped, dim._extent, None, None, None, None, dim._origin
         order = without_dims(dim._order)
         for array, layout in enumerate(self._layouts):
             if number in layout[0]:
-                return dim._name, dim._capped, None, sizes, array, layout[0].index(number), order
-        # No array has this Dim, so an empty one carries its extent.
-        empty = self._backend.full([dim._extent, 0], None, "bool", None)
-        array = self._array(make(empty, (dim, static_dim("", 0)), self._backend, "bool"))
-        return dim._name, dim._capped, None, sizes, array, 0, order
+                return dim._name, dim._capped, None, sizes, total, array, layout[0].index(number), order
+        return dim._name, dim._capped, None, sizes, total, self._carrying(dim, sizes), 0, order
+
+    def _carrying(self, dim: Dim, beside: int | None) -> int:
+        """An empty array that carries the extent of a Dim which no other array has."""
+        near = None if beside is None or not self._backend.on_device(self.arrays[beside]) else self.arrays[beside]
+        empty = self._backend.full([dim._extent, 0], None, "bool", near)
+        return self._array(make(empty, (dim, static_dim("", 0)), self._backend, "bool"))
 
 
 def may_hold_dims(leaf: Any) -> bool:
@@ -193,14 +199,16 @@ class Rebuilt:
         self.values = [self._value(*node) for node in nodes]
 
     def _dim(self, check: str | None, name: Any, capped: bool, arrays: Sequence[Any]) -> Dim:
-        backend, (sizes, array, axis) = self._backend, arrays
+        backend, (sizes, total, array, axis) = self._backend, arrays
         extent = backend.shape(self._arrays[array])[axis]
         if sizes is None:
             return full_dim(name, extent, backend, capped)
         size = self._tensor(sizes)
         if check is not None and capped and not backend.tracing() and not backend.on_device(size._raw):
-            return sized_dim(check, size, name, extent)
-        return trusted_dim(name, size, extent, capped)
+            dim = sized_dim(check, size, name, extent)
+            return dim if total is None else with_checked_total(check, dim, backend.shape(self._arrays[total])[0])
+        dim = trusted_dim(name, size, extent, capped)
+        return dim if total is None else remember_total(dim, backend.shape(self._arrays[total])[0])
 
     def _tensor(self, array: int) -> Tensor:
         (numbers, dtype, name, sparse, feature), dims = self._layouts[array], self.dims

@@ -140,3 +140,34 @@ def test_to_moves_a_tensor_with_its_lengths(backend):
     assert (moved.to_list(), moved.name, moved.feature_dim) == (x.to_list(), "x", x.feature_dim)
     assert type(moved.raw_tensor) is type(moved.dim("time").dyn_size_ext.raw_tensor)
     assert moved.to("meta", non_blocking=True).dim("time").dyn_size_ext.device == "meta"
+
+
+def test_a_scalar_is_an_item_and_takes_a_format(array):
+    x = rfx.from_padded(array([[1.0, 2.0, 9.0], [0.5, 9.0, 9.0]]), [2, 1])
+    loss = rfx.reduce_mean(x, axis=x.dims)
+    assert (x.shape, loss.shape, loss.item(), f"{loss:.3f}", f"{x}") == ((2, 3), (), 3.5 / 3, "1.167", repr(x))
+    for read in (x.item, lambda: format(x, ".3f")):
+        with pytest.raises(TypeError, match="Reduce it to a scalar first"):
+            read()
+
+
+def test_numpy_takes_a_tensor_that_has_no_padding(array):
+    x = rfx.from_padded(array([[1, 2], [3, 4]]), [2, 1])
+    with pytest.raises(TypeError, match=r"has padding along \(time<=2\)"):
+        np.asarray(x)
+    assert np.asarray(rfx.reduce_sum(x, axis=x.dims[1]), float).tolist() == [3.0, 3.0]
+    full = rfx.from_padded(x.raw_tensor, [2, 2])
+    np.array(full)[0] = 0
+    assert np.asarray(full).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(TypeError, match="Join them with rfx.stack"):
+        rfx.convert_to_tensor([full, full], dims=[rfx.Dim(2), *full.dims])
+
+
+def test_a_recorded_gradient_is_shown_and_is_not_lost_to_numpy():
+    import torch
+
+    x = rfx.from_padded(torch.ones(1, 2, requires_grad=True), [2])
+    assert repr(x).startswith("Tensor[batch=1, time=[2]] float32 torch:cpu requires_grad\n")
+    assert "grad" not in repr(rfx.stop_gradient(x))
+    with pytest.raises(TypeError, match="gradient of the Tensor would be lost"):
+        np.asarray(x)

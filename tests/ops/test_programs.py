@@ -32,7 +32,17 @@ def _float64(program):
     ]
 
 
+@pytest.fixture
+def unfused_attention():
+    """torch's fused kernels have no second order."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
 @each_program
+@pytest.mark.usefixtures("unfused_attention")
 @pytest.mark.parametrize("mode", modes.params(mode for mode in modes.EAGER if mode.backend == "torch"))
 def test_gradcheck_and_gradgradcheck_pass(mode, program):
     import torch
@@ -53,6 +63,7 @@ def test_gradcheck_and_gradgradcheck_pass(mode, program):
 
 
 @each_program
+@pytest.mark.usefixtures("unfused_attention")
 @pytest.mark.parametrize("mode", modes.params(mode for mode in modes.EAGER if mode.backend == "tf"))
 def test_torch_and_tensorflow_agree_on_second_order_gradients(mode, program):
     import tensorflow as tf

@@ -369,6 +369,23 @@ def attention(x, lengths):
     return _raws(rfx.softmax(scores, axis=key), rfx.log_softmax(scores, axis=key))
 
 
+def _plain_attending(x):
+    def read(query, keys):
+        scores = [(query[0] * key[0] + query[1] * key[1]) * 0.25 for key in keys]
+        weights = [math.exp(score - _logsumexp(scores)) for score in scores]
+        return [sum(weight * key[column] for weight, key in zip(weights, keys)) for column in range(2)]
+
+    near = [[read(query, row[max(t - 1, 0) : t + 1]) for t, query in enumerate(row)] for row in x]
+    return [[read(query, row) for query in row] for row in x], near
+
+
+@_program(_plain_attending)
+def attending(x, lengths):
+    x, _, time, feature = _wrap(x, lengths)
+    options = {"axis": time, "feature": feature, "scale": 0.25}
+    return _raws(rfx.attention(x, x, x, **options), rfx.attention(x, x, x, causal=True, window=2, **options))
+
+
 # Packing, sequence ops, scatter and apply
 
 

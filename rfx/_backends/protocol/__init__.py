@@ -4,14 +4,13 @@ A method whose name starts with an underscore is overridden by rfx's own backend
 """
 
 from .arrays import Array, Device, Number, Raw, Saved, Size
-from .derived import Derived
-from .gradients import Gradients
+from .attention import Attending, Attention
 from .memory import Memory
 
-__all__ = ["Array", "Backend", "Device", "Number", "Raw", "Saved", "Size"]
+__all__ = ["Array", "Attending", "Backend", "Device", "Number", "Raw", "Saved", "Size"]
 
 
-class Backend(Derived, Gradients, Memory):
+class Backend(Attention, Memory):
     """What rfx needs of a framework. Implement it, and pass an instance to :func:`register_backend`.
 
     Dtypes are NumPy's names. A ``like`` argument is an array whose device to use, or None for the host. rfx has

@@ -98,9 +98,10 @@ def _padded(folding: Folding) -> str:
 
 
 def _unknown(folding: Folding) -> ValueError:
+    stock = " For one of torch's own layers, use rfx_torch.call." if folding.site.backend.name == "torch" else ""
     return ValueError(
         f"{OP}: in_dims has padding along {_padded(folding)}, which cannot be cut off while the call is traced or "
-        f"captured. Call it eagerly, or {_ONE_PADDED_CALL}."
+        f"captured. Call it eagerly, or {_ONE_PADDED_CALL}.{stock}"
     )
 
 

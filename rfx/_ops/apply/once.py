@@ -27,11 +27,11 @@ _SKEWED = (
 )
 
 
-def rows_are_known(rows: Frame) -> bool:
+def rows_are_known(dims: Sequence[Dim]) -> bool:
     """Whether the number of valid rows can be had without waiting or tracing."""
     if under_dynamo():
         return False
-    for dim in rows.dims:
+    for dim in dims:
         size = dim._size
         if size is None:
             if type(dim._extent) is not int:
@@ -72,7 +72,7 @@ def on_padded_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], folding: Fo
     for x, way, value in zip(inputs, folding.inputs, values):
         among = x._dims if folding.tangled else way.padded
         filled = masked(OP, x, fill_value(OP, value, x._dtype), among) if among else x
-        raw = _with_safe_rows(call, filled, folded + way.own, lines)
+        raw = with_safe_rows(call, filled, folded + way.own, lines)
         if lines is None and (filled is x or x._dims != folded + way.own):
             raw = backend._copy(raw)
         arguments.append(backend.reshape(raw, [count, *extents(way.own)]))
@@ -98,7 +98,7 @@ def _is_empty(count: Size) -> bool:
     return not under_dynamo() and type(count) is int and count == 0
 
 
-def _with_safe_rows(call: Call, x: Tensor, dims: tuple[Dim, ...], lines: Lines | None) -> Raw:
+def with_safe_rows(call: Call, x: Tensor, dims: tuple[Dim, ...], lines: Lines | None) -> Raw:
     """Rows of padding repeat a valid row. No constant is safe for every function: 0 breaks a logarithm, whose infinity
     makes a weight's gradient NaN."""
     raw = spread(call, x, dims)

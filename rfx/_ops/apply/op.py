@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 from ..._backends import Number
+from ..._core.call import Call
 from ..._core.dim import Dim
 from ..._core.tensor import Tensor
-from .folding import OP, folding_of
+from ..._core.totals import most_positions
+from ..packing.packing import Packing
+from .folding import OP, Folding, folding_of, spread
 from .groups import by_groups
 from .once import on_padded_rows, on_valid_rows, rows_are_known
 
@@ -47,7 +50,8 @@ def apply(
     """Call a raw function or layer, which sees no padding: it gets ``[N, *in_dims]``, and returns ``[N, *out_dims]``.
 
     The other Dims are folded into N, and come first in the result. Where only they have padding, ``fn`` is called
-    once, on the valid rows. If their number takes a wait or is traced, rows of padding repeat a valid one.
+    once, on the valid rows. If their number takes a wait or is traced, it gets as many as their Dim's ``total``, or
+    else all, and rows of padding repeat a valid one.
 
     Where ``in_dims`` have padding, ``fn`` is called once for each group of sequences of equal lengths, cut to them, so
     the result is that of each sequence alone. That cannot be traced, and eager JAX, which compiles each new shape, does
@@ -70,9 +74,24 @@ def apply(
         return on_padded_rows(fn, inputs, folding, _pad_values(inputs, pad_value, several))
     if folding.ragged:
         return by_groups(fn, inputs, folding, per_sequence)
-    if folding.rows is not None and rows_are_known(folding.rows):
+    if folding.rows is not None and rows_are_known(folding.rows.dims):
         return on_valid_rows(fn, inputs, folding, folding.rows)
+    most = None if folding.rows is None else most_positions(folding.rows.dims)
+    if folding.rows is not None and most is not None and not any([way.padded for way in folding.outputs]):
+        return _within_a_total(fn, inputs, folding, Packing(folding.rows.dims, capacity=most))
     return on_padded_rows(fn, inputs, folding, [0] * len(inputs))
+
+
+def _within_a_total(fn: Callable[..., Any], inputs: Sequence[Tensor], folding: Folding, packing: Packing) -> Any:
+    """The valid rows, and as many rows of padding as the total leaves room for."""
+    call, rows = Call(OP, folding.site), []
+    for x, way in zip(inputs, folding.inputs):
+        dims = folding.folded + way.own
+        rows.append(packing.pack(call.moved(x, spread(call, x, dims), dims, x._feature)))
+    out_dims = [way.own for way in folding.outputs] if folding.listed else folding.outputs[0].own
+    packed = folding_of(rows, [way.own for way in folding.inputs], out_dims, True)
+    results = on_padded_rows(fn, rows, packed, [0] * len(rows))
+    return tuple([packing.pad(y) for y in results]) if isinstance(results, tuple) else packing.pad(results)
 
 
 def _pad_values(inputs: Sequence[Tensor], given: Any, several: bool) -> Sequence[Any]:

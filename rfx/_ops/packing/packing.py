@@ -9,7 +9,7 @@ from ..._backends import NUMPY, Backend, Number, Raw, under_dynamo
 from ..._backends.names import Mode
 from ..._core import upward
 from ..._core.call import Call
-from ..._core.dim import Dim
+from ..._core.dim import Dim, trusted_dim
 from ..._core.like import Like
 from ..._core.recipes import recipe
 from ..._core.structure import (
@@ -222,6 +222,23 @@ def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw]
 def _recipe(dims: Any, mask: Any, given: tuple[Dim, ...]) -> tuple[Positions, str, bool]:
     positions = positions_of("Packing", dims, mask, given, longest_first=False)
     return positions, fresh_name("packed", positions.frame.dims), has_sequences(positions.frame.dims)
+
+
+def without_holes(op: str, packing: Packing, *, narrow: bool = True) -> Packing:
+    """The same packed rows, over a time Dim along which each sequence starts at 0 and has no gap.
+
+    With ``narrow``, that Dim is not much wider than the longest sequence, where the host knows that.
+    """
+    selection = packing._sequences(op)
+    lines, (*outer, time) = selection.plan.lines, packing.dims
+    width, backend = time._extent, lines.backend
+    if narrow and backend is NUMPY and 2 * (longest := int(lines.counts().max(initial=0))) < width:
+        width = longest
+    elif selection.mask is None:
+        return packing
+    counts = make(backend.reshape(lines.counts(), lines.outer), tuple(outer), backend, backend._index)
+    time = trusted_dim(time._name, Call(op, selection.planner).bring(counts), width, True)
+    return packing_from(None, selection.dim, (*selection.dims[:-1], time))
 
 
 def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:

@@ -32,6 +32,7 @@ from ..._core.structure import (
     without,
 )
 from ..._core.tensor import Tensor, check_tensor, make
+from ..._core.totals import most_positions, remember_total
 from ..._engines import adjoints
 from ..._engines.axes import Axes
 from ..._engines.choose import choose
@@ -238,6 +239,8 @@ def select(op: str, positions: Positions, name: str, capacity: Size | None) -> S
     """With a new packed Dim of that name."""
     call = Call(op, positions.site)
     dim, plan = packed_dim(call, _lines(call, positions), positions.groups, name, capacity)
+    if len(positions.groups) > 0:
+        remember_total(dim, most_positions(positions.frame.dims))
     # A selection of packed rows leaves them in their order.
     return Selection(call.engine, positions, plan, remember_order(dim, positions.order or positions.dims[-1]._order))
 

@@ -26,6 +26,7 @@ from ..._core.structure import (
     without,
 )
 from ..._core.tensor import Tensor, make
+from ..._core.totals import most_in_all, remember_total
 from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged
 from ..math.operands import Operand, aligned, as_operand, joint_dtype, tensors_of
@@ -82,6 +83,7 @@ def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | N
     target = call.chain([lines for lines, _, _ in joined], width=width if how.capped else None, name=name)
     dim = static_dim(name, width) if how.static else dim_of_lengths(call, target, how.outer, name, how.capped)
     remember_order(dim, next((frame.dims[-1]._order for frame, _, _ in how.parts if not frame.widthless), None))
+    remember_total(dim, most_in_all([frame.dims for frame, _, _ in how.parts]))
     dims = (*how.before, dim, *how.after)
     call.check_size(dims, dtype)
     raw = arranged(backend, adjoints.join(call.engine, target, joined, how.between), how.order)

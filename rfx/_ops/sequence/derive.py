@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends import NUMPY, Backend, Raw, Size
+from ..._backends import NUMPY, Backend, Raw, Size, under_dynamo
 from ..._backends.dtypes import INT_RANGE, as_number, check_positions, index_beside, to_index
 from ..._core.call import Call, call_nearest
 from ..._core.dim import MAX_EXTENT, Dim, as_size, full_dim, static_dim
@@ -15,8 +15,9 @@ from ..._core.recipes import recipe
 from ..._core.row_order import remember_order
 from ..._core.site import Site, site_of
 from ..._core.sizes import mapped_dim
-from ..._core.structure import check_dims, describe, fresh_name, outer_first
+from ..._core.structure import check_dims, describe, fresh_name, outer_first, volume
 from ..._core.tensor import Tensor, make, type_name
+from ..._core.totals import remember_total
 from ..._engines.axes import product, take_vector
 from ..._engines.rules import Rule
 from ..math.elementwise import maximum
@@ -40,6 +41,8 @@ def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Cal
             check_positions(call.backend, extent)
             check_positions(call.backend, dim._extent + sizes.plus if isinstance(sizes, Rule) else 0)
         new = mapped_dim(call, dim, sizes, name, extent)
+        if dim._total is not None and isinstance(sizes, Rule):
+            remember_total(new, (dim._total * sizes.times + volume(dim._deps) * max(sizes.plus, 0)) // sizes.step)
     return remember_order(new, dim._order)
 
 
@@ -204,7 +207,18 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
         at.require(fits, dim._deps, problem, "Pass a function that never decreases.")
         return to_index(backend, result._raw)
 
-    return checked_out_dim(op, derived(op, dim, name, extent, sizes), out_dim)
+    result = derived(op, dim, name, extent, sizes)
+    if dim._total is not None and type(dim._extent) is int and not under_dynamo():
+        remember_total(result, _total_under(mapped, dim, dim._total))
+    return checked_out_dim(op, result, out_dim)
+
+
+def _total_under(mapped: Callable[[Tensor], Tensor], dim: Dim, total: Size) -> Size:
+    """From a straight line that lies above the function at every length that there could be."""
+    lengths, width = np.arange(dim._extent + 1), max(dim._extent, 1)
+    sizes = mapped(make(lengths, (static_dim(None, len(lengths)),), NUMPY, "int64"))._raw
+    rise = int(sizes[-1] - sizes[0])
+    return (total * rise + volume(dim._deps) * int((sizes * width - lengths * rise).max())) // width
 
 
 def _in_64_bits(mapped: Callable[[Tensor], Tensor], dim: Dim, backend: Backend, lengths: Raw) -> Tensor:

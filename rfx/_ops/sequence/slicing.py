@@ -15,6 +15,7 @@ from ..._core.structure import (
     union,
 )
 from ..._core.tensor import Tensor
+from ..._core.totals import most_positions, remember_total
 from ..._engines.axes import Axes
 from ..._engines.plans import Copy
 from ..indexing.gather import as_integers
@@ -62,6 +63,8 @@ def slice(
     raws = [bound._raw if isinstance(bound, Tensor) else bound for bound in bounds]
     begin, target = call.cut(source, raws, axes, width=capacity, name=name)
     dim = static_dim(name, capacity) if static else dim_of_lengths(call, target, outer, name, capacity is not None)
+    if axis._total is not None:
+        remember_total(dim, most_positions((axis, *outer)))
     y = copied(
         call,
         x,

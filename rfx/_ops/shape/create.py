@@ -16,6 +16,7 @@ from ..._core.dim import Dim, full_dim, sized_dim, static_dim, trusted_dim
 from ..._core.sizes import checked_sizes
 from ..._core.structure import MAX_RANK, check_dims, describe
 from ..._core.tensor import Tensor, make, take_in
+from ..._core.totals import with_checked_total
 from ..._engines.portable import Engine
 from ..math.elementwise import cast
 from ..packing.pack import pad_packed
@@ -38,6 +39,8 @@ def as_array(op: str, value: Any, dtype: str | None = None) -> Raw:
     first = value
     while isinstance(first, (list, tuple)) and first:
         first = first[0]
+    if isinstance(first, Tensor):
+        raise TypeError(f"{op}: a list of Tensors would lose their Dims and gradients. Join them with rfx.stack.")
     if isinstance(first, np.ma.MaskedArray):
         take_in(op, first)  # this refuses it
     if (backend := backend_of(first)) is not None and backend.records_gradient(first):
@@ -97,18 +100,24 @@ def convert_to_tensor(
     return make(cast(x, wanted)._raw, x._dims, x._backend, wanted, name=name, sparse=sparse_dim, feature=feature_dim)
 
 
-def from_padded(raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
+def from_padded(
+    raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time", total: int | None = None
+) -> Tensor:
     """Wrap an array ``[batch, time, ...]`` that is padded on the right, and its lengths. Only those are copied.
 
     The Dims are named ``batch``, ``time`` and ``feature`` (or ``feature1``, ``feature2``, ...). The first two have
-    the length of their axis as capacity. Pass the ``batch`` of one Tensor to share it with the next.
+    the length of their axis as capacity. Pass the ``batch`` of one Tensor to share it with the next. ``total`` is a
+    checked bound on the sum of the lengths, with which compiled code skips the padding too.
 
     >>> from_padded([[1, 2, 0], [3, 0, 0]], [2, 1])
     Tensor[batch=2, time=[2,1]] int64 numpy:cpu
     [[1, 2],
      [3]]
     """
-    return _from_padded("from_padded", raw, lengths, batch, time_name)
+    x = _from_padded("from_padded", raw, lengths, batch, time_name)
+    if total is not None:
+        with_checked_total("from_padded", x._dims[1], total)
+    return x
 
 
 def _from_padded(op: str, raw: Any, lengths: Any, batch: Dim | None, time_name: str) -> Tensor:

@@ -28,6 +28,7 @@ from ..._core.structure import (
     without,
 )
 from ..._core.tensor import Tensor, check_tensor, make
+from ..._core.totals import most_positions, remember_total
 from ..carry import Carrier, carried_by, resize
 
 
@@ -73,6 +74,8 @@ def sequence_mask(dims: Dim | Sequence[Dim], *, like: Any = None) -> Tensor:
 
 
 def check_same_sizes(op: str, a: Dim, b: Dim, remedy: str) -> None:
+    if a._static and b._static and a._extent == b._extent:
+        return
     frame = union(a._deps, b._deps)
     at = call_nearest(op, [], [a, b, *frame])
     if not (a._padded or b._padded) and at.backend.decide(at.backend._equal(a._extent, b._extent)) is False:
@@ -92,24 +95,41 @@ def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
     """Put ``new`` in the place of ``old``. Both describe one flat axis of equal sizes, with the extent of ``flat``."""
 
     def move(x: Tensor, carrier: Carrier) -> Tensor:
-        have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
-        split = min([have.index(dim) for dim in old])
-        before, after = have[:split], without(have[split:], old)
-        given, dims = before + old + after, before + new + after
-        call = Call(op, site_of(op, [x], [*old, *new]), dims, x._dtype)
-        raw = call.backend.reshape(call.expand(call.align(x, given), given), extents((*before, flat, *after)))
-        raw = call.backend.reshape(resize(call, raw, (*before, flat, *after), split, volume(new)), extents(dims))
-        y = call.moved(x, raw, dims, new[-1] if x._feature in old else x._feature)
-        carried = carried_by(x, old)
-        return carrier.mend(y, carried, None) if carried else y
+        site, before, after, feature, following = _places_recipe(op, x, old, new)
+        given, dims, wanted = before + old + after, before + new + after, volume(new)
+        call = Call(op, site, dims, x._dtype)
+        backend, raw = call.backend, call.raw(x) if x._dims == given else call.expand(call.align(x, given), given)
+        if not backend.decide(flat._extent == wanted):
+            between = (*before, flat, *after)
+            raw = resize(call, backend.reshape(raw, extents(between)), between, len(before), wanted)
+        y = call.moved(x, backend.reshape(raw, extents(dims)), dims, feature)
+        return carrier.mend(y, following, None) if following else y
 
     def keep_extent(dim: Dim, sizes: Tensor) -> Dim:
-        return remember_order(trusted_dim(dim._name, sizes, dim._extent, dim._capped), dim._order)
+        moved = trusted_dim(dim._name, sizes, dim._extent, dim._capped)
+        same_lines = len(sizes._dims) == len(dim._deps) and len(old) == len(new) == 1
+        return remember_order(remember_total(moved, dim._total if same_lines else None), dim._order)
 
-    kept = without(x._dims, old)
-    check_dims(op, kept + new)
-    check_closed(op, (*[dim for dim in kept if not depends_on(dim, old)], *new))
+    _room_recipe(op, x, old, new)
     return drop_padding_gradient(op, move(x, Carrier(op, old, move, keep_extent)))
+
+
+@recipe
+def _room_recipe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    kept = without(x._dims, old)
+    dims = check_dims(op, kept + new)
+    check_closed(op, (*[dim for dim in kept if not depends_on(dim, old)], *new))
+    return dims
+
+
+@recipe
+def _places_recipe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Any, ...]:
+    """The Dims before and after the flat axis, the feature Dim, and the Dims whose sizes must move with the values."""
+    have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
+    split, carried = min([have.index(dim) for dim in old]), carried_by(x, old)
+    feature = new[-1] if x._feature in old else x._feature
+    following = carried if any([depends_on(dim, old) for dim in carried]) else ()
+    return site_of(op, [x], [*old, *new]), have[:split], without(have[split:], old), feature, following
 
 
 def replace_dim(x: Tensor, *, in_dim: Dim, out_dim: Dim | str) -> tuple[Tensor, Dim]:
@@ -142,14 +162,14 @@ def _scaled(op: str, outer: Dim, inner: Sequence[Dim], name: str | None) -> Dim:
             f"{op}: one axis for {describe([outer, *inner])} would have padding among its valid positions. "
             "Use pack_padded and pad_packed, which remove and restore it."
         )
-    dims, at = [outer, *inner], call_at(op, [], [outer, *inner])
-    capped = all(dim._capped or dim._static for dim in dims)
-    if all(dim._static for dim in dims):
+    dims = [outer, *inner]
+    if all([dim._static for dim in dims]):
         return Dim(volume(dims), name=name)
+    call = call_at(op, [], dims)
     if not outer._padded:
-        return full_dim(name, volume(dims), at.backend, capped)
-    call = Call(op, site_of(op, [], dims))
-    return mapped_dim(call, outer, lambda backend, sizes: sizes * volume(inner), name, volume(dims))
+        return full_dim(name, volume(dims), call.backend, all([dim._capped or dim._static for dim in dims]))
+    dim = mapped_dim(call, outer, lambda backend, sizes: sizes * volume(inner), name, volume(dims))
+    return remember_total(dim, most_positions([*outer._deps, *dims]))
 
 
 def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:

@@ -111,8 +111,9 @@ INPUTS = [np.array([[1.0, 2], [3, NAN]], np.float32), np.array([2, 1])]
 @pytest.mark.parametrize("mode", modes.params([*modes.TRACED, modes.JAX_JIT]))
 @pytest.mark.parametrize("constant", [False, True])
 def test_while_tracing_it_asks_for_a_pad_value(mode, constant):
-    with pytest.raises(Exception, match="cannot be cut off while the call is traced.*pad_value="):
+    with pytest.raises(Exception, match="cannot be cut off while the call is traced.*pad_value=") as caught:
         mode.run(lambda raw, lengths: _last(raw, [2, 1] if constant else lengths, per_sequence=True), INPUTS)
+    assert ("use rfx_torch.call" in str(caught.value)) == (mode.backend == "torch")
 
 
 @pytest.mark.jax

@@ -1,0 +1,1 @@
+"""``attention``, in ``op``: the framework's own kernel, within each sequence."""

@@ -1,0 +1,42 @@
+"""torch's attention kernels."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from rfx._frameworks import Attending, Backend, Raw, Size, older
+
+from .._hooks import forward_mode, transformed
+
+_HAS_VARLEN = not older(torch.__version__, "2.13") and torch.version.hip is None  # before, it had other arguments
+if _HAS_VARLEN:
+    from torch.nn.attention.varlen import varlen_attn
+
+
+class TorchAttention(Backend):
+    _has_generator = True
+
+    def _attention(self, q: Raw, k: Raw, v: Raw, mask: Raw, how: Attending) -> Raw:
+        # The fused kernels have no forward mode, and some fail on empty arrays.
+        if forward_mode() or transformed() or any([self.decide(raw.numel() == 0) for raw in (q, v)]):
+            return super()._attention(q, k, v, mask, how)
+        if k.shape[1] != q.shape[1]:  # with enable_gqa, a mask sends CUDA to the kernel that builds all scores
+            k, v = [raw.repeat_interleave(q.shape[1] // raw.shape[1], 1) for raw in (k, v)]
+        return scaled_dot_product_attention(q, k, v, mask, how.dropout, how.causal, scale=how.scale)
+
+    def _weights(self, scores: Raw, dropout: float) -> Raw:
+        return torch.nn.functional.dropout(scores.softmax(3), dropout)
+
+    def _attends_to_rows(self, like: Raw, dtype: str, size: Size) -> bool:
+        if not (_HAS_VARLEN and like.is_cuda) or dtype not in ("float16", "bfloat16") or size % 8 or size > 128:
+            return False
+        return not (forward_mode() or transformed()) and torch.cuda.get_device_capability(like.device)[0] >= 8
+
+    def _attention_on_rows(
+        self, rows: tuple[Raw, Raw, Raw], offsets: tuple[Raw, Raw], longest: tuple[Size, Size], how: Attending
+    ) -> Raw:
+        reach = -1 if how.window is None else min(how.window, 2**31) - 1
+        q, k, v = [raw.contiguous() for raw in rows]
+        window, grouped = (reach, 0 if how.causal else reach), k.shape[1] != q.shape[1]
+        return varlen_attn(q, k, v, *offsets, *longest, scale=how.scale, window_size=window, enable_gqa=grouped)
