@@ -1,6 +1,6 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 #
-#   make demo [FILE=mine.txt]   the six core ops on real text, on NumPy, torch and TensorFlow
+#   make demo [FILE=mine.txt]   the six core ops on real text, on NumPy, torch and TensorFlow; then a whole model
 #   make test [ARGS="-k pack"]  the test suite, but for its slowest checks
 #   make test-slow              those: compilers, exports, trainers, installs
 #   make test-oldest            the eager tests on the oldest frameworks that rfx supports

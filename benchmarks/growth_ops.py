@@ -107,6 +107,13 @@ def _split(b):
     return partial(rfx.split_dims, b.x, axis=b.feature, dims=dims)
 
 
+def _attention(b):
+    """With a fixed number of queries, since the work is that of all pairs."""
+    queries = rfx.Dim(4, name="queries")
+    q = rfx.convert_to_tensor(b.work.values[:, :4], dims=[b.batch, queries, b.feature])
+    return partial(rfx.attention, q, b.x, b.x, axis=queries, kv_axis=b.time, feature=b.feature)
+
+
 def _overlap_add(b):
     y, *dims = rfx.window(b.x, axis=b.time, size=2, step=2)
     return partial(rfx.overlap_add, y, dims=dims, out_dim=b.time, step=2)
@@ -171,6 +178,7 @@ PADDED = {
     "repeat": lambda b: partial(rfx.repeat, b.x, axis=b.time, repeats=b.mask * 2),
     "top_k": _along("top_k", k=4),
     "sort": _along("sort"),
+    "attention": _attention,
     "matmul": lambda b: partial(rfx.matmul, b.x, b.x, reduce=b.time),
     "stack": lambda b: partial(rfx.stack, [b.x, b.x]),
     "split": _along("split", axis="feature", out_dims=[4, 12]),

@@ -18,12 +18,13 @@ FEWEST = 3  # rounds that run however long they take
 
 @dataclass
 class Rival:
-    side: str  # "rfx", "hand", "returnn" or "copy"; a side's fastest rival counts
+    side: str  # "rfx", "hand", "returnn", "jagged" or "copy"; a side's fastest rival counts
     name: str
     call: Callable[..., Any]
     fresh: Callable[[], tuple] = tuple  # makes new arguments for each call, outside the timing
     result: Callable[[Any], Any] = lambda value: value  # the raw array in what the call returns, or a list of NumPy's
     tolerance: float = 0  # how far a result may be off, as a share of its largest value
+    saved: int | None = None  # bytes that it keeps for the backward pass
 
 
 def _slot(rival: Rival, calls: int, wait: Callable[[], None]) -> float:
@@ -81,5 +82,5 @@ def race(
                 break
     finally:
         gc.enable()
-    medians = sorted(((statistics.median(times[id(r)]), r.side, r.name) for r in running), reverse=True)
-    return {side: {"name": name, "seconds": seconds} for seconds, side, name in medians}
+    medians = sorted(((statistics.median(times[id(r)]), r) for r in running), key=lambda pair: -pair[0])
+    return {r.side: {"name": r.name, "seconds": seconds, "saved": r.saved} for seconds, r in medians}

@@ -29,6 +29,9 @@ def line(cell: dict) -> str:
     text += f" {ratio(cell, 'returnn'):6.1f}x RETURNN" if "returnn" in cell else ""
     text += f" {1 / ratio(cell, 'copy'):6.2f} copies" if "copy" in cell else ""
     text += f" {ratio(cell, 'unchecked'):6.2f}x without checks" if "unchecked" in cell else ""
+    text += f" {ratio(cell, 'jagged'):6.2f}x jagged" if "jagged" in cell else ""
+    if cell["rfx"]["saved"] is not None:
+        text += f" {cell['rfx']['saved'] / cell['hand']['saved']:5.2f} of the memory saved for backward"
     return f"{text}  (best: {cell['hand']['name']})"
 
 
@@ -61,6 +64,8 @@ def summary(name: str, cells: list[dict]) -> list[str]:
     title = SUITES[name].title
     if name == "spellings":
         return [title, *(f"  {text}" for cell in cells for text in _spellings(cell))]
+    if name.startswith("models"):  # these are too different for a mean
+        return [title, *(f"  {cell['job']}, {cell['workload']}: {ratio(cell, 'hand'):.2f}x" for cell in cells)]
     text = f"{title}: {mean(cells):.2f}x hand-written (lowest {min(ratio(cell, 'hand') for cell in cells):.2f}x)"
     if peer := [ratio(cell, "returnn") for cell in cells if "returnn" in cell]:
         text += f", {statistics.geometric_mean(peer):.1f}x RETURNN"

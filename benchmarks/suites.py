@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from . import frameworks, spellings, workloads
 from .cells import ELEMENTWISE, FORWARD, LAYOUTS, Cell, Framework, Library
 from .everyday import cells as everyday
 from .everyday import inputs, jitted
+from .models.lengths import SHUFFLED, SORTED, TINY
 from .race import Rival
 from .workloads import SHAPES
 
@@ -38,6 +40,24 @@ def _spelling_rivals(workload, job, framework, peers):
     return spellings.rivals(job, workloads.make(SHAPES[workload]), framework)
 
 
+def _model_rivals(workload, job, framework, peers, compiled=False):
+    from .models import on_torch
+
+    return on_torch.rivals(workload, job, compiled)
+
+
+def _jax_model_rivals(workload, job, framework, peers):
+    from .models import on_jax
+
+    return on_jax.rivals(workload)
+
+
+def _jax_on_one_core(device):
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    return frameworks.on_jax()
+
+
 @dataclass
 class Suite:
     title: str
@@ -59,6 +79,28 @@ def _torch(threads, dtype="float32"):
 _everyday = functools.partial(Suite, rivals=_everyday_rivals, patience=1.5)
 
 SUITES = {
+    "models": Suite(
+        "whole models by their padding, torch, one thread",
+        _torch(1),
+        ("Conformer", "TransformerEncoder", "BiLSTM", "beam search"),
+        (SHUFFLED, SORTED, TINY),
+        rivals=_model_rivals,
+        patience=8,
+    ),
+    "models-compiled": Suite(
+        "whole models with a total, under torch.compile, one thread",
+        _torch(1),
+        ("Conformer", "TransformerEncoder"),
+        (SHUFFLED,),
+        rivals=functools.partial(_model_rivals, compiled=True),
+    ),
+    "models-jax": Suite(
+        "a model with a total, under jax.jit, one core",
+        _jax_on_one_core,
+        ("transformer block",),
+        (SHUFFLED,),
+        rivals=_jax_model_rivals,
+    ),
     "everyday": _everyday(
         "everyday calls, torch, one thread", _torch(1), everyday.EVERYDAY, ("tiny", *LARGE), any_device=True
     ),

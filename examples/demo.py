@@ -1,4 +1,4 @@
-"""Prepare text for next-word prediction with rfx's six core ops, on NumPy, torch and TensorFlow."""
+"""Prepare text with rfx's six core ops, on NumPy, torch and TensorFlow. Then run a model on it."""
 
 import argparse
 import os
@@ -171,9 +171,8 @@ def show_kernels(batches: dict[str, list[rfx.TensorDict]]) -> None:
         print(f"  kernel calls for a batch on {backend + ':':<6} {calls or 'none; the portable way moved the rows'}")
 
 
-def show_times(batches: dict[str, list[rfx.TensorDict]], rounds: int = 3) -> None:
-    rivals: dict[str, Any] = {"hand-written torch": (by_hand, [raw_arrays(batch) for batch in batches["torch"]])}
-    rivals |= {f"rfx on {backend}": (with_rfx, [[batch] for batch in batches[backend]]) for backend in BACKENDS}
+def show_race(title: str, rivals: dict[str, Any], rounds: int = 3) -> None:
+    """Each rival is a function and the arguments of its calls. The first is the measure of the others."""
     best = dict.fromkeys(rivals, float("inf"))
     for _ in range(rounds):
         for name, (function, calls) in rivals.items():
@@ -181,9 +180,49 @@ def show_times(batches: dict[str, list[rfx.TensorDict]], rounds: int = 3) -> Non
             for arguments in calls:
                 function(*arguments)
             best[name] = min(best[name], time.perf_counter() - start)
-    print(f"\nTime for all batches, the best of {rounds} rounds")
+    print(f"\n{title}, the best of {rounds} rounds")
     for name, seconds in best.items():
-        print(f"  {name:<20}{seconds * 1e3:8.1f} ms  {seconds / best['hand-written torch']:6.2f} times as long")
+        print(f"  {name:<20}{seconds * 1e3:8.1f} ms  {next(iter(best.values())) / seconds:6.2f} times as fast")
+
+
+def show_times(batches: dict[str, list[rfx.TensorDict]]) -> None:
+    rivals: dict[str, Any] = {"hand-written torch": (by_hand, [raw_arrays(batch) for batch in batches["torch"]])}
+    rivals |= {f"rfx on {backend}": (with_rfx, [[batch] for batch in batches[backend]]) for backend in BACKENDS}
+    show_race("Time for all batches", rivals)
+
+
+def show_model(sequences: list[list[str]], vocabulary: Vocabulary) -> None:
+    import torch
+    from torch import nn
+
+    import rfx_torch
+
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(128, 4, 512, dropout=0.0, batch_first=True)
+    embed, encoder = nn.Embedding(KNOWN + 1, 128), nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+    model = nn.Sequential(embed, encoder)
+    chosen = [sequences[i][:256] for i in torch.randperm(len(sequences))[:48].tolist()]
+    ids = rfx.clip_by_value(vocabulary.batch(chosen)["tokens"], None, KNOWN).to("torch")
+    batch, lengths = ids.dim("batch"), ids.dim("time").get_size_tensor().raw_tensor
+
+    pairs = zip(rfx_torch.call(model, ids).unbind(batch), ids.unbind(batch))
+    apart = max((y.raw_tensor - model(alone.raw_tensor[None])[0]).abs().max().item() for y, alone in pairs)
+    if not apart < 1e-4:
+        sys.exit(f"The model's result in a batch differs by {apart} from that of each sequence alone.")
+    share = 1 - lengths.sum().item() / ids.raw_tensor.numel()
+    print(f"\nA whole model: rfx_torch.call(nn.Sequential(embedding, encoder), ids), with {share:.0%} padding")
+    print(f"  Without a mask, each of {len(chosen)} sequences gets what it would alone, to within {apart:.0e}.")
+
+    def padded(raw: Any) -> None:
+        padding = torch.arange(raw.shape[1]) >= lengths[:, None]
+        encoder(embed(raw), src_key_padding_mask=padding)[..., 0].masked_fill(padding, 0).sum().backward()
+
+    def called(raw: Any) -> None:
+        y = rfx_torch.call(model, rfx.from_padded(raw, lengths))
+        rfx.reduce_sum(rfx.gather(y, indices=0, axis=y.feature_dim), axis=y.dims[:2]).raw_tensor.backward()
+
+    calls = [[ids.copy_masked(0).raw_tensor]]
+    show_race("Forward and backward", {"torch with a mask": (padded, calls), "rfx_torch.call": (called, calls)})
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -204,6 +243,7 @@ def main(argv: list[str] | None = None) -> None:
     show_padding(host)
     show_kernels(batches)
     show_times(batches)
+    show_model(sequences, vocabulary)
 
 
 if __name__ == "__main__":

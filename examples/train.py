@@ -67,19 +67,13 @@ def collate_pairs(samples: list[Any]) -> rfx.TensorDict:
 class Model(nn.Module):
     def __init__(self, width: int = 96) -> None:
         super().__init__()
-        self.embed = nn.Embedding(256, width)
-        self.rnn = nn.GRU(width, width, batch_first=True)
-        self.head = nn.Linear(width, 256)
-        self.feature = rfx.Dim(width, name="feature")
+        self.embed, self.rnn, self.head = nn.Embedding(256, width), nn.GRU(width, width), nn.Linear(width, 256)
 
     def forward(self, batch: rfx.TensorDict) -> torch.Tensor:
-        """The loss, summed over the tokens. The output layer and the loss never see padding."""
-        dims = batch["inputs"].dims
-        raw, _ = self.rnn(self.embed(batch["inputs"].raw_tensor))
-        hidden = rfx.convert_to_tensor(raw, dims=[*dims, self.feature])
-        packed, tokens = rfx.pack_padded({"hidden": hidden, "targets": batch["targets"]}, dims=dims)
-        logits = self.head(packed["hidden"].to_raw(tokens, self.feature))
-        return nn.functional.cross_entropy(logits, packed["targets"].to_raw(tokens), reduction="sum")
+        """The loss, summed over the tokens."""
+        log_probs = rfx_torch.call(nn.Sequential(self.embed, self.rnn, self.head, nn.LogSoftmax(-1)), batch["inputs"])
+        right = rfx.gather(log_probs, indices=batch["targets"], axis=log_probs.feature_dim)
+        return -rfx.reduce_sum(right, axis=right.dims).raw_tensor
 
 
 def sum_over_ranks(loss: float, stats: PaddingStats) -> torch.Tensor:

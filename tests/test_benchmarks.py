@@ -6,6 +6,7 @@ import pytest
 from benchmarks import frameworks, growth, spellings, workloads
 from benchmarks.everyday import cells, inputs
 from benchmarks.race import Rival, check
+from benchmarks.suites import SUITES
 
 TINY = workloads.make(workloads.SHAPES["tiny"])
 
@@ -57,6 +58,16 @@ def test_the_idioms_of_a_models_body_agree_with_rfx(job):
 def test_spellings_agree(job):
     framework = on_torch()
     check(spellings.rivals(job, TINY, framework), framework.to_numpy)
+
+
+@pytest.mark.parametrize("job", SUITES["models"].jobs)
+def test_whole_models_agree_with_their_padded_versions(job):
+    check(SUITES["models"].rivals("tiny", job, None, []), np.asarray)
+
+
+@pytest.mark.jax
+def test_the_jitted_block_agrees_with_its_padded_version():
+    check(SUITES["models-jax"].rivals("tiny", None, None, []), np.asarray)
 
 
 @pytest.mark.parametrize("wrong", [[1.0, 2.01], [1.0, np.nan], [[1.0, 2.0]]])

@@ -1,10 +1,11 @@
-import functools
+import inspect
+import re
 
 import pytest
 import torch
 
 import rfx_torch
-from examples.conformer import Layers, ctc_and_gradient, main, plain_step, random_batch, step, wrapped
+from examples.conformer import Layers, main, plain_step, random_batch, step, wrapped
 from tests.examples.lines import lines_of
 
 
@@ -13,8 +14,11 @@ def _batch(lengths):
     return x.requires_grad_(), *others
 
 
-def _assert_same(layers, batch, fn):
-    losses, sources = [fn(layers, *wrapped(*batch)), plain_step(layers, *batch)], [batch[0], *layers.parameters()]
+def _assert_same(layers, batch, fn, totals=(None, None)):
+    losses, sources = (
+        [fn(layers, *wrapped(*batch, totals)), plain_step(layers, *batch)],
+        [batch[0], *layers.parameters()],
+    )
     found, expected = [[loss, *torch.autograd.grad(loss, sources)] for loss in losses]
     assert all(part.isfinite().all() and part.any() for part in found[:5])
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
@@ -33,13 +37,6 @@ def test_an_utterance_has_the_same_loss_however_wide_its_batch_is():
     torch.testing.assert_close(step(layers, *wrapped(x, lengths, labels, *others)), tight)
 
 
-def test_the_op_around_ctc_loss_has_its_value_and_gradient():
-    log_probs = torch.randn(7, 2, 5).log_softmax(2).requires_grad_()
-    rest = torch.tensor([[1, 2], [3, 9]]), torch.tensor([7, 4]), torch.tensor([2, 1])
-    losses = ctc_and_gradient(log_probs, *rest)[0], torch.nn.functional.ctc_loss(log_probs, *rest)
-    torch.testing.assert_close(*[(loss, torch.autograd.grad(2 * loss, log_probs)) for loss in losses])
-
-
 @pytest.mark.slow
 def test_it_compiles_to_one_graph_for_all_batches():
     from torch._dynamo.testing import CompileCounterWithBackend
@@ -49,12 +46,13 @@ def test_it_compiles_to_one_graph_for_all_batches():
     layers, counter = Layers(12, 16, 9), CompileCounterWithBackend("aot_eager")
     compiled = rfx_torch.compile(step, fullgraph=True, backend=counter)
     for lengths in ([61, 0, 43, 1], [70, 94, 50]):
-        _assert_same(layers, _batch(lengths), functools.partial(compiled, pad=0))
+        _assert_same(layers, _batch(lengths), compiled, (220, 12))
     assert counter.frame_count == 1
 
 
-def test_it_is_no_longer_than_the_plain_version():
-    assert lines_of(step) <= lines_of(plain_step)
+def test_it_is_shorter_than_the_plain_version_and_minds_no_lengths():
+    assert lines_of(step) < lines_of(plain_step)
+    assert not re.search("mask|length|size", inspect.getsource(step))
 
 
 def test_it_prints_both_losses(capsys):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import rfx
 from examples import demo
 from rfx._engines import native
 
@@ -26,6 +27,17 @@ def test_the_default_text_runs_on_every_backend_through_the_kernels(capsys):
     for backend in demo.BACKENDS:
         assert re.search(rf"on {backend}: +.*pack \d+, pad \d+.*take \d+", out)
         assert re.search(rf"rfx on {backend} +[\d.]+ ms", out)
+    assert "each of 48 sequences gets what it would alone" in out
+    assert re.fullmatch(r"  rfx_torch.call +[\d.]+ ms +[\d.]+ times as fast", out.splitlines()[-1])
+
+
+def test_a_model_that_sees_the_padding_fails_the_demo(tmp_path, capsys, monkeypatch):
+    def unmasked(model, ids):
+        return rfx.apply(model, ids, in_dims=ids.dims[1], out_dims=[ids.dims[1], rfx.Dim(128)], pad_value=0)
+
+    monkeypatch.setattr("rfx_torch.call", unmasked)
+    with pytest.raises(SystemExit, match="differs by .* from that of each sequence alone"):
+        run(tmp_path, capsys, TEXT.encode())
 
 
 def test_each_step_does_what_the_demo_says(monkeypatch):
