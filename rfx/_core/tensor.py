@@ -134,8 +134,10 @@ class Tensor:
 
     @property
     def is_nested(self) -> NoReturn:
-        """Not a part of rfx's Tensors. It is the first thing that torch's TransformerEncoder asks."""
-        raise _NoSuchAttribute(f"is_nested: {_NOT_RAW}")
+        """Not a part of rfx's Tensors. These are what some of torch's layers ask for first."""
+        raise _NoSuchAttribute(_NOT_RAW)
+
+    flatten = unflatten = is_nested
 
     def dim(self, name: str = _ASKED_BY_TORCH) -> Dim:
         """The Dim of that name."""

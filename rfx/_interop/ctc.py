@@ -9,15 +9,18 @@ from .._backends import Raw
 from .._backends.dtypes import FLOAT_MAX, INT_RANGE
 from .._core.call import call_nearest
 from .._core.dim import Dim
-from .._core.structure import check_dims, describe, union, without
+from .._core.structure import check_dims, describe, union, volume, without
 from .._core.tensor import Tensor, check_tensor
 from .._ops.apply.op import apply
+from .._ops.math.elementwise import as_dtype
 from .._ops.sequence.derive import as_count
 
 
 def for_each_sequence(op: str, fn: Callable[..., Raw], log_probs: Tensor, labels: Tensor, blank: Any) -> Tensor:
     """``fn(log_probs [N, T, V], labels [N, U], frames [N], words [N]) -> [N]``, with zeros in the padding."""
     check_tensor(op, "log_probs", log_probs), check_tensor(op, "labels", labels)
+    if labels._dtype in FLOAT_MAX and labels._backend.decide(volume(labels._dims) == 0):  # as empty lists give
+        labels = as_dtype(labels, "int64")
     if log_probs._dtype not in FLOAT_MAX or labels._dtype not in INT_RANGE:
         given = f"{log_probs._dtype} and {labels._dtype}"
         raise TypeError(f"{op}: log_probs must be floats and labels integers, got {given}. Use rfx.cast.")

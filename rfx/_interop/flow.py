@@ -53,6 +53,8 @@ class Flow:
         others = without(x._dims, sequences if given is None else (*sequences, given.dim))
         self._inner = self._first_inner = _inner_of(op, x, others, 2 if two_inner else 1, channels)
         self._batch = sequences[:-1] + without(others, self._inner)
+        if self.time is not None and len(self._batch) == 0:
+            _check_one_sequence(op, x, self.time, self._inner)
         if self.time is not None and any([depends_on(dim, [self.time]) for dim in self._batch]):
             raise ValueError(
                 f"{op}: lengths among {describe(self._batch)} vary along the axis {describe([self.time])}, so they "
@@ -258,7 +260,7 @@ def _inner_of(op: str, x: Tensor, others: tuple[Dim, ...], count: int, channels:
     """The features are ``feature_dim``, or else the last of the other Dims."""
     if x._dtype in INT_RANGE:
         return ()
-    free = [dim for dim in others if not dim._padded and not any([dim in other._deps for other in x._dims])]
+    free = [dim for dim in others if dim._static and not any([dim in other._deps for other in x._dims])]
     if len(free) < count:
         wanted = "a static Dim and one of channels" if count == 2 else "a Dim of features"
         raise ValueError(
@@ -268,3 +270,13 @@ def _inner_of(op: str, x: Tensor, others: tuple[Dim, ...], count: int, channels:
     fitting = [dim for dim in free if channels is not None and dim._extent == channels] or free
     feature = x._feature if x._feature is not None and x._feature in fitting else fitting[-1]
     return (*without(free, [feature])[len(free) - count :], feature)
+
+
+def _check_one_sequence(op: str, x: Tensor, time: Dim, inner: tuple[Dim, ...]) -> None:
+    """With no Dim left for the batch, a static one before time is likelier to be the batch than to be features."""
+    before = x._dims[: x._dims.index(time)] if time in x._dims else ()
+    if any([dim in before and dim is not x._feature for dim in inner]):
+        raise ValueError(
+            f"{op}: x has the Dims {describe(x._dims)}, of which this module would take {describe(inner)} for features "
+            "or channels, and none for the batch. Add the Dim that is missing with rfx.stack([x], name=...)."
+        )

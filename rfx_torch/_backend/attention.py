@@ -14,6 +14,11 @@ if _HAS_VARLEN:
     from torch.nn.attention.varlen import varlen_attn
 
 
+def _with_a_positive_scale(q: Raw, scale: float) -> tuple[Raw, float]:
+    """The fused kernels scale the -inf of a causal mask too."""
+    return (q, scale) if scale > 0 else (q * scale, 1.0)
+
+
 class TorchAttention(Backend):
     _has_generator = True
 
@@ -23,7 +28,8 @@ class TorchAttention(Backend):
             return super()._attention(q, k, v, mask, how)
         if k.shape[1] != q.shape[1]:  # with enable_gqa, a mask sends CUDA to the kernel that builds all scores
             k, v = [raw.repeat_interleave(q.shape[1] // raw.shape[1], 1) for raw in (k, v)]
-        return scaled_dot_product_attention(q, k, v, mask, how.dropout, how.causal, scale=how.scale)
+        q, scale = _with_a_positive_scale(q, how.scale)
+        return scaled_dot_product_attention(q, k, v, mask, how.dropout, how.causal, scale=scale)
 
     def _weights(self, scores: Raw, dropout: float) -> Raw:
         return torch.nn.functional.dropout(scores.softmax(3), dropout)
@@ -39,4 +45,5 @@ class TorchAttention(Backend):
         reach = -1 if how.window is None else min(how.window, 2**31) - 1
         q, k, v = [raw.contiguous() for raw in rows]
         window, grouped = (reach, 0 if how.causal else reach), k.shape[1] != q.shape[1]
-        return varlen_attn(q, k, v, *offsets, *longest, scale=how.scale, window_size=window, enable_gqa=grouped)
+        q, scale = _with_a_positive_scale(q, how.scale)
+        return varlen_attn(q, k, v, *offsets, *longest, scale=scale, window_size=window, enable_gqa=grouped)

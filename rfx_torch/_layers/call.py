@@ -12,12 +12,12 @@ from rfx._frameworks import Flow, checked, type_name
 
 from .. import _hooks
 from . import convolutions, features, norms, pools, recurrent, transformers
-from .steps import CHANNELS_FIRST, OP, Forward, Step, with_hooks
+from .steps import CHANNELS_FIRST, OP, Forward, Step, refused, with_hooks
 
 _CHANNELS_FIRST: dict[type, Callable[[Any, Forward], Step]] = {**convolutions.LAYERS, **pools.LAYERS, **norms.LAYERS}
 _CLASSES = {nn.Sequential, *features.LAYERS, *_CHANNELS_FIRST, *recurrent.LAYERS, *transformers.LAYERS}
 # A subclass that overrides one of these computes something else.
-_COMPUTING = ("forward", "_conv_forward", "_sa_block", "_ff_block", "_apply_instance_norm")
+_COMPUTING = ("forward", "__call__", "_call_impl", "_conv_forward", "_sa_block", "_ff_block", "_apply_instance_norm")
 
 
 @checked
@@ -43,9 +43,12 @@ def call(
     step = _step(module, bool(causal), met, within=None)
     if causal and not any([isinstance(layer, nn.MultiheadAttention) for layer in met]):
         raise ValueError(f"{OP}: causal is for attention layers, but {type(module).__name__} has none. Leave it out.")
-    images = [layer for layer in met if isinstance(layer, nn.Conv2d) or features.spans_two_dims(layer)]
-    channels = images[0].in_channels if len(images) > 0 and isinstance(images[0], nn.Conv2d) else None
-    flow = Flow(OP, x, axis, two_inner=len(images) > 0, channels=channels)
+    two_inner = any([isinstance(layer, nn.Conv2d) or features.spans_two_dims(layer) for layer in met])
+    first = [layer for layer in met if not isinstance(layer, (nn.Sequential, *features.ELEMENTWISE))][:1]
+    channels = first[0].in_channels if two_inner and isinstance(first[0], nn.Conv2d) else None
+    if channels == 0:
+        raise refused(first[0], "no in_channels yet cannot tell which Dim has the channels", "Use nn.Conv2d.")
+    flow = Flow(OP, x, axis, two_inner=two_inner, channels=channels)
     step(flow)
     return flow.result()
 

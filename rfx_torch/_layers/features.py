@@ -11,10 +11,11 @@ from rfx._frameworks import Flow
 
 from .steps import Step, checked_rank, refused
 
-_ELEMENTWISE = (
+_NAMES = (
     "AlphaDropout CELU Dropout ELU GELU Hardshrink Hardsigmoid Hardswish Hardtanh Identity LeakyReLU LogSigmoid Mish "
     "ReLU ReLU6 RReLU SELU Sigmoid SiLU Softplus Softshrink Softsign Tanh Tanhshrink Threshold"
 )
+ELEMENTWISE = tuple([getattr(nn, name) for name in _NAMES.split()])
 
 
 def _elementwise(module: Any) -> Step:
@@ -75,7 +76,7 @@ def _embedding(module: Any) -> Step:
 
 
 LAYERS: dict[type, Callable[[Any], Step]] = {
-    **{getattr(nn, name): _elementwise for name in _ELEMENTWISE.split()},
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **{cls: _along_a_dim for cls in (nn.GLU, nn.LogSoftmax, nn.Softmax, nn.Softmin)},
     nn.Embedding: _embedding,
     nn.LayerNorm: _layer_norm,

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from rfx._frameworks import Flow
 
@@ -44,26 +45,37 @@ def _maximum(module: Any, forward: Forward) -> Step:
 
 
 def _average(module: Any, forward: Forward) -> Step:
+    return lambda flow: flow.put_padded(_means(module, flow, forward).movedim(1, -1))
+
+
+def _means(module: Any, flow: Flow, pool: Forward) -> torch.Tensor:
     """The sums are right with zeros in the padding. But a window that hangs over the end has another divisor."""
-    (span, step, padding), power = _window_of(module), getattr(module, "norm_type", 1)
-    if power <= 0:
-        raise refused(module, f"norm_type={power} would be spoilt by zeros")
+    span, step, padding = _window_of(module)
     counted = padding if getattr(module, "count_include_pad", True) else 0
 
-    def divisors(windows: int, lengths: Any, device: torch.device) -> torch.Tensor:
-        starts = torch.arange(windows, device=device) * step - padding
+    def divisors(lengths: Any) -> torch.Tensor:
+        starts = torch.arange(result.shape[2], device=result.device) * step - padding
         return ((starts + span).clamp(max=lengths + counted) - starts.clamp(min=-counted)).clamp(min=1)
 
+    raw = widened(channels_first(flow, module), span)
+    result = pool(raw)
+    if module.ceil_mode or counted < padding:
+        used = divisors(raw.shape[2]).to(torch.promote_types(result.dtype, torch.float32))
+        result = (result * (used / divisors(flow.lengths()[:, None, None]))).to(result.dtype)
+    flow.convolve(span, step, (padding, padding), module.ceil_mode)
+    return result
+
+
+def _power_average(module: Any, forward: Forward) -> Step:
+    """No root is taken of a window that is dropped: that of a negative sum would spoil the gradient."""
+    (span, step, _), power = _window_of(module), module.norm_type
+    if not 0 < power < math.inf:
+        raise refused(module, f"norm_type={power} is not a positive, finite power")
+
     def run(flow: Flow) -> None:
-        raw = widened(channels_first(flow, module), span)
-        result = forward(raw)
-        if module.ceil_mode or counted < padding:
-            lengths, (_, _, windows) = flow.lengths()[:, None, None], result.shape
-            used, wanted = divisors(windows, raw.shape[2], raw.device), divisors(windows, lengths, raw.device)
-            wide = torch.promote_types(result.dtype, torch.float32)
-            result = (result * (used.to(wide) / wanted) ** (1 / power)).to(result.dtype)
-        flow.convolve(span, step, (padding, padding), module.ceil_mode)
-        flow.put_padded(result.movedim(1, -1))
+        means = _means(module, flow, lambda raw: functional.avg_pool1d(raw.pow(power), span, step, 0, module.ceil_mode))
+        means = means.where(torch.arange(means.shape[2], device=means.device) < flow.lengths()[:, None, None], 0)
+        flow.put_padded((means.sign() * means.abs().relu() * span).pow(1 / power).movedim(1, -1))
 
     return run
 
@@ -102,6 +114,6 @@ LAYERS: dict[type, Callable[[Any, Forward], Step]] = {
     nn.AdaptiveAvgPool1d: _adaptive,
     nn.AdaptiveMaxPool1d: _adaptive,
     nn.AvgPool1d: _average,
-    nn.LPPool1d: _average,
+    nn.LPPool1d: _power_average,
     nn.MaxPool1d: _maximum,
 }

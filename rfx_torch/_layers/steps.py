@@ -43,17 +43,28 @@ def between_hooks(module: nn.Module, forward: Callable[..., Any], *args: torch.T
     if backward is False:
         raise refused(module, "a hook from register_backward_hook", "Use register_full_backward_hook.")
     for hook, takes_keywords in before:
-        changed = hook(module, args, {}) if takes_keywords else hook(module, args)
-        if changed is not None and takes_keywords and changed[1]:
-            raise refused(module, f"a hook that adds the arguments {list(changed[1])} would not get them")
-        changed = changed[0] if changed is not None and takes_keywords else changed
-        args = args if changed is None else changed if isinstance(changed, tuple) else (changed,)
+        keywords: dict[str, Any] = {}
+        changed = hook(module, args, keywords) if takes_keywords else hook(module, args)
+        changed, keywords = changed if changed is not None and takes_keywords else (changed, keywords)
+        changed = args if changed is None else changed if isinstance(changed, tuple) else (changed,)
+        if keywords or len(changed) != len(args):
+            raise refused(module, "a hook that adds or removes arguments is not followed")
+        args = tuple([_of_the_same_shape(module, old, new) for old, new in zip(args, changed)])
     args = args if backward is None else backward.setup_input_hook(args)
     result = forward(*args)
     for hook, takes_keywords in after:
         changed = hook(module, args, {}, result) if takes_keywords else hook(module, args, result)
-        result = result if changed is None else changed
+        result = result if changed is None else _of_the_same_shape(module, result, changed)
     return result if backward is None else backward.setup_output_hook(result)
+
+
+def _of_the_same_shape(module: nn.Module, old: Any, new: Any) -> Any:
+    """What a hook has made of an array, or of a tuple that begins with one."""
+    before, after = (old[0], new[0]) if isinstance(old, tuple) and isinstance(new, (tuple, list)) else (old, new)
+    if not isinstance(before, torch.Tensor) or not isinstance(after, torch.Tensor) or before.shape != after.shape:
+        remedy = "Do that with rfx.pad or rfx.slice beside the call, or use rfx.apply."
+        raise refused(module, "a hook that changes the shape would leave the lengths unknown", remedy)
+    return new
 
 
 def with_hooks(module: nn.Module, step: Step, layout: int = BATCH_FIRST) -> Step:

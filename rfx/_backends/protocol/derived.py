@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from .arrays import Arrays, Number, Raw, Size
+from .arrays import Number, Raw, Size
+from .tracing import Tracing
 
 
-class Derived(Arrays):
+class Derived(Tracing):
     """Each default is made of the methods of ``Arrays``."""
 
     def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:

@@ -168,6 +168,14 @@ def test_dropout_keeps_the_mean_or_is_refused(backend, array):
     assert not np.concatenate(_means(x, axis=x.dim("time"), dropout=1).to_list()).any()
 
 
+@pytest.mark.parametrize("scale", [0, -1])
+def test_a_causal_mask_holds_at_any_scale(array, scale):
+    x = rfx.from_padded(array(np.array([[[1], [2]], [[5], [9]]], np.float32)), [2, 1])
+    y = rfx.attention(x, x, x, axis=x.dims[1], feature=x.dims[2], causal=True, scale=scale)
+    second = np.average([1, 2], weights=np.exp(np.array([2, 4]) * scale))
+    np.testing.assert_allclose(np.concatenate(y.to_list())[:, 0], [1, second, 5], rtol=1e-6)
+
+
 def test_narrow_floats_and_integers(array):
     x = rfx.from_padded(array(np.array([[[1], [2]], [[5], [9]]])), [2, 1])
     for dtype, result in [("int64", "float32"), ("float16", "float16"), ("bfloat16", "bfloat16")]:

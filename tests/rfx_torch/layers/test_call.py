@@ -106,6 +106,28 @@ def test_conv2d_finds_its_channels_in_any_axis_order():
     torch.testing.assert_close(y.raw_tensor[1, :2], conv(x.raw_tensor[None, 1, :2]).movedim(0, -1))
     with pytest.raises(ValueError, match="needs a static Dim and one of channels"):
         call(conv, x)
+    with pytest.raises(ValueError, match="LazyConv2d with no in_channels yet"):
+        call(nn.LazyConv2d(3, 3, padding=1), image)
+    after_a_linear = nn.Sequential(nn.Linear(3, 4), nn.Conv2d(4, 2, 1))
+    assert call(after_a_linear, batch_of(5, 2, row=(4, 3))).shape == (2, 6, 4, 2)
+
+
+def test_neither_the_batch_nor_packed_rows_are_taken_for_features():
+    x = rfx.from_list([torch.ones(3), torch.ones(2)])
+    with pytest.raises(ValueError, match="needs a Dim of features"):
+        call(nn.Softmax(-1), rfx.pack_padded(x, dims=x.dims)[0])
+    dims = [rfx.Dim(3, name="batch"), rfx.Dim(5, name="time"), rfx.Dim(1, name="feature")]
+    static = rfx.convert_to_tensor(torch.randn(3, 5, 1), dims=dims)
+    for module in (nn.Conv2d(1, 2, 3, padding=1), nn.LayerNorm((3, 1))):
+        with pytest.raises(ValueError, match="none for the batch"):
+            call(module, static, axis=dims[1])
+    conv, one = nn.Conv1d(1, 2, 3), static.unbind(dims[0])[0]
+    torch.testing.assert_close(call(conv, one, axis=dims[1]).raw_tensor, conv(one.raw_tensor.T).T)
+
+
+def test_a_dropped_window_of_a_power_pool_spoils_no_gradient():
+    sequences = [torch.tensor(values).double()[:, None] for values in ([1, 2, 3, 4], [1, 2, -1])]
+    assert_as_alone(nn.LPPool1d(3, 2), sequences)
 
 
 @pytest.mark.parametrize("way", ["eager", "padded rows", "total", "packed"])
@@ -250,6 +272,26 @@ def test_the_hooks_of_every_module_run_once_and_take_effect(way):
     torch.testing.assert_close(y.raw_tensor, 4 * torch.stack(alone(inner, encoded)))
 
 
+@pytest.mark.parametrize(
+    ("module", "before", "hook", "named"),
+    [
+        (nn.Conv1d(4, 4, 3), True, lambda _, given: nn.functional.pad(given[0], (2, 0)), "changes the shape"),
+        (nn.Conv1d(4, 4, 3), False, lambda _, given, y: y[..., :-2], "changes the shape"),
+        (nn.GRU(4, 4), False, lambda _, given, y: (y[0][1:], y[1]), "changes the shape"),
+        (nn.GRU(4, 4), True, lambda _, given: (*given, torch.ones(1, 2, 4)), "adds or removes arguments"),
+        (nn.MultiheadAttention(4, 2), True, lambda _, given: (*given, None, True), "adds or removes arguments"),
+        (nn.MultiheadAttention(4, 2), "keywords", lambda _, given, more: more.update(is_causal=True), "adds or"),
+    ],
+)
+def test_a_hook_that_cannot_be_followed_is_refused(module, before, hook, named):
+    if before:
+        module.register_forward_pre_hook(hook, with_kwargs=before == "keywords")
+    else:
+        module.register_forward_hook(hook)
+    with pytest.raises(ValueError, match=named):
+        call(module, batch_of(5, 3))
+
+
 def test_backward_hooks_run():
     module, met = nn.Sequential(nn.Conv1d(4, 4, 2), encoder_layer()), []
     for part in (module, *module):
@@ -282,6 +324,11 @@ class OwnBlock(nn.TransformerEncoderLayer):
         return x.cumsum(0)
 
 
+class OwnCall(nn.GroupNorm):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
 def _replaced(module, **parts):
     for name, part in parts.items():
         setattr(module, name, part)
@@ -293,6 +340,8 @@ def _replaced(module, **parts):
     [
         (Residual(4, 4), TypeError, "Residual has a forward of its own. Use rfx.apply"),
         (OwnBlock(4, 2), TypeError, "OwnBlock has a _ff_block of its own. Use rfx.apply"),
+        (OwnCall(2, 4), TypeError, "OwnCall has a __call__ of its own. Use rfx.apply"),
+        (nn.LPPool1d(torch.inf, 2), ValueError, "norm_type=inf"),
         (_replaced(nn.ReLU(), forward=abs), TypeError, "has been given another forward. Use rfx.apply"),
         (nn.Upsample(3), TypeError, "Upsample is not among the layers that it knows. Use rfx.apply"),
         (_replaced(encoder_layer(), norm1=nn.BatchNorm1d(4)), TypeError, "holds a BatchNorm1d"),
@@ -333,7 +382,14 @@ def test_other_mistakes_are_named():
 def test_a_layer_or_function_that_is_given_a_tensor_names_call_and_apply():
     x, draw = batch_of(5, 3), random.Random(0)
     layers = [random_case(draw.randrange(10**6))[0][0] for _ in range(150)]
-    for function in [*layers, torch.relu, lambda x: torch.cat([x, x]), lambda x: nn.functional.softmax(x, -1)]:
+    for function in [
+        *layers,
+        nn.Flatten(),
+        nn.Unflatten(2, (2, 2)),
+        torch.relu,
+        lambda x: torch.cat([x, x]),
+        lambda x: nn.functional.softmax(x, -1),
+    ]:
         if not isinstance(function, nn.Identity):
             with pytest.raises(TypeError, match=r"rfx_torch\.call.*rfx\.apply"):
                 function(x, x, x) if isinstance(function, nn.MultiheadAttention) else function(x)

@@ -63,6 +63,12 @@ def test_a_batch_without_frames(count, width):
     assert rfx_torch.ctc_loss(x, labels).to_list() == [0] * count
 
 
+def test_transcripts_that_are_all_empty_lists():
+    log_probs = rfx.from_list([torch.full((2, 2), -1.0), torch.full((1, 2), -1.0)])
+    labels = rfx.from_list([[], []], batch=log_probs.dim("batch"), time_name="words")
+    assert rfx_torch.ctc_loss(log_probs, labels).to_list() == [2, 1]
+
+
 def test_what_torch_would_compute_wrongly_is_refused():
     _, log_probs, words = _batch()
     other = rfx.from_list([[1]] * 5, time_name="words")
