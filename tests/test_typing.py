@@ -94,7 +94,7 @@ assert_type(rfx_jax.jit(pooled)(collate(samples).to("jax")["x"], scale=2.0), Ten
 # Each line has one mistake, and mypy's code for it.
 MISTAKES = """
 collate(samples).raw_tensor  # attr-defined
-collate_rows(samples, length=4)["x"].shape  # attr-defined
+collate_rows(samples, length=4)["x"].ndim  # attr-defined
 collate_rows(samples)  # call-arg
 next(iter(batches))["x"]  # call-overload
 next(iter(rfx_torch.data_loader(batches))).dims  # attr-defined
@@ -103,7 +103,7 @@ next(iter(rfx_tf.dataset(batches))).dims  # attr-defined
 rfx_torch.data_loader(batches).set_epoch("2")  # arg-type
 on_torch(x, 2.0)  # call-arg
 on_torch(x, scael=2.0)  # call-arg
-on_torch(x).shape  # attr-defined
+on_torch(x).ndim  # attr-defined
 rfx_torch.compile(pooled)(time)  # arg-type
 rfx_torch.compile(Model()).width.upper()  # attr-defined
 on_tf(x, scale="2")  # arg-type
@@ -111,7 +111,7 @@ Model().doubled(x, x)  # call-arg
 rfx.reduce_sum(x, axis=1)  # arg-type
 rfx.pack_padded(x, dims=[batch, time]).dims  # attr-defined
 (x == 1).bit_length()  # attr-defined
-(x > 1).shape  # attr-defined
+(x > 1).ndim  # attr-defined
 rfx.combine(x, "plus", x)  # arg-type
 rfx.cast(x, "flaot32")  # arg-type
 rfx.Packing(x.dims).reduce(x, "average")  # arg-type

@@ -17,7 +17,7 @@ from .shapes import ints, shaped
 
 class TensorFlowLines(TensorFlowRows):
     def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
-        if rows.dtype not in PLAIN or not stays_on_the_cpu():
+        if rows.dtype not in PLAIN or not stays_on_the_cpu() or _hooks.has_tangent(rows):
             return None
         ragged = tf.RaggedTensor.from_row_lengths(rows, counts, validate=False)
         return ragged.to_tensor(

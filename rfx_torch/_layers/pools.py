@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from rfx._frameworks import Flow
 
+from .._backend import is_compiling
 from .convolutions import widened
 from .steps import Forward, Step, channels_first, refused
 
@@ -36,8 +37,14 @@ def _maximum(module: Any, forward: Forward) -> Step:
     _refuse_indices(module)
     span, step, padding = _window_of(module)
 
+    def of_any_width(raw: torch.Tensor) -> torch.Tensor:
+        """torch.compile would give each width of a 1-d pool a graph of its own."""
+        options = (1, _one(module.kernel_size)), (1, step), (0, padding), (1, _one(module.dilation))
+        return functional.max_pool2d(raw[:, :, None], *options, module.ceil_mode)[:, :, 0]
+
     def run(flow: Flow) -> None:
-        result = forward(widened(channels_first(flow, module, -math.inf), span, -math.inf))
+        pool = of_any_width if is_compiling() else forward
+        result = pool(widened(channels_first(flow, module, -math.inf), span, -math.inf))
         flow.convolve(span, step, (padding, padding), module.ceil_mode)
         flow.put_padded(result.movedim(1, -1), is_finite=False)
 

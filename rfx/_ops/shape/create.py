@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, unwrap
+from ..._backends import NUMPY, Array, Backend, Raw, backend_of, host_backend, under_dynamo, unwrap
 from ..._backends.dtypes import COMPLEX, INT_RANGE, KINDS, as_number, dtype_name, fit, number_kind, promote
 from ..._backends.names import DType
 from ..._backends.on_numpy import exact_array, numpy_dtype
@@ -206,7 +206,8 @@ def _from_list(op: str, arrays: list[Any], batch: Dim | None, name: str, depth: 
                     f"{describe(features)}. Only the first axis may differ."
                 )
     raw = at.backend.concat([at.raw(x if x._dtype == dtype else cast(x, dtype)) for x in present])
-    lengths = _lengths(at.backend, [0 if x is None else x._dims[0]._extent for x in items])
+    sizes = [0 if x is None else x._dims[0]._extent for x in items]
+    lengths, known = _lengths(at.backend, sizes), not under_dynamo() and all([type(size) is int for size in sizes])
     batch = batch or full_dim("batch", len(items), at.backend, True)
     check_dims(op, [batch])
     if at.backend.decide(at.backend._equal(batch._extent, len(items))) is False:
@@ -214,7 +215,8 @@ def _from_list(op: str, arrays: list[Any], batch: Dim | None, name: str, depth: 
             f"{op}: there are {len(items)} sequences, but the batch is {describe([batch])}. Pass one each."
         )
     every = full_dim(None, len(items), at.backend)
-    time, packed = Dim(convert_to_tensor(lengths, dims=[every])), full_dim(None, at.backend.shape(raw)[0], at.backend)
+    time = Dim(convert_to_tensor(lengths, dims=[every]), capacity=max(sizes, default=0) if known else None)
+    packed = full_dim(None, at.backend.shape(raw)[0], at.backend)
     padded = pad_packed(make(raw, (packed, *features), at.backend, dtype), in_dim=packed, dims=[every, time])
     return _from_padded(op, padded._raw, lengths, batch, time_name)
 

@@ -111,6 +111,9 @@ def random_layer(draw: random.Random, size: int):
     def encoder_layer():
         return nn.TransformerEncoderLayer(size, groups, 5, 0.0, **encoder)
 
+    def growing():
+        return nn.RNN(size, out, nonlinearity="relu", **recurrent)
+
     return draw.choice(
         [
             lambda: (nn.Linear(size, out, flip()), out),
@@ -131,7 +134,7 @@ def random_layer(draw: random.Random, size: int):
             lambda: (nn.InstanceNorm1d(size, 0.1, affine=flip()), size),
             lambda: (nn.GroupNorm(groups, size, 0.1, flip()), size),
             lambda: (draw.choice([nn.RNN, nn.GRU, nn.LSTM])(size, out, **recurrent), out * sides),
-            lambda: (nn.RNN(size, out, nonlinearity="relu", **recurrent), out * sides),
+            lambda: (nn.Sequential(growing(), nn.RMSNorm(out * sides, 0.1)), out * sides),
             lambda: (nn.LSTM(size, out + 1, proj_size=out, **recurrent), out * sides),
             lambda: (nn.MultiheadAttention(size, groups, bias=flip(), batch_first=flip()), size),
             lambda: (encoder_layer(), size),
