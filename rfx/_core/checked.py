@@ -30,6 +30,8 @@ def checked(op: Function, calls_back: bool = False) -> Function:
         torch = _modules.get("torch")  # `under_dynamo`, written out
         if torch is not None and torch.compiler.is_dynamo_compiling():  # its checks raise
             return op(*args, **kwargs)
+        if "jax" not in _modules and "tensorflow" not in _modules and not (torch and torch.compiler.is_exporting()):
+            return op(*args, **kwargs)  # nothing else defers a check, and the rest is a twentieth of a small call
         outer = thread.deferred
         if type(outer) is list:  # a step of another op
             return op(*args, **kwargs)

@@ -137,8 +137,7 @@ class Dim:
         if like is not None:
             return beside.Like("get_size_tensor", like).size_tensor(self)
         if self._size is not None:
-            structure.check_replayed((self,), self._size._backend, self._size._raw)
-            return sizes.copied(self._size)
+            return sizes.handed_out(self, self._size)
         backend = host_backend() if self._backend is NUMPY else self._backend
         return tensor.make(backend.full((), self._extent, backend._index, None), (), backend, backend._index)
 

@@ -13,6 +13,7 @@ from .._engines import mirrors
 from .._engines.choose import choose
 from .._engines.mirrors import Mirror
 from .._engines.plans import Lines, Packed, Unfixed, largest_of
+from .._engines.portable import Engine
 from .._engines.rules import Rule
 from .call import Call, call_at, needs_capacity
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
@@ -20,11 +21,24 @@ from .padding import masked
 from .structure import check_replayed, has_padding, volume
 from .tensor import Tensor, make
 
+_SAME = Rule()
 
-def copied(size: Tensor) -> Tensor:
-    return make(
-        size._backend._copy(size._raw), size._dims, size._backend, size._dtype, name=size._name, sparse=size._sparse
-    )
+
+def copied(size: Tensor, engine: Engine | None = None) -> Tensor:
+    """If their ``engine`` has the C kernels, those take half as long as a framework's own copy."""
+    backend, dtype = size._backend, size._dtype
+    if engine is not None and engine.reads_numpy and dtype == "int64":
+        raw = engine.derive(size._raw, _SAME)
+    else:
+        raw = backend._copy(size._raw)
+    return make(raw, size._dims, backend, dtype, name=size._name, sparse=size._sparse)
+
+
+def handed_out(dim: Dim, size: Tensor) -> Tensor:
+    engine = choose(size._backend, [size._raw])
+    if engine.device is not None:
+        check_replayed((dim,), size._backend, size._raw)
+    return copied(size, engine)
 
 
 def checked_sizes(
@@ -42,7 +56,8 @@ def checked_sizes(
         raise TypeError(f"{op}: the sizes of {name!r} must be integers, got {size._dtype}. Cast them to int64.")
     if has_padding(size._dims):
         size = masked(op, size, None)
-    extremes = choose(size._backend, [size._raw]).extremes(size._raw)
+    engine = choose(size._backend, [size._raw])
+    extremes = engine.extremes(size._raw)
     if extremes is None:
         return _unread_sizes(op, size, name, capacity)
     low, high = extremes
@@ -52,7 +67,7 @@ def checked_sizes(
         capacity = high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
     elif high > capacity:
         check_room(op, name, high, capacity)
-    size = copied(size)
+    size = copied(size, engine)
     return size, capacity, None if data is None else uploaded(size, size._view(), capacity, data)
 
 

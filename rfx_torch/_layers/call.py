@@ -44,11 +44,7 @@ def call(
     if causal and not any([isinstance(layer, nn.MultiheadAttention) for layer in met]):
         raise ValueError(f"{OP}: causal is for attention layers, but {type(module).__name__} has none. Leave it out.")
     two_inner = any([isinstance(layer, nn.Conv2d) or features.spans_two_dims(layer) for layer in met])
-    first = [layer for layer in met if not isinstance(layer, (nn.Sequential, *features.ELEMENTWISE))][:1]
-    channels = first[0].in_channels if two_inner and isinstance(first[0], nn.Conv2d) else None
-    if channels == 0:
-        raise refused(first[0], "no in_channels yet cannot tell which Dim has the channels", "Use nn.Conv2d.")
-    flow = Flow(OP, x, axis, two_inner=two_inner, channels=channels)
+    flow = Flow(OP, x, axis, two_inner=two_inner, channels=_channels_of(met) if two_inner else None)
     step(flow)
     return flow.result()
 
@@ -76,6 +72,14 @@ def _step(module: Any, causal: bool, met: list[nn.Module], *, within: nn.Module 
         return _step(inner, causal, met, within=module if on_features else None)
 
     return transformers.LAYERS[cls](module, causal, part)
+
+
+def _channels_of(met: list[nn.Module]) -> int | None:
+    """How many the input has, if a Conv2d is the first layer to care."""
+    first = [layer for layer in met if not isinstance(layer, (nn.Sequential, *features.ELEMENTWISE))][0]
+    if isinstance(first, nn.Conv2d) and first.in_channels == 0:
+        raise refused(first, "no in_channels yet cannot tell which Dim has the channels", "Use nn.Conv2d.")
+    return first.in_channels if isinstance(first, nn.Conv2d) else None
 
 
 def _in_turn(steps: list[Step]) -> Step:

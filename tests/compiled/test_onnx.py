@@ -1,5 +1,8 @@
 """Exports to ONNX, run in onnxruntime on other shapes and lengths."""
 
+import subprocess
+import sys
+
 import onnxruntime
 import pytest
 import torch
@@ -55,3 +58,24 @@ def test_each_failed_check_gives_nan_and_the_limit_of_integers_or_fails():
             assert "out of data bounds" in str(error), case
         else:
             failing.assert_spoilt(results, cases, case)
+
+
+ONLY_TORCH = """
+import sys, onnxruntime, torch, rfx
+
+class Second(torch.nn.Module):
+    def forward(self, raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        return rfx.gather(x, indices=1, axis=x.dim("time")).raw_tensor
+
+model = torch.onnx.export(Second().eval(), (torch.ones(1, 2), torch.tensor([2])), verbose=False).model_proto
+session = onnxruntime.InferenceSession(model.SerializeToString())
+found = [session.run(None, {"raw": [[3.0, 4.0]], "lengths": [length]})[0].item() for length in (2, 1)]
+print(found, {"jax", "tensorflow"} & set(sys.modules))
+"""
+
+
+@pytest.mark.slow
+def test_so_it_does_in_a_process_without_other_frameworks():
+    out = subprocess.run([sys.executable, "-c", ONLY_TORCH], capture_output=True, text=True, check=True).stdout
+    assert out.splitlines()[-1] == "[4.0, nan] set()"

@@ -73,9 +73,9 @@ def test_coords_need_no_memory_for_padding(eager, time_major):
 @pytest.mark.parametrize("capacity", [None, 70])
 @pytest.mark.parametrize("beams", [(), (2,)])
 def test_a_time_major_order_that_is_mostly_padding_moves_the_same_rows(mode, capacity, beams):
-    lengths = np.array([1, 0, 30, 1, 2] + [0] * 25)
-    values = np.random.default_rng(0).normal(size=(30, 30, *beams, 2))  # time comes first
-    valid = np.broadcast_to((np.arange(30)[:, None] < lengths).reshape(30, 30, *[1] * len(beams)), values.shape[:-1])
+    lengths = np.array([1, 0, 30, 1, 2] + [0] * 145)
+    values = np.random.default_rng(0).normal(size=(30, 150, *beams, 2))  # time comes first
+    valid = np.broadcast_to((np.arange(30)[:, None] < lengths).reshape(30, 150, *[1] * len(beams)), values.shape[:-1])
 
     def run(raw, lengths):
         batch, *rest = [rfx.Dim(size) for size in values.shape[1:]]

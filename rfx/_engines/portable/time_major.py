@@ -9,11 +9,14 @@ from ..axes import arranged, product
 from ..plans import Layout, Lines
 
 SPARSE = 8  # padded positions for each row, beyond which nothing is to be made for each position
+SMALL = 4096  # padded positions, whose mask takes less time than counting the rows
 
 
 def sparse_plan(layout: Layout) -> Lines | None:
     """For all of ``[time, sequences...]``, with one bound on the host, if that leaves most of it empty."""
     shape, (_, raw, axes) = layout.shape, layout.bounds[0]
+    if product(shape) <= SMALL:
+        return None
     sizes = np.broadcast_to(arranged(NUMPY, raw, axes), [1, *shape[1:]]).astype(np.int64).ravel()
     return TimeMajor(shape, sizes) if product(shape) > SPARSE * int(sizes.sum()) else None
 
