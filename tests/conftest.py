@@ -35,10 +35,17 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would go through the millions of objects that the frameworks have made
 
 
+def _is_a_dear_repeat(item):
+    """An op's own test once more, under Triton's interpreter or in a graph. The catalogue has all ops there too."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    dear = any(isinstance(value, modes.Mode) and value.name in ("torch-triton", "tf-function") for value in values)
+    return dear and item.nodeid.startswith("tests/ops/") and item.path.name != "test_programs.py"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("dynamo"):
+        if item.get_closest_marker("dynamo") or _is_a_dear_repeat(item):
             item.add_marker("slow")
     for marker, available in [("cuda", _has_cuda), ("triton", lambda: sys.platform == "linux")]:
         needy = [item for item in items if item.get_closest_marker(marker)]

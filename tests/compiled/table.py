@@ -14,7 +14,7 @@ OPS = {
     "clip": ["clip"],
     "reductions": ["reductions", "attention"],
     "other ops": ["arithmetic", "merge_and_split", "apply", "reverse_and_shift", "slice_and_concat", "scatter"]
-    + ["windows", "ordering", "products_and_stacks"],
+    + ["windows", "ordering", "products_and_stacks", "attending"],
 }
 
 # What each mode gives for an op whose result's shape depends on values.
@@ -47,8 +47,8 @@ def cell(mode, op):
 def cases(mode):
     """The programs that a mode runs, each with a capacity or None."""
     free = [(program, None) for program in ALL if MODES[mode] == YES or not program.takes_capacity]
-    if mode == "autocast":  # it narrows a product, which test_matmul.py checks
-        free.remove((programs.PROGRAMS["products_and_stacks"], None))
+    if mode == "autocast":  # it narrows a product, which the tests of matmul and of call check
+        free = [case for case in free if case[0].name not in ("products_and_stacks", "attending")]
     return free + [(program, programs.CAPACITY) for program in SIZED]
 
 

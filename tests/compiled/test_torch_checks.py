@@ -62,8 +62,10 @@ def test_a_check_raises_under_compiled_transforms(transforms, compiler):
     torch.compiler.reset()
     compiled = torch.compile(fn, backend=compiler, fullgraph=True)
     torch.testing.assert_close(compiled(values, good), fn(values, good))
-    with pytest.raises(RuntimeError, match="from_padded: a size of 'time'"):
-        compiled(values, bad)
+    # A graph of grad that raises leaves these hooks off, which checkpoints need. The context puts back what it found.
+    with torch.autograd.graph.disable_saved_tensors_hooks("by a test"):
+        with pytest.raises(RuntimeError, match="from_padded: a size of 'time'"):
+            compiled(values, bad)
 
 
 @pytest.mark.slow

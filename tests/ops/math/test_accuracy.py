@@ -50,6 +50,7 @@ def test_sums_means_and_running_sums(mode, dtype, columns):
 @each_dtype
 @pytest.mark.parametrize("mode", modes.params(mode for mode in _MODES if mode.differentiable))
 @pytest.mark.parametrize("spread", ["gather", "add", "multiply", "pack", "backup", "concat", "where"])
+@pytest.mark.slow
 def test_the_gradient_of_a_row_that_is_used_a_million_times(mode, dtype, spread):
     def run(row, ones, lengths):
         x = rfx.from_padded(ones, lengths)
