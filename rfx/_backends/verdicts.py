@@ -18,6 +18,7 @@ from .dtypes import INT_RANGE, KINDS, PLAIN_FLOATS
 from .protocol import Backend, Raw
 
 enabled = os.environ.get("RFX_CHECKS") != "0"
+FRAMEWORKS = frozenset(["jax", "tensorflow"])  # these may defer a check at any time, and torch only while it exports
 alive: set[int] = set()  # while there is no Verdict, no call need look for one among its arguments
 _serials = itertools.count()
 

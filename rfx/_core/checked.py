@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from .._backends import backend_of
-from .._backends.verdicts import Verdict, alive, joined, thread
+from .._backends.verdicts import FRAMEWORKS, Verdict, alive, joined, thread
 from .dim import Dim
 from .tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_modules = sys.modules
+_modules, _loaded = sys.modules, sys.modules.keys()
 
 
 class _CallingBack(list[Verdict]):
@@ -30,8 +30,8 @@ def checked(op: Function, calls_back: bool = False) -> Function:
         torch = _modules.get("torch")  # `under_dynamo`, written out
         if torch is not None and torch.compiler.is_dynamo_compiling():  # its checks raise
             return op(*args, **kwargs)
-        if "jax" not in _modules and "tensorflow" not in _modules and not (torch and torch.compiler.is_exporting()):
-            return op(*args, **kwargs)  # nothing else defers a check, and the rest is a twentieth of a small call
+        if _loaded.isdisjoint(FRAMEWORKS) and not (torch and torch.compiler.is_exporting()):
+            return op(*args, **kwargs)  # the rest is a twentieth of a small call
         outer = thread.deferred
         if type(outer) is list:  # a step of another op
             return op(*args, **kwargs)

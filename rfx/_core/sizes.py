@@ -21,24 +21,17 @@ from .padding import masked
 from .structure import check_replayed, has_padding, volume
 from .tensor import Tensor, make
 
-_SAME = Rule()
 
-
-def copied(size: Tensor, engine: Engine | None = None) -> Tensor:
-    """If their ``engine`` has the C kernels, those take half as long as a framework's own copy."""
-    backend, dtype = size._backend, size._dtype
-    if engine is not None and engine.reads_numpy and dtype == "int64":
-        raw = engine.derive(size._raw, _SAME)
-    else:
-        raw = backend._copy(size._raw)
-    return make(raw, size._dims, backend, dtype, name=size._name, sparse=size._sparse)
+def copied(engine: Engine, size: Tensor) -> Tensor:
+    raw = engine.copy_sizes(size._raw)
+    return make(raw, size._dims, size._backend, size._dtype, name=size._name, sparse=size._sparse)
 
 
 def handed_out(dim: Dim, size: Tensor) -> Tensor:
     engine = choose(size._backend, [size._raw])
     if engine.device is not None:
         check_replayed((dim,), size._backend, size._raw)
-    return copied(size, engine)
+    return copied(engine, size)
 
 
 def checked_sizes(
@@ -67,7 +60,7 @@ def checked_sizes(
         capacity = high if high <= MAX_EXTENT else as_size(op, f"a size of {name!r}", high)[0]
     elif high > capacity:
         check_room(op, name, high, capacity)
-    size = copied(size, engine)
+    size = copied(engine, size)
     return size, capacity, None if data is None else uploaded(size, size._view(), capacity, data)
 
 
@@ -149,7 +142,7 @@ def _unread_sizes(op: str, size: Tensor, name: str | None, capacity: Size | None
     values = at.index(size)
     limit = index_number(backend, MAX_EXTENT) if capacity is None else check_positions(backend, capacity)
     backend.check(backend.elementwise("eq", backend.clamp(values, 0, limit), values), problem)
-    return copied(size), extent, None
+    return copied(Engine(size._backend, None), size), extent, None
 
 
 def _out_of_range(op: str, name: str | None) -> str:

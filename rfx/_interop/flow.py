@@ -31,7 +31,7 @@ from .._core.totals import most_positions
 from .._engines.rules import Rule
 from .._ops.apply.once import rows_are_known, with_safe_rows
 from .._ops.packing.packing import Packing, without_holes
-from .._ops.sequence.derive import derived, larger, smaller, window_rule, windows_dim
+from .._ops.sequence.derive import derived, window_rule
 
 ROWS, PADDED = "rows", "padded"
 
@@ -179,14 +179,13 @@ class Flow:
         rule, (times, plus) = window_rule(span, step, padding, ceil_mode), self._affine
         if not self._returns(times // step if times % step == 0 else 0, (plus + rule.plus) // step, (rule.plus, step)):
             time = self._needed_time()
-            self._retime(windows_dim(self.op, time, time._name, rule))
+            self._retime(derived(self.op, time, time._name, rule))
 
     def stretch(self, times: int, plus: int) -> None:
         """The same for ``n * times + plus``, as after a transposed convolution. An empty sequence stays empty."""
         if not self._returns(self._affine[0] * times, self._affine[1] * times + plus, (plus, times)):
             time = self._needed_time()
-            extent = larger(time._extent * times + plus, 0) * smaller(time._extent, 1)
-            self._retime(derived(self.op, time, time._name, extent, Rule(times, plus, 1, None, True)))
+            self._retime(derived(self.op, time, time._name, Rule(times, plus, 1, None, True)))
 
     def fix_length(self, length: int) -> None:
         self._affine = 0, 0

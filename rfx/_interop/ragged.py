@@ -18,6 +18,7 @@ from .._core.frames import frame_of
 from .._core.sizes import copied
 from .._core.structure import check_closed, check_dims, describe, extents, outer_first, volume, without
 from .._core.tensor import Tensor, check_tensor, make, take_in
+from .._engines.portable import Engine
 from .._ops.indexing.gather import gather
 from .._ops.packing.pack import pack_padded, pad_packed
 from .._ops.shape.create import feature_dims
@@ -104,7 +105,8 @@ def _describe(op: str, rows: Raw, count: Size, lengths: Sequence[Any], dims: Dim
         if not len(getattr(sizes, "shape", ())):
             add(Dim(sizes, name=name))
         elif depth < len(given):  # its extent is known, so no length is read from a device
-            add(trusted_dim(name, copied(_padded(_flat(op, sizes), result)), given[depth]._extent, False))
+            size = _padded(_flat(op, sizes), result)
+            add(trusted_dim(name, copied(Engine(size._backend, None), size), given[depth]._extent, False))
         else:
             add(sized_dim(op, _padded(_flat(op, sizes), result), name, None))
     for dim in features:

@@ -31,7 +31,7 @@ def reduce(engine: Engine, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> 
         engine, raw = _for_gradient(backend, gradient, *saved), saved[0] if saved else None
         return [engine.reduce_gradient(slope, plan, raw, axes, gradient=gradient)]
 
-    if (engine.has_adjoints or backend._takes_adjoints()) and backend.dtype(raw) in PLAIN_FLOATS:
+    if engine.takes_adjoints() and backend.dtype(raw) in PLAIN_FLOATS:
         saves: Saved = "nothing" if slope in ("sum", "mean") else "operands"
         result = backend._nonlinear([raw], partial(engine.reduce, mode, plan, axes=axes), adjoint, saves)
     return engine.portable.reduce(mode, plan, raw, axes) if result is None else result
@@ -45,7 +45,7 @@ def softmax(engine: Engine, log: bool, plan: Sequences, raw: Raw, axes: Axes) ->
     def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
         return [_for_gradient(backend, gradient, result).softmax_gradient(log, plan, result, axes, gradient=gradient)]
 
-    if (engine.has_adjoints or backend._takes_adjoints(True)) and backend.dtype(raw) in PLAIN_FLOATS:
+    if engine.takes_adjoints(True) and backend.dtype(raw) in PLAIN_FLOATS:
         result = backend._nonlinear([raw], partial(engine.softmax, log, plan, axes=axes), adjoint, "result")
     return engine.portable.softmax(log, plan, raw, axes) if result is None else result
 
@@ -63,7 +63,7 @@ def matmul(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
         ]
 
     result = None
-    if backend._takes_adjoints():
+    if engine.takes_adjoints():
         result = backend._nonlinear([a, b], lambda a, b: engine.matmul(a, b, sizes), adjoint, "operands")
     return engine.portable.matmul(a, b, sizes) if result is None else result
 
@@ -79,7 +79,7 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
         return backend.clamp(raw, *bounds) if backend.tracing() else engine.clip(lines, raw, bounds)
 
     result = None
-    if engine.has_adjoints or backend._takes_adjoints(True):
+    if engine.takes_adjoints(True):
         result = backend._nonlinear([raw], forward, adjoint, "operands")
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
@@ -92,7 +92,7 @@ def tanh(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     def adjoint(gradient: Raw, wanted: Sequence[bool], result: Raw) -> list[Raw]:
         return [_for_gradient(backend, gradient, result).tanh_gradient(lines, result, gradient=gradient)]
 
-    if backend._takes_adjoints():
+    if engine.takes_adjoints():
         result = backend._nonlinear([raw], lambda raw: engine.tanh(lines, raw), adjoint, "result")
     return backend.function("tanh", drop_padding_gradient(engine, lines, raw)) if result is None else result
 
@@ -100,7 +100,7 @@ def tanh(engine: Engine, lines: Lines, raw: Raw) -> Raw:
 def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: Sequence[tuple[int, ...]]) -> Raw:
     """For operands of which one has its gradient recorded. ``lacking`` has the axes along which each is broadcast."""
     backend = engine.backend
-    if not backend._takes_adjoints(len(lacking[0]) > 0 or len(lacking[1]) > 0):
+    if not engine.takes_adjoints(len(lacking[0]) > 0 or len(lacking[1]) > 0):
         return _combined_by_the_framework(engine, op, lines, a, b, lacking=lacking)
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]

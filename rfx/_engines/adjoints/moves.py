@@ -37,7 +37,7 @@ def move(engine: Engine, name: str, plan: Any, raw: Raw, *, axes: Axes = None, f
     backend, plan = engine.backend, engine.lasting(plan) if name == "take" else plan
     if name == "pad" and axes is not None and -1 in axes:  # all groups have the same rows
         raw, axes = arranged_over(backend, raw, axes, plan.lines.groups), None
-    if (axes is not None and -1 in axes) or not (engine.has_adjoints or backend._takes_adjoints()):
+    if (axes is not None and -1 in axes) or not engine.takes_adjoints():
         return getattr(engine.portable, name)(plan, raw, axes, fill)
     forward = partial(getattr(engine, name), plan, axes=axes, fill=fill)
     return backend.linear(raw, forward, partial(_moved_back, backend, name, plan, axes=axes))
@@ -52,7 +52,7 @@ def _moved_back(backend: Backend, name: str, plan: Any, gradient: Raw, axes: Axe
 def drop_padding_gradient(engine: Engine, lines: Lines, raw: Raw) -> Raw:
     """The same valid values, but a gradient that arrives in the padding is dropped. It copies only if it must."""
     backend = engine.backend
-    if backend._takes_adjoints():
+    if engine.takes_adjoints():
         return backend.linear(raw, backend.stop_gradient, partial(_moved_back, backend, "fill_padding", lines))
     return gradient_masked(backend, raw, lambda raw: engine.portable.fill_padding(lines, raw, None, None))
 
@@ -76,7 +76,7 @@ def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple
             results[1] = summed_to(backend, remains, other_axes)
         return results
 
-    if backend._takes_adjoints(other_axes is not None and -1 in other_axes):
+    if engine.takes_adjoints(other_axes is not None and -1 in other_axes):
         result = backend._nonlinear([raw, other], forward, adjoint, "nothing")
         if result is not None:
             return result
@@ -102,7 +102,7 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
             first = beside(source, target.backend, target.device).lengths() + first
         return results
 
-    result = backend._nonlinear(raws, forward, adjoint, "nothing") if backend._takes_adjoints() else None
+    result = backend._nonlinear(raws, forward, adjoint, "nothing") if engine.takes_adjoints() else None
     return engine.portable.join(target, parts, between) if result is None else result
 
 
@@ -114,7 +114,7 @@ def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Ra
     picks, raw = engine.lasting(picks), arranged_over(backend, raw, axes, picks.target.shape)
     if mode == "sum":
         return move(engine, "add", picks, raw)
-    if mode != "mean" or not backend._takes_adjoints() or backend.dtype(raw) not in PLAIN_FLOATS:
+    if mode != "mean" or not engine.takes_adjoints() or backend.dtype(raw) not in PLAIN_FLOATS:
         return engine.portable.scatter(mode, picks, raw, None)
     return backend.linear(
         raw,

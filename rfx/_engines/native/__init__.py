@@ -30,6 +30,7 @@ _POINTWISE |= {"clip": 4, "clip_gradient": 5, "tanh": 6, "tanh_gradient": 7}
 _STARTS, _COUNTS, _LIMITS, _TOTALS, _MASK, _OFFSETS = range(6)
 _PLAIN = {type(None), bool, int, float, bytes, list, np.ndarray}  # asking a backend about these would take longer
 _INT64 = np.dtype(np.int64)
+_SAME = Rule()
 
 
 def _load() -> tuple[Any, str]:
@@ -102,7 +103,7 @@ def _bytes_of(backend: Backend, dtype: str, value: Number, spelling: str) -> byt
 class Native(Engine):
     """For a backend whose arrays the kernels read and make as they are."""
 
-    __slots__ = ("kernels", "records", "has_adjoints")
+    __slots__ = ("kernels", "records", "_has_adjoints")
     name = "native"
     reads_numpy = True
 
@@ -110,7 +111,14 @@ class Native(Engine):
         super().__init__(backend, None)
         self.kernels = _c if backend._exchanges else _Lending(backend)
         self.records = backend._records_eagerly  # type: ignore[method-assign]
-        self.has_adjoints = type(backend).linear is not Backend.linear
+        self._has_adjoints = type(backend).linear is not Backend.linear
+
+    def takes_adjoints(self, sums: bool = False) -> bool:
+        return self._has_adjoints  # nothing traces where the kernels run
+
+    def copy_sizes(self, raw: Raw) -> Raw:
+        """The kernels take half as long as a framework's own copy."""
+        return self.derive(raw, _SAME) if self.backend.dtype(raw) == "int64" else super().copy_sizes(raw)
 
     exceeds: Any = staticmethod(operator.gt)  # no size is a symbol here
 

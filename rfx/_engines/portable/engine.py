@@ -28,7 +28,6 @@ class Engine:
 
     __slots__ = ("backend", "device")
     name = "portable"
-    has_adjoints = False  # it is known that the framework takes them wherever this engine runs
     reads_numpy = False  # it reads an index of NumPy's as it is, and NumPy's calls cost least
 
     def __init__(self, backend: Backend, device: Device) -> None:
@@ -47,6 +46,14 @@ class Engine:
     def records(self, raw: Raw) -> bool:
         """Whether the gradient of one of its arrays is being recorded."""
         return self.backend.records_gradient(raw)
+
+    def takes_adjoints(self, sums: bool = False) -> bool:
+        """Whether a gradient is to be attached to a primitive. ``sums`` says that it adds up many values."""
+        return self.backend._takes_adjoints(sums)
+
+    def copy_sizes(self, raw: Raw) -> Raw:
+        """Integers in an array that nobody else has."""
+        return self.backend._copy(raw)
 
     def exceeds(self, size: Size, limit: int) -> bool:
         """Whether a size, which may be a symbol, is known to be above a limit."""

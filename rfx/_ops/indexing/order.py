@@ -27,10 +27,10 @@ from ..._engines.axes import Axes, arranged
 from ..._engines.plans import CLIP
 from ..._engines.portable.engine import Sequences
 from ..._engines.portable.ordering import ASCENDING, DESCENDING
-from ..._engines.rules import Rule
+from ..._engines.rules import Rule, smaller
 from ..packing.packing import Packing
 from ..packing.within import first_rows, rows_recipe
-from ..sequence.derive import as_count, chosen_name, derived, over_out_dim, smaller
+from ..sequence.derive import as_count, chosen_name, derived, mapped_by, over_out_dim
 from ..shape.dims import redescribed
 from .gather import flattened, taken
 
@@ -172,7 +172,9 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
         return y, packing.dim, looked_up
     size = volume(inner)
-    flat = derived(op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size)  # it may be a symbol
+    flat = mapped_by(
+        op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size
+    )  # it may be a symbol
 
     def divided(found: Tensor) -> list[Tensor]:
         backend, rest, raws = found._backend, found._raw, []
@@ -188,7 +190,7 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
 
 def _best_of(op: str, axis: Dim, name: str | None, k: int) -> Dim:
-    return derived(op, axis, name, smaller(axis._extent, k), Rule(most=k))
+    return derived(op, axis, name, Rule(most=k))
 
 
 def _best_of_packed(op: str, packing: Packing, name: str | None, k: int) -> Dim:

@@ -52,7 +52,7 @@ def repeat(
         index = _owners(at, counts, outer, axis, dim)
     else:
         times = as_count(_OP, "repeats", repeats)
-        dim = derived(_OP, axis, name, axis._extent * times, Rule(times))
+        dim = derived(_OP, axis, name, Rule(times))
         dim = dim if capacity is None else sized_dim(_OP, dim.get_size_tensor(), name, capacity)
         call.check_size((*others, dim), x._dtype)
         index = at.tensor(

@@ -21,10 +21,10 @@ from ..sequence.derive import (
     as_count,
     as_padding,
     chosen_name,
+    derived,
     new_name,
     over_out_dim,
     window_rule,
-    windows_dim,
 )
 from ..sequence.pad import extended
 from .gather import Index, taken
@@ -59,7 +59,7 @@ def window(
         raise ValueError(f"{op}: all frames have one size, but {describe([frame])} is dynamic. Pass an int.")
     (left, right), step = as_padding(op, padding), as_count(op, "step", step, 1)
     rule = window_rule(as_count(op, "size", frame._extent, 1), step, (left, right), bool(ceil_mode))
-    windows = windows_dim(op, axis, chosen_name(op, name, out_dim, default, (*others, frame)), rule)
+    windows = derived(op, axis, chosen_name(op, name, out_dim, default, (*others, frame)), rule)
     call = Call(op, site, (*others, windows, frame), x._dtype)
     if as_default(op, pad_value, x) is not None:  # a position outside its sequence is taken as zero
         if ceil_mode and not _is_empty(windows):

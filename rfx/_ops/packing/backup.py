@@ -16,9 +16,9 @@ from ..._core.structure import axes_of, check_dims, depends_on, describe, union,
 from ..._core.tensor import Tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes
+from ..._engines.rules import larger
 from ..carry import with_dims
 from ..math.operands import as_operand
-from ..sequence.derive import larger
 from .selection import Arrangement, Selection, has_sequences
 
 

@@ -19,7 +19,7 @@ from ..._core.structure import check_dims, describe, fresh_name, outer_first, vo
 from ..._core.tensor import Tensor, make, type_name
 from ..._core.totals import remember_total
 from ..._engines.axes import product, take_vector
-from ..._engines.rules import Rule
+from ..._engines.rules import Rule, larger
 from ..math.elementwise import maximum
 from ..math.operands import as_operand
 from ..shape.dims import check_same_sizes, redescribed
@@ -27,8 +27,13 @@ from ..shape.dims import check_same_sizes, redescribed
 Padding = int | tuple[int, int]
 
 
-def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
-    """The Dim of ``sizes(backend, lengths)``, mostly a Rule. That never decreases, and maps the old extent too."""
+def derived(op: str, dim: Dim, name: str | None, rule: Rule) -> Dim:
+    """The Dim whose sizes follow from this one's by a Rule."""
+    return mapped_by(op, dim, name, rule.extent(dim._extent), rule)
+
+
+def mapped_by(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Callable[[Backend, Raw], Raw]) -> Dim:
+    """The Dim of ``sizes(backend, lengths)``. That never decreases, and maps the old extent to ``extent``."""
     if type(extent) is int:
         as_size(op, "the new extent", extent)
     if dim._static:
@@ -49,15 +54,6 @@ def derived(op: str, dim: Dim, name: str | None, extent: Size, sizes: Rule | Cal
 @recipe
 def _site(op: str, dim: Dim) -> Site:
     return site_of(op, [], [dim])
-
-
-def smaller(a: Size, b: Size) -> Size:
-    """``min``, which for symbols takes no guard and no branch."""
-    return (a + b - abs(a - b)) // 2
-
-
-def larger(a: Size, b: Size) -> Size:
-    return (a + b + abs(a - b)) // 2
 
 
 def as_count(op: str, what: str, value: Any, least: int = 0) -> int:
@@ -138,13 +134,6 @@ def window_rule(span: int, step: int, padding: tuple[int, int], ceil_mode: bool)
     return Rule(1, offset, step, None, True)
 
 
-def windows_dim(op: str, dim: Dim, name: str | None, rule: Rule) -> Dim:
-    extent = (dim._extent + rule.plus) // rule.step
-    if rule.plus >= rule.step:
-        extent = extent * smaller(dim._extent, 1)
-    return derived(op, dim, name, larger(extent, 0) if rule.plus < 0 else extent, rule)
-
-
 def conv_dim(
     dim: Dim,
     *,
@@ -167,7 +156,7 @@ def conv_dim(
     name, step = _name_beside(op, dim, name, out_dim), as_count(op, "step", step, 1)
     span = as_count(op, "dilation", dilation, 1) * (as_count(op, "size", size, 1) - 1) + 1
     rule = window_rule(as_count(op, "the dilated size", span), step, as_padding(op, padding), bool(ceil_mode))
-    return checked_out_dim(op, windows_dim(op, dim, name, rule), out_dim)
+    return checked_out_dim(op, derived(op, dim, name, rule), out_dim)
 
 
 def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, out_dim: Dim | None = None) -> Dim:
@@ -207,7 +196,7 @@ def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, o
         at.require(fits, dim._deps, problem, "Pass a function that never decreases.")
         return to_index(backend, result._raw)
 
-    result = derived(op, dim, name, extent, sizes)
+    result = mapped_by(op, dim, name, extent, sizes)
     if dim._total is not None and type(dim._extent) is int and not under_dynamo():
         remember_total(result, _total_under(mapped, dim, dim._total))
     return checked_out_dim(op, result, out_dim)

@@ -69,7 +69,7 @@ def extended(
 
 
 def _longer(op: str, axis: Dim, more: int, name: str | None) -> Dim:
-    return derived(op, axis, name, axis._extent + more, Rule(plus=more))
+    return derived(op, axis, name, Rule(plus=more))
 
 
 def _check_reflection(axis: Dim, widest: int) -> None:

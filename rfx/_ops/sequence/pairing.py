@@ -9,9 +9,9 @@ from ..._core.dim import Dim, full_dim, trusted_dim
 from ..._core.padding import drop_padding_gradient, masked
 from ..._core.structure import check_dims, depends_on, describe, has_padding, outer_first, union, without
 from ..._core.tensor import Tensor, make
+from ..._engines.rules import larger
 from ..carry import with_dims
 from ..shape.dims import check_same_sizes
-from .derive import larger
 
 
 def own_dims(sources: Sequence[Tensor], axes: Sequence[Dim | None]) -> list[tuple[Dim, ...]]:

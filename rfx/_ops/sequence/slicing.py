@@ -18,10 +18,11 @@ from ..._core.tensor import Tensor
 from ..._core.totals import most_positions, remember_total
 from ..._engines.axes import Axes
 from ..._engines.plans import Copy
+from ..._engines.rules import smaller
 from ..indexing.gather import as_integers
 from ..math.operands import tensors_of
 from .copies import copied, copy_recipe
-from .derive import chosen_name, new_name, over_out_dim, smaller
+from .derive import chosen_name, new_name, over_out_dim
 
 
 def slice(

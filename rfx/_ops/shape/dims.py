@@ -94,8 +94,8 @@ def check_same_sizes(op: str, a: Dim, b: Dim, remedy: str) -> None:
 def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], flat: Dim) -> Tensor:
     """Put ``new`` in the place of ``old``. Both describe one flat axis of equal sizes, with the extent of ``flat``."""
 
-    def move(x: Tensor, carrier: Carrier) -> Tensor:
-        site, before, after, feature, following = _places_recipe(op, x, old, new)
+    def move(x: Tensor, carrier: Carrier, places: tuple[Any, ...] | None = None) -> Tensor:
+        site, before, after, feature, following = places or _places(op, x, old, new)
         given, dims, wanted = before + old + after, before + new + after, volume(new)
         call = Call(op, site, dims, x._dtype)
         backend, raw = call.backend, call.raw(x) if x._dims == given else call.expand(call.align(x, given), given)
@@ -110,20 +110,19 @@ def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
         same_lines = len(sizes._dims) == len(dim._deps) and len(old) == len(new) == 1
         return remember_order(remember_total(moved, dim._total if same_lines else None), dim._order)
 
-    _room_recipe(op, x, old, new)
-    return drop_padding_gradient(op, move(x, Carrier(op, old, move, keep_extent)))
+    places = _checked_places(op, x, old, new)
+    return drop_padding_gradient(op, move(x, Carrier(op, old, move, keep_extent), places))
 
 
 @recipe
-def _room_recipe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Dim, ...]:
+def _checked_places(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Any, ...]:
     kept = without(x._dims, old)
-    dims = check_dims(op, kept + new)
+    check_dims(op, kept + new)
     check_closed(op, (*[dim for dim in kept if not depends_on(dim, old)], *new))
-    return dims
+    return _places(op, x, old, new)
 
 
-@recipe
-def _places_recipe(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Any, ...]:
+def _places(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Any, ...]:
     """The Dims before and after the flat axis, the feature Dim, and the Dims whose sizes must move with the values."""
     have = union(x._dims, *[dim._deps for dim in (*old, *new)], old)  # the sizes of a Dim may lack some
     split, carried = min([have.index(dim) for dim in old]), carried_by(x, old)
