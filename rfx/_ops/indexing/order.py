@@ -172,9 +172,7 @@ def _as_one_axis(op: str, x: Tensor, axes: tuple[Dim, ...]) -> tuple[Tensor, Dim
 
         return y, packing.dim, looked_up
     size = volume(inner)
-    flat = mapped_by(
-        op, outer, None, outer._extent * size, lambda backend, lengths: lengths * size
-    )  # it may be a symbol
+    flat = mapped_by(op, outer, None, outer._extent * size, lambda backend, n: n * size)  # the size may be a symbol
 
     def divided(found: Tensor) -> list[Tensor]:
         backend, rest, raws = found._backend, found._raw, []
