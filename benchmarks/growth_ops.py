@@ -13,7 +13,7 @@ from . import workloads
 
 MODES = ["sum", "mean", "max", "min", "logsumexp"]
 REDUCTIONS = [f"reduce_{mode}" for mode in [*MODES, "argmax", "argmin"]] + ["moments"]
-FUNCTIONS = ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "isfinite", "stop_gradient"]
+FUNCTIONS = ["exp", "log", "sqrt", "rsqrt", "tanh", "sigmoid", "softplus", "log_sigmoid", "isfinite", "stop_gradient"]
 
 
 class Padded:
@@ -165,6 +165,12 @@ PADDED = {
     **{name: _along(name) for name in [*REDUCTIONS, "softmax", "log_softmax", "reverse_sequence", "last"]},
     **{name: _along(name, "mask") for name in ["reduce_any", "reduce_all"]},
     "cumsum": lambda b: partial(rfx.cumsum, b.x, spatial_dim=b.time),
+    "cumsum, discounted": _along("cumsum", reverse=True, discount=0.99),
+    "reduce_mean, with a mask": lambda b: partial(rfx.reduce_mean, b.x, axis=b.time, mask=b.mask),
+    "logaddexp": lambda b: partial(rfx.logaddexp, b.x, b.x),
+    "to_attention_mask": lambda b: partial(rfx.to_attention_mask, b.x, side="left"),
+    "split_batch": lambda b: partial(rfx.split_batch, b.x, axis=b.batch, batch_size=4 * b.time.get_dim_value()),
+    "Packing.from_segment_ids": lambda b: partial(rfx.Packing.from_segment_ids, rfx.range_over_dim(b.time) // 9 + 1),
     **{name: _along(name, pad_value=0.0) for name in ["shift_right", "shift_left"]},
     "slice": _along("slice", start=1, end=-1),
     "concat": lambda b: partial(rfx.concat, (b.x, b.time), (b.x, b.time)),

@@ -9,6 +9,7 @@ from ._core.checked import checked as _checked
 from ._core.dim import Dim
 from ._core.tensor import Tensor
 from ._core.tensor_dict import TensorDict
+from ._interop.attention_mask import to_attention_mask
 from ._ops.apply.op import apply
 from ._ops.attention.op import attention
 from ._ops.indexing.gather import gather
@@ -18,13 +19,24 @@ from ._ops.indexing.scatter import scatter
 from ._ops.indexing.window import overlap_add, window
 from ._ops.math import elementwise as _elementwise
 from ._ops.math.clip import clip_by_value
+from ._ops.math.cumsum import cumsum
 from ._ops.math.elementwise import cast, combine, logical_not, maximum, minimum, where
-from ._ops.math.functions import exp, isfinite, log, rsqrt, sigmoid, sqrt, stop_gradient, tanh
+from ._ops.math.functions import (
+    exp,
+    isfinite,
+    log,
+    log_sigmoid,
+    logaddexp,
+    rsqrt,
+    sigmoid,
+    softplus,
+    sqrt,
+    stop_gradient,
+    tanh,
+)
 from ._ops.math.matmul import matmul
+from ._ops.math.moments import moments
 from ._ops.math.reduce import (
-    cumsum,
-    log_softmax,
-    moments,
     reduce_all,
     reduce_any,
     reduce_argmax,
@@ -34,12 +46,13 @@ from ._ops.math.reduce import (
     reduce_mean,
     reduce_min,
     reduce_sum,
-    softmax,
 )
+from ._ops.math.softmax import log_softmax, softmax
 from ._ops.packing.pack import masked_scatter, masked_select, pack_padded, pad_packed
 from ._ops.packing.packing import Packing
 from ._ops.sequence.concat import concat
 from ._ops.sequence.derive import conv_dim, derive_dim
+from ._ops.sequence.micro_batches import Parts, split_batch
 from ._ops.sequence.pad import pad
 from ._ops.sequence.shifts import last, reverse_sequence, shift_left, shift_right
 from ._ops.sequence.slicing import slice
@@ -56,6 +69,7 @@ __all__ = [
     "Backend",
     "Dim",
     "Packing",
+    "Parts",
     "Tensor",
     "TensorDict",
     "apply",
@@ -77,7 +91,9 @@ __all__ = [
     "isfinite",
     "last",
     "log",
+    "log_sigmoid",
     "log_softmax",
+    "logaddexp",
     "logical_not",
     "masked_scatter",
     "masked_select",
@@ -113,14 +129,17 @@ __all__ = [
     "sigmoid",
     "slice",
     "softmax",
+    "softplus",
     "sort",
     "split",
+    "split_batch",
     "split_dims",
     "sqrt",
     "stack",
     "stop_gradient",
     "tanh",
     "testing",
+    "to_attention_mask",
     "top_k",
     "where",
     "window",
@@ -143,7 +162,7 @@ def _check_all_calls() -> None:
     _upward.binary, _upward.unary = _checked(_elementwise.binary), _checked(_elementwise.unary)
     plain = ("dim", "get_dim_value", "item", "to_list")  # these give nothing that is computed in a trace
     special = ("__init__", "__deepcopy__")
-    for cls in (Dim, Packing, Tensor):
+    for cls in (Dim, Packing, Parts, Tensor):
         for name, member in list(vars(cls).items()):
             if isinstance(member, classmethod) and name[0] != "_":
                 setattr(cls, name, classmethod(_checked(member.__func__)))

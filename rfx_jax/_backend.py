@@ -54,7 +54,7 @@ _FUNCTIONS |= {"lt": jnp.less, "le": jnp.less_equal, "gt": jnp.greater, "ge": jn
 _FUNCTIONS |= {"eq": jnp.equal, "ne": jnp.not_equal, "minimum": jnp.minimum, "maximum": jnp.maximum}
 _FUNCTIONS |= {"and_": jnp.bitwise_and, "or_": jnp.bitwise_or, "xor": jnp.bitwise_xor, "invert": jnp.invert}
 _FUNCTIONS |= {"exp": jnp.exp, "log": jnp.log, "sqrt": lax.sqrt, "rsqrt": lax.rsqrt, "tanh": lax.tanh}
-_FUNCTIONS["sigmoid"] = lax.logistic
+_FUNCTIONS |= {"sigmoid": lax.logistic, "softplus": jax.nn.softplus}
 _FUNCTIONS["abs"] = lambda raw: jnp.abs(jnp.where(raw == 0, lax.stop_gradient(raw), raw))  # no gradient at 0
 _name = functools.cache(lambda dtype: dtype.name)
 
@@ -175,6 +175,9 @@ class JaxBackend(Backend):
 
     def cumsum(self, raw: Raw, axis: int) -> Raw:
         return lax.cumsum(raw, axis)
+
+    def _flipped(self, table: Raw) -> Raw:
+        return lax.rev(table, [1])
 
     def matmul(self, a: Raw, b: Raw) -> Raw:
         return jnp.matmul(a, b)

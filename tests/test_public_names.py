@@ -8,7 +8,7 @@ import rfx
 
 MODULES = {
     "rfx": """
-        Backend Dim Packing Tensor TensorDict data register_backend show_config testing
+        Backend Dim Packing Parts Tensor TensorDict data register_backend show_config testing
         convert_to_tensor from_attention_mask from_list from_padded range_over_dim sequence_mask
         clip_by_value gather masked_scatter masked_select pack_padded pad_packed
         cast combine logical_not maximum minimum where
@@ -17,6 +17,7 @@ MODULES = {
         apply attention merge_dims replace_dim split_dims
         conv_dim derive_dim pad window overlap_add repeat top_k sort reduce_argmin matmul stack split
         exp log sqrt rsqrt tanh sigmoid isfinite stop_gradient
+        log_sigmoid logaddexp softplus split_batch to_attention_mask
     """,
     "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
     "rfx_torch": """
@@ -36,8 +37,9 @@ CLASSES = {
     "TensorDict": "get items keys meta pin_memory to values",
     "Packing": """
         coords cu_seqlens dim dims from_cu_seqlens from_position_ids get_cu_seqlens get_position_ids max_seqlen pack pad
-        position_ids reduce
+        position_ids reduce from_segment_ids rows
     """,
+    "Parts": "count index join",
     "Backend": """
         adopt arange argsort at_most broadcast_to cast check clamp concat convert cumsum decide device dtype
         elementwise empty fixed_shapes full gradients_enabled is_variable lend linear narrow nonzero on_device owns

@@ -20,6 +20,7 @@ _REAL: dict[str, Any] = {
     "rsqrt": lambda raw: 1 / np.sqrt(raw),
     "tanh": np.tanh,
     "sigmoid": lambda raw: 1 / (1 + np.exp(-raw)),
+    "softplus": lambda raw: np.maximum(raw, 0) + np.log1p(np.exp(-np.abs(raw))),
 }
 _COMBINE: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 # NumPy adds one value after the other, so a long sum in 32 bits would lose most of its digits.
@@ -127,6 +128,9 @@ class NumpyBackend(Backend):
     @_quietly
     def cumsum(self, raw: Raw, axis: int) -> Raw:
         return raw.cumsum(axis, _WIDER.get(raw.dtype, raw.dtype)).astype(raw.dtype, copy=False)
+
+    def _flipped(self, table: Raw) -> Raw:
+        return table[:, ::-1].copy()
 
     def argsort(self, raw: Raw) -> Raw:
         return raw.argsort(kind="stable")

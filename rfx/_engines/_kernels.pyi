@@ -129,7 +129,9 @@ def softmax(
 ) -> _Array:
     """With a gradient this is ``Engine.softmax_gradient``, and ``x`` is the result of the softmax."""
 
-def scan(engine: Any, backward: int, plan: _Plan, packed: bool, dtype: int, x: _Array, /) -> _Array: ...
+def scan(
+    engine: Any, backward: int, plan: _Plan, packed: bool, dtype: int, x: _Array, discount: float, /
+) -> _Array: ...
 def order(engine: Any, direction: int, plan: _Plan, packed: bool, dtype: int, x: _Array, k: int, out: Any, /) -> None:
     """``out`` holds int64 zeros. A ``k`` of -1 asks for a result over the packed rows."""
 

@@ -251,13 +251,24 @@ def _swapped(flags: int) -> int:
 
 
 class Scan(NamedTuple):
-    """The running sum within each line of packed rows: from its start, or ``backward`` from its end."""
+    """The running sum within each line, padded or packed: from its start, or ``backward`` from its end.
 
-    packed: Packed
+    At each step the sum so far is multiplied by ``discount``, which is above 0 and at most 1.
+    """
+
+    rows: Lines | Packed
     backward: bool = False
+    discount: float = 1.0
 
     def reversed(self) -> Scan:
-        return Scan(self.packed, not self.backward)
+        return Scan(self.rows, not self.backward, self.discount)
+
+
+class Chosen(NamedTuple):
+    """Of the values in some sequences, those count at which a mask is True. It has an axis for each of the array's."""
+
+    rows: Lines | Packed
+    mask: Raw
 
 
 class Picks(NamedTuple):

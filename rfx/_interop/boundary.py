@@ -76,12 +76,9 @@ class Flat:
             entries = [self._node(x) for x in value._entries.values()]
             return "batch", tuple(value._entries), (self._meta(value._meta), *entries)
         if isinstance(value, Packing) and not self._keeps:
-            mask, dim, dims = parts_of(value)
-            return (
-                "packing",
-                None,
-                (self._node(mask) or self._other(None), *[self._node(part) for part in (dim, *dims)]),
-            )
+            mask, dim, dims, rows = parts_of(value)
+            nodes = [self._node(part) or self._other(None) for part in (mask, rows, dim, *dims)]
+            return "packing", None, tuple(nodes)
         if isinstance(value, (tuple, list)):
             return self._nest("fields" if hasattr(value, "_fields") else "items", type(value), value)
         if type(value) in (dict, OrderedDict, defaultdict):
@@ -243,7 +240,7 @@ class Rebuilt:
         if kind == "dict":
             entries = dict(zip(what[1], values))
             return defaultdict(what[2], entries) if what[0] is defaultdict else what[0](entries)
-        return packing_from(values[0], values[1], values[2:])
+        return packing_from(values[0], values[2], values[3:], values[1])
 
 
 def call(op: str, backend: Backend, fn: Callable[..., Any], given: Rebuilt, keywords: Sequence[str]) -> Flat:

@@ -151,6 +151,9 @@ class TensorFlowArrays(TensorFlowShapes):
     def cumsum(self, raw: Raw, axis: int) -> Raw:
         return widely(lambda raw: tf.cumsum(raw, axis), raw, self.shape(raw)[axis])
 
+    def _flipped(self, table: Raw) -> Raw:
+        return tf.reverse(table, [1])
+
     def argsort(self, raw: Raw) -> Raw:
         return tf.cast(tf.argsort(raw, stable=True), tf.int64)
 

@@ -39,7 +39,12 @@ class TorchDerived(TorchArrays):
         return raw.clamp(low, high)
 
     def function(self, name: str, raw: Raw) -> Raw:
+        if name == "softplus":  # above its threshold torch takes x itself, which in float64 is right only from here on
+            return torch.nn.functional.softplus(raw, threshold=40)
         return getattr(torch, name)(raw)
+
+    def _flipped(self, table: Raw) -> Raw:
+        return table.flip(1)
 
     def matmul(self, a: Raw, b: Raw) -> Raw:
         return torch.bmm(a, b) if a.is_cpu or a.is_floating_point() or a.is_complex() else super().matmul(a, b)

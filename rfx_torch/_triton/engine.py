@@ -12,7 +12,20 @@ import torch
 
 from rfx._engines.axes import Axes, restored
 from rfx._engines.choose import choose
-from rfx._engines.plans import CLIP, ONE_SOURCE, ONE_TARGET, SKIP, Copy, Layout, Lines, Packed, Picks, Refused, Slide
+from rfx._engines.plans import (
+    CLIP,
+    ONE_SOURCE,
+    ONE_TARGET,
+    SKIP,
+    Chosen,
+    Copy,
+    Layout,
+    Lines,
+    Packed,
+    Picks,
+    Refused,
+    Slide,
+)
 from rfx._engines.portable import Engine
 from rfx._engines.portable.engine import Part, Sequences
 from rfx._frameworks import NUMPY, Backend, Device, Number, Raw, Size
@@ -329,7 +342,7 @@ class Triton(Engine):
         return result.to(raw.dtype)
 
     @_or_portable
-    def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def reduce(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         check_floats(raw)
         over, into = _shapes(plan)
         raw = dense(self.backend, raw, axes, over)
@@ -338,7 +351,7 @@ class Triton(Engine):
         return result
 
     @_or_portable
-    def reduce_gradient(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def reduce_gradient(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         check_floats(gradient)
         if axes is not None and -1 in axes:
             raise Unsupported
@@ -350,16 +363,16 @@ class Triton(Engine):
         return restored(self.backend, result, axes)
 
     @_or_portable
-    def softmax(self, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def softmax(self, log: bool, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         return self._normalize("log_softmax" if log else "softmax", plan, raw, axes, gradient=None).contiguous()
 
     @_or_portable
-    def softmax_gradient(self, log: bool, plan: Sequences, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def softmax_gradient(self, log: bool, plan: Sequences | Chosen, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         return self._normalize(
             "log_softmax_gradient" if log else "softmax_gradient", plan, result, axes, gradient=gradient
         )
 
-    def _normalize(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def _normalize(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         check_floats(raw)
         over = _shapes(plan)[0]
         raw = dense(self.backend, raw, axes, over)
@@ -368,7 +381,7 @@ class Triton(Engine):
         self._along(reducing.spread, mode, plan, raw.shape[len(over) :], result, raw, gradient)
         return restored(self.backend, result, axes)
 
-    def _along(self, kernel: Kernel, mode: str, along: Sequences, row: Sequence[int], *arrays: Raw) -> None:
+    def _along(self, kernel: Kernel, mode: str, along: Any, row: Sequence[int], *arrays: Raw) -> None:
         """Launch along each sequence."""
         lines, extent = along[:2] if isinstance(along, Packed) else (along, None)
         plan = self._plan(lines)
@@ -423,8 +436,10 @@ class Triton(Engine):
         return result
 
 
-def _shapes(plan: Sequences) -> tuple[list[int], list[int]]:
+def _shapes(plan: Sequences | Chosen) -> tuple[list[int], list[int]]:
     """The axes before those of a row: in the operand of a reduction, and in its result."""
+    if isinstance(plan, Chosen):
+        raise Unsupported
     if isinstance(plan, Packed):
         return [*plan.lines.groups, plan.extent], plan.lines.outer
     return plan.shape, plan.groups

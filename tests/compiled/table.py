@@ -9,12 +9,12 @@ YES, CAPACITY, NO = "yes", "capacity", "no"
 OPS = {
     "pack, pad": ["pack_and_pad", "pack_sorted", "pack_time_major", "pack_nested"],
     "select, scatter, repeat": ["pad_and_repeat", "select_all", "select_in_each_sequence", "select_sequences"],
-    "`Packing`": ["packing", "packed_reductions", "within_packed_rows"],
+    "`Packing`": ["packing", "packed_reductions", "within_packed_rows", "segments"],
     "gather": ["gather", "gather_clipped", "reorder_beams"],
     "clip": ["clip"],
-    "reductions": ["reductions", "attention"],
+    "reductions": ["reductions", "attention", "advantages"],
     "other ops": ["arithmetic", "merge_and_split", "apply", "reverse_and_shift", "slice_and_concat", "scatter"]
-    + ["windows", "ordering", "products_and_stacks", "attending"],
+    + ["windows", "ordering", "products_and_stacks", "attending", "left_padding"],
 }
 
 # What each mode gives for an op whose result's shape depends on values.

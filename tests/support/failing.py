@@ -248,6 +248,26 @@ def more_than_max_sequences(values, ids):
     return rows_of(rfx.Packing.from_position_ids(ids, max_sequences=2), values)
 
 
+def samples_of(values, ids):
+    packing = rfx.Packing.from_segment_ids(ids, max_sequences=2)
+    return packing.reduce(rfx.convert_to_tensor(values[0], dims=packing.rows.dims))
+
+
+@case([1, 2, 0], [2, 1, 0], "Packing.from_segment_ids: the segment ids do not count up from 1")
+def segment_ids_that_fall(values, ids):
+    return samples_of(values, ids)
+
+
+@case([1, 2, 0], [1, 2, 3], "Packing.from_segment_ids: there are more samples than max_sequences")
+def more_samples_than_max_sequences(values, ids):
+    return samples_of(values, ids)
+
+
+@case([3, 1], [4, 1], "from_padded: a size of 'time' is negative or above its capacity")
+def arrays_for_a_model_from_a_bad_length(values, lengths):
+    return whole(rfx.to_attention_mask(ragged(values, lengths), side="left")[0])
+
+
 @case([3, 2], [3, 1], "conv_dim: the sizes of ")
 def an_out_dim_of_other_sizes(values, lengths):
     other = ragged(values, lengths // 3 + 2, "out")

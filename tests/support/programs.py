@@ -536,3 +536,49 @@ def within_packed_rows(x, lengths, capacity=None):
     plan = rfx.Packing([batch, time], capacity=capacity)
     y = plan.pack(x)
     return _raws(rfx.cumsum(y, axis=plan), rfx.shift_right(y, axis=plan, pad_value=2), rfx.top_k(y, axis=plan, k=1)[0])
+
+
+# Post-training
+
+
+def _returns(values):
+    return [sum(value * 0.5**k for k, value in enumerate(values[t:])) for t in range(len(values))]
+
+
+def _plain_advantages(x, mask):
+    def spread(values):
+        return sum((value - _mean(values)) ** 2 for value in values) / max(1, len(values) - 1)
+
+    def smooth(value):
+        return _logsumexp([-_logsumexp([0, -value]), -1])
+
+    returns, kept = [_by_column(_returns, row) for row in x], _kept(x, mask)
+    return returns, _over_time(_mean, kept), _over_time(spread, kept), _map(smooth, x)
+
+
+@_program(_plain_advantages)
+def advantages(x, lengths, mask):
+    x, _, time, _, mask = _wrap(x, lengths, mask)
+    returns = rfx.cumsum(x, axis=time, reverse=True, discount=0.5)
+    return _raws(returns, *rfx.moments(x, axis=time, mask=mask, correction=1), rfx.logaddexp(rfx.log_sigmoid(x), -1))
+
+
+def _plain_segments(x):
+    samples = [row[start : start + 2] for row in x for start in range(0, len(row), 2)]
+    return _over_time(sum, samples), _flat([_by_column(_returns, sample) for sample in samples])
+
+
+@_program(_plain_segments)
+def segments(x, lengths, capacity=None):
+    x, _, time, _ = _wrap(x, lengths)
+    plan = rfx.Packing.from_segment_ids(rfx.range_over_dim(time) // 2 + 1, max_sequences=capacity)
+    return _raws(plan.reduce(x), rfx.cumsum(plan.pack(x), axis=plan, reverse=True, discount=0.5))
+
+
+@_program(lambda x: ([row[::-1] for row in x], [[1] * len(row) for row in x]))
+def left_padding(x, lengths):
+    x = _wrap(x, lengths)[0]
+    raw, mask = rfx.to_attention_mask(x, side="left")
+    widths = lengths * 0 + x.dims[1].get_dim_value()
+    flipped = [rfx.from_padded(array, widths) for array in (raw, mask)]
+    return _raws(*[rfx.reverse_sequence(y, axis=y.dims[1]) for y in flipped])

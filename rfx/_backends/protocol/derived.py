@@ -18,7 +18,7 @@ class Derived(Tracing):
         return raw if high is None else self.elementwise("minimum", raw, high)
 
     def function(self, name: str, raw: Raw) -> Raw:
-        """``sqrt``, ``rsqrt``, ``tanh`` or ``sigmoid`` of each of some floats."""
+        """``sqrt``, ``rsqrt``, ``tanh``, ``sigmoid`` or ``softplus`` of each of some floats."""
         compute = self.elementwise
         if name in ("sqrt", "rsqrt"):
             return compute("pow", raw, 0.5 if name == "sqrt" else -0.5)
@@ -27,6 +27,11 @@ class Derived(Tracing):
         small = compute("exp", compute("mul", size, -2.0 if name == "tanh" else -1.0))  # which cannot overflow
         if name == "sigmoid":
             return compute("truediv", self.where(positive, 1.0, small), compute("add", small, 1.0))
+        if name == "softplus":
+            total = compute("add", small, 1.0)
+            lost = compute("sub", small, compute("sub", total, 1.0))  # in rounding that sum
+            rest = compute("add", compute("log", total), compute("truediv", lost, total))
+            return compute("add", self.where(positive, raw, None), rest)
         result = compute("truediv", compute("sub", 1.0, small), compute("add", small, 1.0))
         result = self.where(compute("lt", size, 5e-3 if self.dtype(raw) != "float64" else 1e-5), size, result)
         return self.where(positive, result, compute("neg", result))
@@ -107,6 +112,14 @@ class Derived(Tracing):
         rank = len(self.shape(raws[0]))
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
         return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
+
+    def _flipped(self, table: Raw) -> Raw:
+        """``table[:, ::-1]`` of an array with three axes."""
+        (count, width, columns), like = self.shape(table), table if self.on_device(table) else None
+        ends = self.reshape(self.arange(count, like) * width + (width - 1), [count, 1])
+        index = self.reshape(ends - self.arange(width, like), [count * width])
+        rows = self.take_rows(self.reshape(table, [count * width, columns]), index, False, None)
+        return self.reshape(rows, [count, width, columns])
 
     def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
         """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""

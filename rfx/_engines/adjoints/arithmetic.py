@@ -10,7 +10,7 @@ from ..._backends.dtypes import PLAIN_FLOATS
 from ..._backends.protocol import Saved
 from ..axes import Axes
 from ..choose import choose
-from ..plans import Lines
+from ..plans import Chosen, Lines
 from ..portable.engine import Engine, Sequences
 from .broadcasting import summed
 from .moves import drop_padding_gradient, move
@@ -22,7 +22,7 @@ def _for_gradient(backend: Backend, *arrays: Raw) -> Engine:
     return engine.portable if backend.gradients_enabled() and any(map(backend.records_gradient, arrays)) else engine
 
 
-def reduce(engine: Engine, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+def reduce(engine: Engine, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
     if not engine.records(raw):
         return engine.reduce(mode, plan, raw, axes)
     backend, slope, result = engine.backend, "mean" if mode == "centre" else mode, None
@@ -37,7 +37,7 @@ def reduce(engine: Engine, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> 
     return engine.portable.reduce(mode, plan, raw, axes) if result is None else result
 
 
-def softmax(engine: Engine, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+def softmax(engine: Engine, log: bool, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
     if not engine.records(raw):
         return engine.softmax(log, plan, raw, axes)
     backend, result = engine.backend, None

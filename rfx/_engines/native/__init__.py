@@ -14,7 +14,7 @@ import numpy as np
 from ..._backends import NUMPY, Array, Backend, Number, Raw, Size
 from ..._backends.dtypes import identity
 from ..axes import Axes, arranged
-from ..plans import Copy, Layout, Lines, Packed, Picks, Refused, Scan, Slide
+from ..plans import Chosen, Copy, Layout, Lines, Packed, Picks, Refused, Scan, Slide
 from ..portable import Engine
 from ..portable.engine import Part, Sequences
 from ..rules import Rule
@@ -258,10 +258,10 @@ class Native(Engine):
         return result
 
     def scan(self, plan: Scan, raw: Raw, axes: Axes, fill: None) -> Raw:
-        sequences = self._floats(plan.packed, raw)
+        sequences = self._floats(plan.rows, raw)
         if sequences is None:
             return super().scan(plan, raw, axes, fill)
-        return self.kernels.scan(self, plan.backward, *sequences, arranged(self.backend, raw, axes))
+        return self.kernels.scan(self, plan.backward, *sequences, arranged(self.backend, raw, axes), plan.discount)
 
     def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         source, target, dtype = picks.source.handle, picks.target.handle, self.backend.dtype(raw)
@@ -277,15 +277,17 @@ class Native(Engine):
             raise Refused
         return result
 
-    def _floats(self, plan: Sequences, raw: Raw) -> tuple[Any, bool, int] | None:
+    def _floats(self, plan: Sequences | Chosen, raw: Raw) -> tuple[Any, bool, int] | None:
         """As the kernels take them: the plan, whether it is packed, and the dtype. None if they cannot compute this."""
+        if isinstance(plan, Chosen):
+            return None
         packed = isinstance(plan, Packed)
         handle, dtype = (plan.lines if isinstance(plan, Packed) else plan).handle, _FLOATS.get(self.backend.dtype(raw))
         if handle is None or dtype is None or (not packed and _c.has_mask(handle)):
             return None
         return handle, packed, dtype
 
-    def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def reduce(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         sequences, backend = self._floats(plan, raw), self.backend
         if sequences is not None:
             return self.kernels.reduce(self, _MODES[mode], *sequences, raw, axes)
@@ -293,20 +295,20 @@ class Native(Engine):
             return backend.elementwise("gt", self.reduce(mode, plan, backend.cast(raw, "float32"), axes), 0.0)
         return super().reduce(mode, plan, raw, axes)
 
-    def reduce_gradient(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def reduce_gradient(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         sequences = self._floats(plan, gradient)
         if sequences is None:
             return super().reduce_gradient(mode, plan, raw, axes, gradient=gradient)
         extent = plan.extent if isinstance(plan, Packed) else 0
         return self.kernels.reduce_gradient(self, _MODES[mode], *sequences, raw, axes, gradient, extent)
 
-    def softmax(self, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def softmax(self, log: bool, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         sequences = self._floats(plan, raw)
         if sequences is None:
             return super().softmax(log, plan, raw, axes)
         return self.kernels.softmax(self, _SOFTMAX + log, *sequences, raw, axes, None)
 
-    def softmax_gradient(self, log: bool, plan: Sequences, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def softmax_gradient(self, log: bool, plan: Sequences | Chosen, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         sequences = self._floats(plan, result)
         if sequences is None:
             return super().softmax_gradient(log, plan, result, axes, gradient=gradient)

@@ -9,10 +9,10 @@ import numpy as np
 from ..._backends import NUMPY, Array, Backend, Device, Number, Raw, Size, under_dynamo
 from ..._backends.dtypes import index_beside
 from ..axes import Axes, arranged, both, product
-from ..plans import ONE_SOURCE, ONE_TARGET, Copy, Layout, Lines, Packed, Picks, Scan, Slide
+from ..plans import ONE_SOURCE, ONE_TARGET, Chosen, Copy, Layout, Lines, Packed, Picks, Scan, Slide
 from ..rules import Rule
 from . import indices, moving, ordering, planning, products, scanning, sliding, time_major
-from .grouping import Grouping, Indexed, Padded
+from .grouping import Among, Grouping, Indexed, Padded
 from .moving import Lookup, taken
 
 Part = tuple[Lines, Raw, Axes]
@@ -238,7 +238,11 @@ class Engine:
         return self.scatter("sum", picks, raw, axes)
 
     def scan(self, plan: Scan, raw: Raw, axes: Axes, fill: None) -> Raw:
-        return scanning.scan(self, self._near(plan.packed), arranged(self.backend, raw, axes), plan.backward)
+        raw = arranged(self.backend, raw, axes)
+        if isinstance(plan.rows, Packed):
+            return scanning.scan_packed(self, self._near(plan.rows), raw, plan.backward, plan.discount)
+        sums = scanning.scan_padded(self, plan, self.fill_padding(plan.rows, raw, None, None))
+        return self.fill_padding(plan.rows, sums, None, None)
 
     # Moves of several arrays
 
@@ -271,7 +275,7 @@ class Engine:
         flat, row = self._found(picks)[1], self.backend.shape(raw)[len(over) :]
         return Indexed(self, flat, over, picks.source.shape, row=row, most=picks.most).reduce(mode, raw)
 
-    def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def reduce(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         """One row for each sequence.
 
         Packed rows come arranged, and the Axes of padded ones leave those of a row last and in their order. Beside the
@@ -280,21 +284,22 @@ class Engine:
         """
         return self._grouping(plan, self.backend.shape(raw), axes).reduce(mode, raw)
 
-    def reduce_gradient(self, mode: str, plan: Sequences, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def reduce_gradient(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         """For the operand of ``reduce``. A sum and a mean do not need ``raw``."""
-        if isinstance(plan, Packed):
-            shape = [*plan.lines.groups, plan.extent, *self.backend.shape(gradient)[len(plan.lines.outer) :]]
+        rows = plan.rows if isinstance(plan, Chosen) else plan
+        if isinstance(rows, Packed):
+            shape = [*rows.lines.groups, rows.extent, *self.backend.shape(gradient)[len(rows.lines.outer) :]]
         else:
-            shape = [*plan.shape, *self.backend.shape(gradient)[plan.group_axes :]]
+            shape = [*rows.shape, *self.backend.shape(gradient)[rows.group_axes :]]
         if axes is not None:
             shape = [shape[axes.index(axis)] for axis in range(len(axes))]
         return self.backend.broadcast_to(self._grouping(plan, shape, axes).reduce_gradient(mode, raw, gradient), shape)
 
-    def softmax(self, log: bool, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
+    def softmax(self, log: bool, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
         """Over each sequence, as ``reduce`` has them."""
         return self._grouping(plan, self.backend.shape(raw), axes).softmax(raw, log)
 
-    def softmax_gradient(self, log: bool, plan: Sequences, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+    def softmax_gradient(self, log: bool, plan: Sequences | Chosen, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
         return self._grouping(plan, self.backend.shape(result), axes).softmax_gradient(result, gradient, log)
 
     def order(self, plan: Sequences, raw: Raw, k: Size | None, direction: int) -> Raw:
@@ -385,7 +390,14 @@ class Engine:
         elementwise = self.backend.elementwise
         return elementwise("or_", elementwise("lt", raw, low), elementwise("gt", raw, high))
 
-    def _grouping(self, plan: Sequences, shape: Sequence[Size], axes: Axes) -> Grouping:
+    def _grouping(self, plan: Sequences | Chosen, shape: Sequence[Size], axes: Axes) -> Grouping:
+        if isinstance(plan, Chosen):
+            rows, mask = plan.rows, self.bring(plan.mask)
+            count = rows.lines.group_axes + 1 if isinstance(rows, Packed) else len(rows.shape)
+            planned = range(count) if axes is None else axes[:count]
+            narrow = [shape[axis] if axis in planned else size for axis, size in enumerate(self.backend.shape(mask))]
+            mask = self.backend.broadcast_to(mask, narrow)
+            return Among(self._grouping(rows, shape, axes), mask, self._grouping(rows, narrow, axes))
         if not isinstance(plan, Packed):
             return Padded(self, self.near(plan), axes, shape)
         packed = self._near(plan)

@@ -280,6 +280,33 @@ class Indexed(Grouping):
         return self.backend.elementwise("maximum", self._scattered("sum", ones, 0, [1] * len(self._row)), 1)
 
 
+class Among(Grouping):
+    """Another grouping, less the values at which a mask is False.
+
+    The mask has the full size of each axis but those of a row, and ``counter`` groups an array of its shape.
+    """
+
+    def __init__(self, every: Grouping, mask: Raw, counter: Grouping) -> None:
+        self.backend, self._every, self._counter = every.backend, every, counter
+        self._mask = counter.masked(mask, False)
+
+    def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        return self.backend.where(self._mask, raw, fill)
+
+    def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
+        return self._every.combine(mode, raw, start)
+
+    def spread(self, raw: Raw) -> Raw:
+        return self._every.spread(raw)
+
+    def spread_totals(self, raw: Raw) -> Raw:
+        return self._every.spread_totals(raw)
+
+    def divisors(self) -> Raw:
+        counts = self._counter.combine("sum", self.backend.cast(self._mask, self.backend._index), 0)
+        return self.backend.elementwise("maximum", counts, 1)
+
+
 def gradient_masked(backend: Backend, raw: Raw, mask: Callable[[Raw], Raw]) -> Raw:
     """An array with the same valid values, whose gradient goes through ``mask``. It copies only if it must."""
     if not backend.records_gradient(raw):

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from ..._backends.dtypes import INT, WORKING, float_dtype, kind
+import math
+
+from ..._backends import Backend, Raw
+from ..._backends.dtypes import INT, WORKING, accumulator, fit, float_dtype, kind
 from ..._core.call import Call, check_own_size
 from ..._core.padding import drop_padding_gradient, padding_recipe
+from ..._core.recipes import recipe
 from ..._core.structure import has_padding
 from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
-from .elementwise import compute
+from .elementwise import Joint, compute, joint_of
+from .operands import Operand, aligned, as_operand, expanded, joint_dtype
 
 
 def _function(op: str, x: Tensor) -> Tensor:
@@ -17,7 +22,10 @@ def _function(op: str, x: Tensor) -> Tensor:
     x = drop_padding_gradient(op, x)  # the slope in the padding may be NaN
     backend, working = x._backend, WORKING.get(dtype, dtype)
     raw = x._raw if working == x._dtype else backend.cast(x._raw, working)
-    raw = backend.elementwise(op, raw) if op in ("exp", "log") else backend.function(op, raw)
+    if op == "log_sigmoid":
+        raw = backend.elementwise("neg", backend.function("softplus", backend.elementwise("neg", raw)))
+    else:
+        raw = backend.elementwise(op, raw) if op in ("exp", "log") else backend.function(op, raw)
     return make(backend.cast(raw, dtype), x._dims, backend, dtype, feature=x._feature)
 
 
@@ -80,6 +88,58 @@ def sigmoid(x: Tensor) -> Tensor:
     [[0.5, 1.0], []]
     """
     return _function("sigmoid", x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """``log(1 + exp(x))``. Its value and gradient are finite for every finite ``x``.
+
+    >>> softplus(rfx.from_list([[200.0], []])).to_list()
+    [[200.0], []]
+    """
+    return _function("softplus", x)
+
+
+def log_sigmoid(x: Tensor) -> Tensor:
+    """``log(sigmoid(x))``, as in the loss of DPO. Its value and gradient are finite for every finite ``x``.
+
+    >>> log_sigmoid(rfx.from_list([[-200.0], []])).to_list()
+    [[-200.0], []]
+    """
+    return _function("log_sigmoid", x)
+
+
+def logaddexp(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
+    """``log(exp(a) + exp(b))``, without overflow. If both are -inf, so is the result, and the gradient is zero.
+
+    >>> logaddexp(rfx.from_list([[200.0, -200.0], []]), 100).to_list()
+    [[200.0, 100.0], []]
+    """
+    op = "logaddexp"
+    a, b = as_operand(op, a), as_operand(op, b)
+    (site, dims, axes, _, feature), dtype = _pair_recipe(op, a, b, bool(allow_broadcast_all_sources))
+    call, wide, raws = Call(op, site, dims, dtype), accumulator(op, dtype), []
+    for x, own in zip((a, b), axes):
+        raw = aligned(call, x, own, wide) if isinstance(x, Tensor) else call.full((), fit(op, x, dtype), wide)
+        if call.backend.records_gradient(raw):
+            raw = call.masked(expanded(call, raw, x, dims), dims, None)  # the slope in the padding may be NaN
+        raws.append(raw)
+    return call.tensor(call.backend.cast(_log_added(call.backend, *raws), dtype), dims, dtype, feature=feature)
+
+
+@recipe
+def _pair_recipe(op: str, a: Operand, b: Operand, allow_broadcast_all_sources: bool) -> tuple[Joint, str]:
+    dtype = float_dtype(op, joint_dtype(op, [a, b]), False)
+    return joint_of(op, [a, b], dtype, allow_broadcast_all_sources), dtype
+
+
+def _log_added(backend: Backend, a: Raw, b: Raw) -> Raw:
+    """The frameworks' own differ in the gradient at infinities, which on torch is NaN."""
+    compute, ordered = backend.elementwise, backend.elementwise("ge", a, b)
+    high, low = backend.where(ordered, a, b), backend.where(ordered, b, a)
+    infinite = compute("and_", compute("eq", a, b), compute("eq", compute("abs", backend.stop_gradient(a)), math.inf))
+    gap = backend.where(infinite, -math.inf, compute("sub", low, high))
+    high = backend.where(compute("eq", high, -math.inf), -math.inf, high)
+    return compute("add", high, backend.function("softplus", gap))
 
 
 def isfinite(x: Tensor) -> Tensor:

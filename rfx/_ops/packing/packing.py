@@ -23,9 +23,10 @@ from ..._core.structure import (
 from ..._core.tensor import Tensor, make
 from ..._engines.choose import engine_of
 from ..._engines.plans import Lines, Packed
-from ..carry import Source, entries_of, same_kind
+from ..carry import Entries, Source, check_entries, entries_of, same_kind
 from .offsets import dims_of_offsets, dims_of_position_ids
 from .pack import pack_padded
+from .segments import as_segment_ids, dims_of_segment_ids
 from .selection import (
     Positions,
     Selection,
@@ -56,12 +57,13 @@ class Packing:
     [7.0, 8.5]
     """
 
-    __slots__ = ("_selection", "_has_sequences")
+    __slots__ = ("_selection", "_has_sequences", "_rows")
 
     def __init__(self, dims: Sequence[Dim], *, mask: Tensor | None = None, capacity: int | None = None) -> None:
         capacity, given = (None, ()) if capacity is None else as_capacity("Packing", capacity)
         positions, name, self._has_sequences = _recipe(dims, mask, given)
         self._selection = select("Packing", positions, name, capacity)
+        self._rows: Packing | None = None
 
     @classmethod
     def from_cu_seqlens(cls, offsets: Any, *, max_seqlen: int | None = None, capacity: int | None = None) -> Packing:
@@ -88,6 +90,27 @@ class Packing:
         dim, *dims = dims_of_position_ids("Packing.from_position_ids", ids, max_sequences)
         return packing_from(None, dim, dims)
 
+    @classmethod
+    def from_segment_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
+        """The Packing of the samples in rows from ``collate_rows``, in their order, without the rows' tails.
+
+        ``ids`` is a Tensor or a raw array ``[row, position]`` that numbers each row's samples from 1, and is 0 in its
+        tail. :meth:`pack` and the reductions take Tensors over those Dims too. :meth:`pad` gives the samples, and
+        ``rows.pad`` leads back to the rows. With ``max_sequences``, for all rows together, no shape depends on the ids.
+
+        An empty sample counts, unless it is the last of its row: that one leaves no trace in the ids.
+
+        >>> batch = rfx.data.collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
+        >>> packing = Packing.from_segment_ids(batch["segment_ids"])
+        >>> packing.reduce(batch["x"]).to_list(), packing.pad(packing.pack(batch["x"])).to_list()
+        ([11, 7, 17], [[5, 6], [7], [8, 9]])
+        """
+        op = "Packing.from_segment_ids"
+        ids = as_segment_ids(op, ids)
+        dims = dims_of_segment_ids(op, ids, max_sequences)
+        rows = cls(ids._dims, mask=ids != 0, capacity=None if max_sequences is None else volume(ids._dims))
+        return packing_from(None, rows.dim, dims, rows)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return upward.store_packing(self)
 
@@ -111,6 +134,25 @@ class Packing:
             check_sequences("Packing", what, self._selection.groups + self._selection.dims)
         return self._current()
 
+    def _packs(self, x: Tensor) -> bool:
+        """Whether a Tensor is yet to be packed."""
+        dims = self.dims if self._rows is None else self.dims + self._rows.dims
+        return self.dim not in x._dims and any([dim in x._dims for dim in dims])
+
+    def _beside_rows(self, y: Tensor) -> Tensor:
+        """A result for each sequence, to be broadcast over that sequence's packed rows."""
+        return self.pack(y) if any([dim in y._dims for dim in self._selection.dims]) else y
+
+    def _without_tails(self, x: Any) -> Any:
+        """A Tensor over the Dims of the segment ids as packed rows. Anything else stays as it is."""
+        rows = self._rows
+        return rows.pack(x) if rows is not None and isinstance(x, Tensor) and rows._packs(x) else x
+
+    @property
+    def rows(self) -> Packing | None:
+        """For a Packing from segment ids: that of their rows without the tails, which has the same packed Dim."""
+        return self._rows
+
     @property
     def dim(self) -> Dim:
         """The packed Dim."""
@@ -124,8 +166,17 @@ class Packing:
     def pack(self, x: Source, *, pad_value: Number = 0) -> Source:
         """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
+        if self._rows is not None:
+            return same_kind(x, self._pack_each(self._rows, entries, pad_value))
         moves = moves_recipe(op, "pack", entries, selection.parts)
         return same_kind(x, selection.move(op, "pack", entries, moves, value=pad_value))
+
+    def _pack_each(self, rows: Packing, entries: Entries, pad_value: Number) -> list[Tensor]:
+        """An entry may lie over the rows, or over the samples."""
+        check_entries("Packing.pack", entries)
+        samples = object.__new__(Packing)
+        samples._selection, samples._has_sequences, samples._rows = self._selection, True, None
+        return [(rows if rows._packs(x) else samples).pack(x, pad_value=pad_value) for x in entries.values()]
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
         """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
@@ -206,7 +257,7 @@ class Packing:
 
         ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
         """
-        return reduced_within("Packing.reduce", mode, self._sequences("reduce"), y)
+        return reduced_within("Packing.reduce", mode, self._sequences("reduce"), self._without_tails(y))
 
 
 def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw], Raw]]:
@@ -241,20 +292,22 @@ def without_holes(op: str, packing: Packing, *, narrow: bool = True) -> Packing:
     return packing_from(None, selection.dim, (*selection.dims[:-1], time))
 
 
-def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...]]:
-    """The mask, the packed Dim and the padded ones: all that a Packing is made of."""
+def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...], Packing | None]:
+    """The mask, the packed Dim, the padded ones, and ``rows``: all that a Packing is made of."""
     selection = packing._selection
     mask = None if selection.mask is None else Call("Packing", selection.planner).bring(selection.selected())
-    return mask, selection.dim, selection.dims
+    return mask, selection.dim, selection.dims, packing._rows
 
 
-def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> Packing:
+def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim], rows: Packing | None = None) -> Packing:
     """The inverse of ``parts_of``."""
     packing = object.__new__(Packing)
     _set_parts(packing, mask, dim, dims)
+    packing._rows = rows
     return packing
 
 
 def _set_parts(packing: Packing, mask: Tensor | None, dim: Dim, dims: Sequence[Dim]) -> None:
+    packing._rows = None
     positions, _, packing._has_sequences = _recipe(dims, mask, (dim,))
     packing._selection = select_as("Packing", positions, dim, None)

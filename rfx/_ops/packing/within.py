@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..._backends import Number
 from ..._backends.dtypes import float_dtype, reduced_dtype, sum_dtype
+from ..._core.call import Call
 from ..._core.dim import Dim
 from ..._core.padding import masked
 from ..._core.recipes import recipe
@@ -17,7 +18,7 @@ from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged, restored
 from ..._engines.choose import engine_of
-from ..._engines.plans import ONE_TARGET, Scan, Slide
+from ..._engines.plans import ONE_TARGET, Chosen, Lines, Packed, Scan, Slide
 from ..carry import Carrier, carried_by, feature_among
 from ..math.elementwise import as_dtype
 from .selection import Parts, Selection
@@ -51,32 +52,46 @@ def _reduce_recipe(op: str, mode: str, y: Tensor, parts: Parts) -> tuple[Rows, s
     return rows, dtype, feature_among(y, rows.reduced)
 
 
-def reduced_within(op: str, mode: str, selection: Selection, y: Tensor) -> Tensor:
+def chosen(call: Call, plan: Lines | Packed, mask: Tensor, dims: Sequence[Dim]) -> Chosen:
+    """The plan with a mask, for an array over ``dims``. The user may overwrite that mask before the backward pass."""
+    return Chosen(plan, call.backend._copy(call.align(mask, dims)))
+
+
+def _plan(call: Call, selection: Selection, y: Tensor, mask: Tensor) -> Chosen:
+    packed = (*selection.groups, selection.dim)
+    return chosen(call, selection.plan, mask, packed + without(y._dims, packed))
+
+
+def reduced_within(op: str, mode: str, selection: Selection, y: Tensor, mask: Tensor | None = None) -> Tensor:
     (site, axes, carried, dims), dtype, feature = _reduce_recipe(op, mode, y, selection.parts)
     if carried:  # where its lengths vary from row to row, that padding lies within a sequence
         y = masked(op, y, None, carried)
     call = selection.call_for(op, site, dims, dtype)
-    raw = adjoints.reduce(call.engine, mode, selection.plan, arranged(call.backend, call.raw(y), axes), None)
+    plan = selection.plan if mask is None else _plan(call, selection, y, mask)
+    raw = adjoints.reduce(call.engine, mode, plan, arranged(call.backend, call.raw(y), axes), None)
     return call.tensor(raw, dims, dtype, feature=feature)
 
 
-def softmax_within(op: str, log: bool, selection: Selection, y: Tensor) -> Tensor:
+def softmax_within(op: str, log: bool, selection: Selection, y: Tensor, mask: Tensor | None) -> Tensor:
     site, axes, carried, _ = rows_recipe(op, y, selection.parts)
     dtype = float_dtype(op, y._dtype, False)
     if carried:
         y = masked(op, as_dtype(y, dtype), -math.inf, carried)
     call = selection.call_for(op, site, y._dims, dtype)
-    raw = adjoints.softmax(call.engine, log, selection.plan, arranged(call.backend, call.raw(y), axes), None)
+    plan = selection.plan if mask is None else _plan(call, selection, y, mask)
+    raw = adjoints.softmax(call.engine, log, plan, arranged(call.backend, call.raw(y), axes), None)
     result = call.tensor(restored(call.backend, raw, axes), y._dims, dtype, feature=y._feature)
     return masked(op, result, None, carried) if carried else result
 
 
-def summed_within(op: str, selection: Selection, y: Tensor) -> Tensor:
+def summed_within(op: str, selection: Selection, y: Tensor, backward: bool, discount: float) -> Tensor:
     """The running sums."""
     site, axes, carried, _ = rows_recipe(op, y, selection.parts)
     dtype, y = sum_dtype(op, y._dtype), masked(op, y, None, carried) if carried else y
     call = selection.call_for(op, site, y._dims, dtype)
-    raw = adjoints.move(call.engine, "scan", Scan(selection.plan), call.raw(y), axes=axes)
+    if discount == 0:
+        return masked(op, y, None)
+    raw = adjoints.move(call.engine, "scan", Scan(selection.plan, backward, discount), call.raw(y), axes=axes)
     return call.tensor(restored(call.backend, raw, axes), y._dims, dtype, feature=y._feature)
 
 

@@ -63,19 +63,20 @@ def paired(
             dims = check_dims(op, deps if axis is None else (*deps, axis))
             sizes.append(at.tensor(at.expand(at.align(size, dims), dims), dims))
         size, again = join(sizes)
-        size = _relabelled(size, [again, *common], [joined, *new])
+        size = relabelled(size, [again, *common], [joined, *new])
         new.append(trusted_dim(wide._name, size, wide._extent, any([dim._capped for dim in group])))
-    return drop_padding_gradient(op, _relabelled(y, common, new)), joined
+    return drop_padding_gradient(op, relabelled(y, common, new)), joined
 
 
 def _standing_for(dim: Dim, old: Sequence[Dim], new: Sequence[Dim]) -> Dim:
     return new[old.index(dim)] if dim in old[: len(new)] else dim
 
 
-def _relabelled(x: Tensor, old: Sequence[Dim], new: Sequence[Dim]) -> Tensor:
+def relabelled(x: Tensor, old: Sequence[Dim], new: Sequence[Dim]) -> Tensor:
     dims = tuple([_standing_for(dim, old, new) for dim in x._dims])
     feature = None if x._feature is None else _standing_for(x._feature, old, new)
-    return make(x._raw, dims, x._backend, x._dtype, name=x._name, sparse=x._sparse, feature=feature)
+    sparse = None if x._sparse is None else _standing_for(x._sparse, old, new)
+    return make(x._raw, dims, x._backend, x._dtype, name=x._name, sparse=sparse, feature=feature)
 
 
 def _in_the_order_of(op: str, own: tuple[Dim, ...], first: tuple[Dim, ...]) -> tuple[Dim, ...]:

@@ -9,10 +9,11 @@ import numpy as np
 from ..._backends import NUMPY
 from ..._core.dim import Dim, full_dim, trusted_dim
 from ..._core.padding import drop_padding_gradient, masked
-from ..._core.structure import check_dims, check_has, describe, extents, outer_first, without
+from ..._core.structure import check_dims, check_has, describe, extents, has_padding, outer_first, without
 from ..._core.tensor import Tensor, make
 
 _OP = "unbind"
+_REMEDY = "Call it eagerly, or take one entry with rfx.gather."
 
 
 def unbind(x: Tensor, dim: Dim) -> tuple[Tensor, ...]:
@@ -22,8 +23,8 @@ def unbind(x: Tensor, dim: Dim) -> tuple[Tensor, ...]:
             f"{_OP}: {describe([dim])} has another length for each of {describe(dim._deps)}. Unbind that first."
         )
     following = [other for other in outer_first(x._dims) if dim in outer_first(other._deps)]
-    lengths = {other: _lengths_on_the_host(other) for other in following}
-    count = dim._extent if dim._size is None else int(_lengths_on_the_host(dim)._raw)
+    lengths = {other: lengths_on_the_host(_OP, other, _REMEDY) for other in following}
+    count = dim._extent if dim._size is None else int(lengths_on_the_host(_OP, dim, _REMEDY)._raw)
     x, axis = drop_padding_gradient(_OP, x), x._dims.index(dim)
     backend, others = x._backend, without(x._dims, [dim])
     parts = backend._split_apart(backend._copy(x._raw), axis, [*[1] * count, dim._extent - count])
@@ -40,13 +41,14 @@ def unbind(x: Tensor, dim: Dim) -> tuple[Tensor, ...]:
     return tuple(results)
 
 
-def _lengths_on_the_host(dim: Dim) -> Tensor:
-    size = masked(_OP, dim.get_size_tensor(), None)
-    values = size._backend._values(size._raw)
+def lengths_on_the_host(op: str, dim: Dim, remedy: str) -> Tensor:
+    """With zeros in their own padding. This waits for a device, unless the host has them too."""
+    size = masked(op, dim.get_size_tensor(), None)
+    values = None if dim._mirror is None or has_padding(dim._deps) else dim._mirror.on_host()
+    values = size._backend._values(size._raw) if values is None else values
     if values is None:
         raise ValueError(
-            f"{_OP}: the lengths of {describe([dim])} are not known while the call is traced or captured. "
-            "Call it eagerly, or take one entry with rfx.gather."
+            f"{op}: the lengths of {describe([dim])} are not known while the call is traced or captured. {remedy}"
         )
     return make(np.array(values, np.int64), size._dims, NUMPY, "int64")
 

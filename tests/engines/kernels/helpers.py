@@ -147,7 +147,7 @@ def arguments(name):
         "reduce": dict(engine=HOST, mode=LOGSUMEXP, **along),
         "reduce_gradient": dict(engine=HOST, mode=MAXIMUM, **along, gradient=packed[:2].copy(), extent=4),
         "softmax": dict(engine=HOST, mode=SOFTMAX, **along, gradient=-padded),
-        "scan": dict(engine=HOST, backward=1, plan=flat, packed=True, dtype=0, x=packed),
+        "scan": dict(engine=HOST, backward=1, plan=flat, packed=True, dtype=0, x=packed, discount=0.5),
         "order": dict(engine=HOST, direction=1, plan=each, packed=False, dtype=0, x=padded, k=2)
         | dict(out=np.zeros((2, 2, 3), np.int64)),
         "pointwise": dict(engine=HOST, op=TIMES, plan=flat, dtype=0, a=padded, b=-padded, low=0.0, high=1.0),

@@ -41,7 +41,19 @@ def test_each_line_has_its_own_running_sum_and_the_tail_is_zero(rng, dtype, row)
         rows, expected, step = laid_out(values, layout), np.zeros(values.shape), -1 if number % 2 else 1
         for line in map(plan.rows_of, np.ndindex(plan.outer)):
             expected[line] = rows[line].astype("f8")[::step].cumsum(0)[::step]
-        assert same(kernels.scan(HOST, number % 2, plan.handle, True, FLOATS[dtype], rows), expected.astype(dtype))
+        assert same(kernels.scan(HOST, number % 2, plan.handle, True, FLOATS[dtype], rows, 1.0), expected.astype(dtype))
+
+
+@pytest.mark.parametrize("backward", [0, 1])
+@pytest.mark.parametrize("row", [(), (3,)])
+def test_padded_lines_have_discounted_sums_and_zeros_in_their_padding(rng, backward, row):
+    plan, values = Plan(LENGTHS, 1100), rng.random((len(LENGTHS), 1100, *row))
+    expected = np.zeros(values.shape)
+    for line, length in enumerate(LENGTHS):
+        values[line, length:], total = np.nan, 0
+        for t in range(length)[:: -1 if backward else 1]:
+            expected[line, t] = total = total * 0.5 + values[line, t]
+    assert same(kernels.scan(HOST, backward, plan.handle, False, FLOATS[values.dtype], values, 0.5), expected)
 
 
 def test_threads_change_neither(rng):
@@ -49,7 +61,7 @@ def test_threads_change_neither(rng):
     orders = np.zeros((2, *rows.shape), np.int64)
     for host, out in zip(hosts, orders):
         kernels.order(host, 0, plan.handle, True, 0, rows, -1, out)
-    assert same(*orders) and same(*[kernels.scan(host, 0, plan.handle, True, 0, rows) for host in hosts])
+    assert same(*orders) and same(*[kernels.scan(host, 0, plan.handle, True, 0, rows, 0.9) for host in hosts])
     assert all(host.asked for host in hosts)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rfx
-from tests.support import oracle
+from tests.support import modes, oracle
 from tests.support.oracle import check
 from tests.support.strategies import in_every_mode
 
@@ -15,6 +15,8 @@ FUNCTIONS = {
     rfx.rsqrt: lambda value: value**-0.5,
     rfx.tanh: math.tanh,
     rfx.sigmoid: lambda value: 1 / (1 + math.exp(-value)),
+    rfx.softplus: lambda value: math.log1p(math.exp(value)),
+    rfx.log_sigmoid: lambda value: -math.log1p(math.exp(-value)),
 }
 
 
@@ -49,6 +51,48 @@ def test_the_ends_of_the_range_are_the_same_on_every_backend(array):
         (rfx.sigmoid, [0.5, 0.268941, 1, 0, 0]),
     ]:
         np.testing.assert_allclose(function(x).to_list(), expected, atol=1e-6)
+
+
+@in_every_mode
+def test_logaddexp_broadcasts_and_the_padding_spoils_no_gradient(mode, draw):
+    a = draw.ref(draw.order(draw.axes(high=3)))
+    b = draw.ref(draw.closed_subset(a.axes))
+    check(
+        mode,
+        lambda d, a, b: [rfx.logaddexp(a, b).copy_masked(0), rfx.logaddexp(1, a).copy_masked(0)],
+        lambda a, b: [
+            oracle.ref(a.axes, "float64", lambda at, y=y: np.logaddexp(a(at), y(at))) for y in (b, lambda _: 1)
+        ],
+        a,
+        b,
+        exact=False,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("mode", modes.params(mode for mode in modes.MODES + modes.JAX_X64 if mode.differentiable))
+def test_logarithms_of_sums_have_finite_values_and_gradients_far_from_zero(mode, dtype):
+    inf, half = math.inf, math.log(2)
+
+    def run(*raws):
+        a, b, c, d = [rfx.convert_to_tensor(raw, dims=[rfx.Dim(5, name="n")]) for raw in raws]
+        return [y.raw_tensor for y in (rfx.softplus(a), rfx.log_sigmoid(b), rfx.logaddexp(c, d))]
+
+    x = np.array([-200, 200, 0, -inf, inf], dtype)
+    values, gradients = mode.run_with_gradients(run, [x, x, x, np.array([200, 200, -inf, -inf, inf], dtype)])
+    expected = [[0, 200, half, 0, inf], [-200, 0, -half, -inf, 0], [200, 200 + half, 0, -inf, inf]]
+    np.testing.assert_allclose(values, expected, rtol=1e-3, atol=1e-30)
+    slopes = [[0, 1, 0.5, 0, 1], [1, 0, 0.5, 1, 0], [0, 0.5, 1, 0, 1], [1, 0.5, 0, 0, 0]]
+    found = np.array(gradients) / modes.weights([5])
+    np.testing.assert_allclose(found[:, :3], np.array(slopes)[:, :3], atol=2e-3)
+    assert np.isfinite(found).all() and not found[2:, 3].any()
+
+
+def test_softplus_keeps_the_digits_of_small_results_also_on_a_backend_without_its_own(array):
+    x = oracle.vector(array, [-30, -1e-3, 25], "float64")
+    expected = np.logaddexp(x.to_list(), 0)
+    np.testing.assert_allclose(rfx.softplus(x).to_list(), expected, rtol=1e-12)
+    np.testing.assert_allclose(rfx.Backend.function(x._backend, "softplus", x.raw_tensor), expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float8_e5m2", "complex64"])

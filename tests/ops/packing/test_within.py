@@ -14,7 +14,7 @@ from tests.support.oracle import check, minus
 from tests.support.strategies import in_every_mode
 
 
-def _check(mode, draw, values, run, plain, **options):
+def check_on_packed_rows(mode, draw, values, run, plain, **options):
     """``plain(y, plan, rows, others)`` gets ``rows(at)``: the positions in ``y`` of the sequence that ``at`` is in."""
     axes, masks, plan = _plan(draw)
     others = tuple([axis for axis in minus(axes, plan.padded) if not set(axis.deps) & set(plan.dims)])
@@ -59,7 +59,7 @@ def test_shifts_reverse_and_last_stay_within_each_sequence(mode, draw):
             oracle.ref(plan.padded[:-1] + others, y.dtype, lambda at: y(rows(at)[-1]) if rows(at) else fill),
         ]
 
-    _check(mode, draw, lambda axes: draw.ref(axes, draw.dtype()), run, plain)
+    check_on_packed_rows(mode, draw, lambda axes: draw.ref(axes, draw.dtype()), run, plain)
 
 
 @in_every_mode
@@ -74,7 +74,7 @@ def test_cumsum_and_moments_start_anew_in_each_sequence(mode, draw):
     def run(y, packing):
         return rfx.cumsum(y, axis=packing), *rfx.moments(y, axis=packing)
 
-    _check(mode, draw, draw.ref, run, plain, exact=False)
+    check_on_packed_rows(mode, draw, draw.ref, run, plain, exact=False)
 
 
 @in_every_mode
@@ -95,7 +95,7 @@ def test_top_k_and_sort_order_each_sequence(mode, draw):
             results.append(oracle.ref(axes, "int64", lambda at, source=source: rows(at).index(source(at))))
         return results
 
-    _check(mode, draw, lambda axes: values_to_order(draw, axes), run, plain, loose=["top"])
+    check_on_packed_rows(mode, draw, lambda axes: values_to_order(draw, axes), run, plain, loose=["top"])
 
 
 def test_the_other_ops_equal_the_padded_ones(eager):

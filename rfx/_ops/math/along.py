@@ -1,0 +1,68 @@
+"""What the ops share that compute along some Dims: their recipe, and the keyword ``mask``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..._backends.dtypes import float_dtype, reduced_dtype, sum_dtype
+from ..._core.call import call_at
+from ..._core.dim import Dim
+from ..._core.frames import Frame, frame_of
+from ..._core.recipes import recipe
+from ..._core.site import Site, site_of
+from ..._core.structure import axes_of, check_closed, check_dims, check_has, outer_first, without
+from ..._core.tensor import Tensor, check_tensor
+from ..._engines.axes import Axes
+from ..carry import feature_among
+from ..packing.packing import Packing
+
+Axis = Dim | Sequence[Dim] | Packing
+
+
+class Along(NamedTuple):
+    """What a recipe knows of an op along some Dims of a Tensor."""
+
+    site: Site
+    frame: Frame
+    axes: Axes
+    kept: tuple[Dim, ...]
+    dtype: str
+    sparse: Dim | None
+    feature: Dim | None
+
+
+def dims_along(op: str, x: Tensor, axis: Any) -> tuple[Dim, ...]:
+    check_tensor(op, "x", x)
+    axes = check_dims(op, list(axis) if isinstance(axis, (set, frozenset)) else axis)
+    check_has(op, "x", x._dims, axes)
+    return axes
+
+
+@recipe
+def along_recipe(op: str, mode: str, x: Tensor, axis: Any) -> Along:
+    """The groups are the other Dims, up to the last that has to do with padding or comes before an axis."""
+    axes = dims_along(op, x, axis)
+    dims, kept = x._dims, without(x._dims, axes)
+    if mode in ("softmax", "cumsum"):
+        dtype = float_dtype(op, x._dtype, False) if mode == "softmax" else sum_dtype(op, x._dtype)
+    else:
+        check_closed(op, kept)
+        dtype = x._dtype if mode in ("centre", "variance") else reduced_dtype(op, mode, x._dtype)
+    needed = outer_first([dim for dim in dims if dim._padded or dim in axes])
+    end = max([dims.index(dim) + 1 for dim in needed] + [0])
+    groups = without(dims[:end], axes)
+    inner = tuple([dim for dim in outer_first(without(dims[:end], groups)) if dim in axes])
+    order = axes_of(dims, groups + inner + dims[end:])
+    sparse = x._sparse if mode in ("max", "min") else None
+    return Along(site_of(op, [x]), frame_of(groups, inner), order, kept, dtype, sparse, feature_among(x, kept))
+
+
+def with_mask(op: str, x: Tensor, axis: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The Tensor where the mask is, and the checked mask. One over the Dims that ``axis`` packs is packed."""
+    if check_tensor(op, "the mask", mask)._dtype != "bool":
+        raise TypeError(f"{op}: the mask must be bool, got {mask._dtype}. Compare it, as in `mask != 0`.")
+    if without(mask._dims, check_tensor(op, "x", x)._dims):
+        mask = axis.pack(mask) if isinstance(axis, Packing) and axis._packs(mask) else mask
+        check_has(op, "x", x._dims, mask._dims, "The mask may have only Dims of x.")
+    return call_at(op, [x, mask]).bring(x), mask

@@ -1,0 +1,65 @@
+"""cumsum: running sums, from either end, and with a discount."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..._backends.dtypes import as_number, float_dtype
+from ..._core.call import Call
+from ..._core.dim import Dim
+from ..._core.padding import masked
+from ..._core.tensor import Tensor, check_tensor, type_name
+from ..._engines import adjoints
+from ..._engines.axes import restored
+from ..._engines.plans import Scan
+from ..packing.packing import Packing
+from ..packing.within import summed_within
+from .along import along_recipe
+from .elementwise import as_dtype
+
+_OP = "cumsum"
+
+
+def cumsum(
+    x: Tensor,
+    *,
+    axis: Dim | Packing | None = None,
+    reverse: bool = False,
+    discount: float = 1,
+    spatial_dim: Dim | Packing | None = None,
+) -> Tensor:
+    """The running sum of the valid values along a Dim: ``y[t] = x[t] + discount * y[t - 1]``. The Dims stay.
+
+    With ``reverse`` it starts at each sequence's own end, and ``y[t + 1]`` takes that place: these are the returns of
+    reinforcement learning. ``discount`` is a number from 0 to 1, and the sums keep their digits at any length. Bools
+    and integers sum in int64, or with a discount other than 1 in float32. ``spatial_dim`` is another name for ``axis``.
+
+    >>> x = rfx.from_list([[1, 2, 4], [4]])
+    >>> cumsum(x, axis=x.dim("time")).to_list()
+    [[1, 3, 7], [4]]
+    >>> cumsum(x, axis=x.dim("time"), reverse=True, discount=0.5).to_list()
+    [[3.0, 4.0, 4.0], [4.0]]
+    """
+    if (axis is None) == (spatial_dim is None):
+        raise TypeError(f"{_OP}: pass the Dim to sum along once, as axis or as spatial_dim.")
+    along: Any = spatial_dim if axis is None else axis
+    discount = _as_discount(discount)
+    if discount != 1:
+        x = as_dtype(x, float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, True))
+    if isinstance(along, Packing):
+        return summed_within(_OP, along._sequences(_OP), x, bool(reverse), discount)
+    site, frame, axes, _, dtype, _, _ = along_recipe(_OP, "cumsum", x, [along])
+    if discount == 0:
+        return masked(_OP, x, None)
+    call = Call(_OP, site, x._dims, dtype)
+    raw = adjoints.move(call.engine, "scan", Scan(call.plan(frame), bool(reverse), discount), call.raw(x), axes=axes)
+    return call.tensor(restored(call.backend, raw, axes), x._dims, dtype, feature=x._feature)
+
+
+def _as_discount(value: Any) -> float:
+    number = as_number(value)
+    if number is None or isinstance(number, complex):
+        raise TypeError(f"{_OP}: discount must be a Python or NumPy number, got {type_name(value)}. Pass float(...).")
+    if not 0 <= number <= 1:
+        raise ValueError(f"{_OP}: discount is {number}, but must be from 0 to 1.")
+    return float(number)

@@ -1,0 +1,46 @@
+"""softmax and log_softmax, over the valid values alone."""
+
+from __future__ import annotations
+
+from ..._core.call import Call
+from ..._core.tensor import Tensor, make
+from ..._engines import adjoints
+from ..packing.packing import Packing
+from ..packing.within import chosen, softmax_within
+from .along import Axis, along_recipe, with_mask
+
+
+def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -> Tensor:
+    if mask is not None:
+        x, mask = with_mask(op, x, axis, mask)
+    if isinstance(axis, Packing):
+        return softmax_within(op, log, axis._sequences(op), x, mask)
+    site, frame, axes, _, dtype, _, _ = along_recipe(op, "softmax", x, axis)
+    call = Call(op, site, x._dims, dtype)
+    plan = call.plan(frame) if mask is None else chosen(call, call.plan(frame), mask, x._dims)
+    raw = adjoints.softmax(call.engine, log, plan, call.raw(x), axes)
+    return make(raw, x._dims, call.backend, dtype, feature=x._feature)
+
+
+def softmax(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
+    """Softmax over the valid values of each sequence. The padding is zero, as is a sequence that is all -inf.
+
+    What ``mask`` leaves out counts as padding, as in :func:`reduce_sum`, and so is zero too.
+
+    >>> x = rfx.from_list([[0.0, 0.0, 9.0], []])
+    >>> softmax(x, axis=x.dim("time"), mask=x < 9).to_list()
+    [[0.5, 0.5, 0.0], []]
+    """
+    return _normalize("softmax", x, axis, mask, False)
+
+
+def log_softmax(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
+    """The logarithm of :func:`softmax`, computed without overflow.
+
+    The padding is zero, and so is what ``mask`` leaves out. It is not -inf, so pass the mask on to an argmax too.
+
+    >>> x = rfx.from_list([[1000.0], []])
+    >>> log_softmax(x, axis=x.dim("time")).to_list()
+    [[0.0], []]
+    """
+    return _normalize("log_softmax", x, axis, mask, True)

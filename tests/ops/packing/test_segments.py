@@ -1,0 +1,93 @@
+"""Packing.from_segment_ids: the samples of rows, without the tails."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import rfx
+from rfx.data import RowPacker, Source, collate_rows
+
+SAMPLES = [[5, 6], [], [7], [8, 9, 1, 2], [3]]
+
+
+def rows(backend="numpy"):
+    samples = [{"x": np.array(x, np.float32), "row_idx": row} for x, row in zip(SAMPLES, [0, 0, 0, 1, 3])]
+    return collate_rows(samples, length=4, rows=5, pad_value=np.nan).to(backend)
+
+
+@pytest.mark.parametrize("max_sequences", [None, 7])
+def test_the_sequences_are_the_samples_in_their_order(backend, max_sequences):
+    batch = rows(backend)
+    packing = rfx.Packing.from_segment_ids(batch["segment_ids"], max_sequences=max_sequences)
+    packed = packing.pack(batch["x"])
+    assert packed.to_list() == sum(SAMPLES, []) and packing.pad(packed).to_list() == SAMPLES
+    assert packing.position_ids.to_list() == packing.pack(batch["position_ids"]).to_list()
+    assert np.asarray(packing.cu_seqlens)[:6].tolist() == [0, 2, 2, 3, 7, 8]
+    for y in (packed, batch["x"]):
+        assert packing.reduce(y).to_list() == list(map(sum, SAMPLES))
+        assert rfx.reduce_argmax(y, axis=packing).to_list() == [1, 0, 0, 1, 0]
+        assert rfx.moments(y, axis=packing, mask=batch["x"] > 2)[0].to_list() == [5.5, 0, 7, 8.5, 3]
+    returns = packing.rows.pad(rfx.cumsum(packed, axis=packing, reverse=True))
+    assert returns.dims == batch["x"].dims and returns.to_list()[:2] == [[11, 6, 7, 0], [20, 12, 3, 2]]
+    both = packing.pack({"x": batch["x"], "sum": packing.reduce(packed)})
+    assert both["x"].to_list() == packed.to_list() and both["sum"].to_list() == [11, 11, 7, 20, 20, 20, 20, 3]
+
+
+def test_results_line_up_with_the_meta_of_a_row_packer():
+    dataset = [{"x": list(range(n))} for n in np.random.default_rng(0).integers(1, 9, 40)]
+    for samples in RowPacker(Source(dataset, shuffle=True), length=12, rows=3):
+        batch = collate_rows(samples, length=12, rows=3)
+        packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
+        assert packing.pad(packing.pack(batch["x"])).to_list() == [dataset[i]["x"] for i in batch.meta["dataset_idx"]]
+
+
+@pytest.mark.parametrize("ids", [[[1, 1, 2], [1, 0, 0]], np.array([[1, 1, 2], [1, 0, 0]], np.uint8), [1, 1, 2, 3, 0]])
+def test_raw_ids_get_the_dims_of_collate_rows(ids):
+    packing = rfx.Packing.from_segment_ids(ids)
+    assert packing.dims[1].get_size_tensor().to_list() == [2, 1, 1]
+    assert packing.rows.dims[-1] == rfx.Dim(np.shape(ids)[-1], name="position")
+
+
+@pytest.mark.parametrize("ids", [[], np.zeros((0, 4), int), np.zeros((2, 0), int), [[0, 0]]])
+def test_rows_without_samples_give_a_batch_of_0(ids):
+    packing = rfx.Packing.from_segment_ids(ids)
+    assert packing.cu_seqlens.tolist() == [0] and packing.reduce(packing.position_ids).to_list() == []
+
+
+@pytest.mark.parametrize("ids", [[[0, 0, 1]], [[1, 2, 1]], [[1, 0, 2]], [[1, -1, -1]]])
+def test_ids_that_do_not_count_up_from_1_are_refused(array, ids):
+    with pytest.raises(ValueError, match="from_segment_ids: the segment ids do not count up from 1 at row 0, position"):
+        rfx.Packing.from_segment_ids(array(ids))
+
+
+def test_other_bad_input_is_refused():
+    with pytest.raises(ValueError, match="more samples than max_sequences"):
+        rfx.Packing.from_segment_ids([[1, 2], [1, 0]], max_sequences=2)
+    with pytest.raises(TypeError, match="must be integers"):
+        rfx.Packing.from_segment_ids([[1.0]])
+    with pytest.raises(ValueError, match="have the shape"):
+        rfx.Packing.from_segment_ids([[[1]]])
+    with pytest.raises(ValueError, match="from_segment_ids"):
+        rfx.Packing.from_segment_ids([[1, 2**50]])
+
+
+def _sums(packing, x):
+    return packing.reduce(x)
+
+
+def test_it_survives_a_pickle():
+    batch = rows()
+    packing, x = pickle.loads(pickle.dumps((rfx.Packing.from_segment_ids(batch["segment_ids"]), batch["x"])))
+    assert _sums(packing, x).to_list() == list(map(sum, SAMPLES))
+
+
+@pytest.mark.parametrize("backend", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("tf", "jax")])
+def test_it_crosses_into_a_compiled_function(backend):
+    import rfx_jax
+    import rfx_tf
+
+    batch = rows(backend)
+    packing = rfx.Packing.from_segment_ids(batch["segment_ids"], max_sequences=6)
+    compiled = rfx_tf.function(_sums) if backend == "tf" else rfx_jax.jit(_sums)
+    assert compiled(packing, batch["x"]).to_list() == list(map(sum, SAMPLES))
