@@ -16,6 +16,9 @@ from .workloads import SHAPES
 
 BACKWARD = "pack + pad + backward"
 LARGE = ("speech", "text")
+POST_TRAINING = ("discounted returns", "packed returns", "mean with a mask", "variance with a mask")
+POST_TRAINING += ("log_softmax with a mask", "log_sigmoid", "softplus", "logaddexp")
+POST_TRAINING += ("to_attention_mask, left", "sums by segment")
 ON_A_GPU = {"long": (48, 4000, 1024)}
 
 
@@ -50,6 +53,12 @@ def _jax_model_rivals(workload, job, framework, peers):
     from .models import on_jax
 
     return on_jax.rivals(workload)
+
+
+def _post_training_rivals(workload, job, framework, peers):
+    from . import post_training
+
+    return post_training.call_rivals(job) if workload == "episodes" else post_training.update_rivals(job)
 
 
 def _jax_on_one_core(device):
@@ -100,6 +109,22 @@ SUITES = {
         ("transformer block",),
         (SHUFFLED,),
         rivals=_jax_model_rivals,
+    ),
+    "models-grpo": Suite(
+        "an update of GRPO against padded micro-batches, torch, one thread",
+        _torch(1),
+        ("as generated", "sorted"),
+        ("completions",),
+        rivals=_post_training_rivals,
+        patience=8,
+    ),
+    "post-training": Suite(
+        "calls of post-training, torch, one thread",
+        _torch(1),
+        POST_TRAINING,
+        ("episodes",),
+        rivals=_post_training_rivals,
+        patience=1.5,
     ),
     "everyday": _everyday(
         "everyday calls, torch, one thread", _torch(1), everyday.EVERYDAY, ("tiny", *LARGE), any_device=True

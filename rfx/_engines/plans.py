@@ -269,6 +269,7 @@ class Chosen(NamedTuple):
 
     rows: Lines | Packed
     mask: Raw
+    compact: tuple[Packed, Lines | Packed] | None = None  # how to pack just those values, and their sequences then
 
 
 class Picks(NamedTuple):

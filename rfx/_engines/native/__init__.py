@@ -13,11 +13,12 @@ import numpy as np
 
 from ..._backends import NUMPY, Array, Backend, Number, Raw, Size
 from ..._backends.dtypes import identity
-from ..axes import Axes, arranged
+from ..axes import Axes, arranged, restored
 from ..plans import Chosen, Copy, Layout, Lines, Packed, Picks, Refused, Scan, Slide
 from ..portable import Engine
 from ..portable.engine import Part, Sequences
 from ..rules import Rule
+from .compacting import compacted
 
 # These numbers are those of the enums in csrc.
 _FLOATS = {"float32": 0, "float64": 1, "bfloat16": 2, "float16": 3}
@@ -188,6 +189,12 @@ class Native(Engine):
     def pick(self, picks: Picks, problem: str) -> Picks:
         return picks  # the kernels read and check the indices as they move the rows
 
+    def chosen(self, rows: Sequences, mask: Raw, axes: Axes) -> Chosen:
+        values = self.backend.view(mask)
+        if values is None or (rows.lines if isinstance(rows, Packed) else rows).handle is None:
+            return super().chosen(rows, mask, axes)
+        return Chosen(rows, values.copy(), compacted(self, rows, arranged(NUMPY, values, axes)))
+
     def lasting(self, picks: Picks) -> Picks:
         indices = picks.indices
         if picks.found is not None or isinstance(indices, int):
@@ -288,6 +295,9 @@ class Native(Engine):
         return handle, packed, dtype
 
     def reduce(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
+        if isinstance(plan, Chosen) and plan.compact is not None:
+            move, rows = plan.compact
+            return self.reduce(mode, rows, self.pack(move, raw, axes, None), None)
         sequences, backend = self._floats(plan, raw), self.backend
         if sequences is not None:
             return self.kernels.reduce(self, _MODES[mode], *sequences, raw, axes)
@@ -296,6 +306,10 @@ class Native(Engine):
         return super().reduce(mode, plan, raw, axes)
 
     def reduce_gradient(self, mode: str, plan: Sequences | Chosen, raw: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+        if isinstance(plan, Chosen) and plan.compact is not None:
+            move, rows = plan.compact
+            raw = None if raw is None else self.pack(move, raw, axes, None)
+            return self._spread_again(move, self.reduce_gradient(mode, rows, raw, None, gradient=gradient), axes)
         sequences = self._floats(plan, gradient)
         if sequences is None:
             return super().reduce_gradient(mode, plan, raw, axes, gradient=gradient)
@@ -303,16 +317,26 @@ class Native(Engine):
         return self.kernels.reduce_gradient(self, _MODES[mode], *sequences, raw, axes, gradient, extent)
 
     def softmax(self, log: bool, plan: Sequences | Chosen, raw: Raw, axes: Axes) -> Raw:
+        if isinstance(plan, Chosen) and plan.compact is not None:
+            move, rows = plan.compact
+            return self._spread_again(move, self.softmax(log, rows, self.pack(move, raw, axes, None), None), axes)
         sequences = self._floats(plan, raw)
         if sequences is None:
             return super().softmax(log, plan, raw, axes)
         return self.kernels.softmax(self, _SOFTMAX + log, *sequences, raw, axes, None)
 
     def softmax_gradient(self, log: bool, plan: Sequences | Chosen, result: Raw, axes: Axes, *, gradient: Raw) -> Raw:
+        if isinstance(plan, Chosen) and plan.compact is not None:
+            move, rows = plan.compact
+            result, gradient = self.pack(move, result, axes, None), self.pack(move, gradient, axes, None)
+            return self._spread_again(move, self.softmax_gradient(log, rows, result, None, gradient=gradient), axes)
         sequences = self._floats(plan, result)
         if sequences is None:
             return super().softmax_gradient(log, plan, result, axes, gradient=gradient)
         return self.kernels.softmax(self, _SOFTMAX + log, *sequences, result, axes, gradient)
+
+    def _spread_again(self, move: Packed, raw: Raw, axes: Axes) -> Raw:
+        return restored(self.backend, self.pad(move, raw, None, None), axes)
 
     def order(self, plan: Sequences, raw: Raw, k: Size | None, direction: int) -> Raw:
         sequences = self._floats(plan, raw)

@@ -151,6 +151,10 @@ class Engine:
         parts = (*moving.together(self, source, target), index, *picks[3:6])
         return Picks(*parts, indices.picked(Picks(*parts), problem))
 
+    def chosen(self, rows: Sequences, mask: Raw, axes: Axes) -> Chosen:
+        """The sequences with a mask, for an operand that has these Axes."""
+        return Chosen(rows, self.backend._copy(mask))
+
     def lasting(self, picks: Picks) -> Picks:
         """The picks for a backward pass, before which the user may overwrite the indices."""
         return picks

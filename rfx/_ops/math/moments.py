@@ -44,7 +44,7 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
         return mean, variance
     counted = sequence_mask(axis.dim if isinstance(axis, Packing) else axis, like=floats)
     counted = counted if mask is None else binary("and_", counted, mask, True)
-    count = as_dtype(reduced(_OP, "sum", counted, axis), accumulator(_OP, dtype))
+    count = reduced(_OP, "sum", as_dtype(counted, accumulator(_OP, dtype)), axis)
     return mean, as_dtype(variance * where(count > correction, count / (count - correction), 0), dtype)
 
 

@@ -14,7 +14,7 @@ from ..._engines.portable.grouping import ordered
 from ..._engines.portable.ordering import DESCENDING, NAN_FIRST
 from ..indexing.order import first_in_order
 from ..packing.packing import Packing
-from ..packing.within import chosen, reduced_within
+from ..packing.within import reduced_within
 from .along import Axis, along_recipe, dims_along, with_mask
 from .elementwise import as_dtype
 from .functions import stop_gradient
@@ -29,7 +29,7 @@ def reduced(op: str, mode: str, x: Tensor, axis: Any, mask: Tensor | None = None
         return reduced_within(op, mode, axis._sequences(op), x, mask)
     site, frame, axes, kept, dtype, sparse, feature = along_recipe(op, mode, x, axis)
     call = Call(op, site, kept, dtype)
-    plan = call.plan(frame) if mask is None else chosen(call, call.plan(frame), mask, x._dims)
+    plan = call.plan(frame) if mask is None else call.engine.chosen(call.plan(frame), call.align(mask, x._dims), axes)
     raw = adjoints.reduce(call.engine, mode, plan, call.raw(x), axes)
     return make(raw, kept, call.backend, dtype, sparse=sparse, feature=feature)
 

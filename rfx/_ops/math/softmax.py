@@ -6,7 +6,7 @@ from ..._core.call import Call
 from ..._core.tensor import Tensor, make
 from ..._engines import adjoints
 from ..packing.packing import Packing
-from ..packing.within import chosen, softmax_within
+from ..packing.within import softmax_within
 from .along import Axis, along_recipe, with_mask
 
 
@@ -17,7 +17,7 @@ def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -
         return softmax_within(op, log, axis._sequences(op), x, mask)
     site, frame, axes, _, dtype, _, _ = along_recipe(op, "softmax", x, axis)
     call = Call(op, site, x._dims, dtype)
-    plan = call.plan(frame) if mask is None else chosen(call, call.plan(frame), mask, x._dims)
+    plan = call.plan(frame) if mask is None else call.engine.chosen(call.plan(frame), call.align(mask, x._dims), axes)
     raw = adjoints.softmax(call.engine, log, plan, call.raw(x), axes)
     return make(raw, x._dims, call.backend, dtype, feature=x._feature)
 

@@ -9,8 +9,7 @@ from ..._core.call import call_at
 from ..._core.dim import Dim, as_size, full_dim, sized_dim
 from ..._core.structure import describe, fresh_name, volume
 from ..._core.tensor import Tensor, take_in
-from ..._engines.plans import SKIP
-from ..indexing.gather import taken
+from ..sequence.copies import copy_along, copy_recipe
 from ..shape.create import as_array
 
 
@@ -46,11 +45,10 @@ def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any) -> tuple[Dim, 
     batch = sized_dim(op, count, name, max_sequences)
     batch = batch if batch._padded else full_dim(name, batch._extent, backend, True)
     at.check_size([batch], backend._index)
-    # Each position adds 1 to the length of its sample. Those of the tails go to a spare one.
-    spare = backend.full((), batch._extent, backend._index, at.device)
-    samples = backend.reshape(backend.cumsum(counts, 0) - counts, [rows, 1]) + raw - 1
-    samples = backend.reshape(backend.where((raw >= 1) & (samples < spare), samples, spare), [rows * width])
-    ones = backend.full([rows * width, 1], 1, backend._index, at.device)
+    # Each position adds 1 to the length of its sample, and one in a tail 0. A spare sample keeps all in bounds.
+    samples = backend.reshape(backend.cumsum(counts, 0) - counts - 1, [rows, 1]) + raw
+    samples = backend.reshape(backend.clamp(samples, 0, batch._extent), [rows * width])
+    ones = backend.reshape(backend.clamp(raw, 0, 1), [rows * width, 1])
     lengths = backend.narrow(backend.scatter_rows("sum", ones, samples, batch._extent + 1, 0), 0, batch._extent)
     sizes = at.tensor(backend.reshape(lengths, [batch._extent]), (batch,))
     return batch, sized_dim(op, sizes, fresh_name("time", ids._dims), None if max_sequences is None else width)
@@ -58,8 +56,7 @@ def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any) -> tuple[Dim, 
 
 def _check_order(op: str, ids: Tensor) -> None:
     at, position = call_at(op, [ids]), ids._dims[-1]
-    places = at.tensor(at.expand(at.positions(position, ids._dims), ids._dims), ids._dims)
-    before = taken(op, ids, places - 1, position, SKIP)
-    follows = (ids > 0) & ((places == 0) | ((before > 0) & (ids >= before)))
+    before = copy_along(op, ids, copy_recipe(op, ids, position, (), True), position, first=-1, default=1)
+    follows = (before > 0) & (ids >= before)
     remedy = "Number each row's samples from 1, and put 0 only in its tail."
     at.require(at.raw((ids == 0) | follows), ids._dims, "the segment ids do not count up from 1", remedy)

@@ -18,7 +18,7 @@ from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged, restored
 from ..._engines.choose import engine_of
-from ..._engines.plans import ONE_TARGET, Chosen, Lines, Packed, Scan, Slide
+from ..._engines.plans import ONE_TARGET, Chosen, Scan, Slide
 from ..carry import Carrier, carried_by, feature_among
 from ..math.elementwise import as_dtype
 from .selection import Parts, Selection
@@ -52,14 +52,9 @@ def _reduce_recipe(op: str, mode: str, y: Tensor, parts: Parts) -> tuple[Rows, s
     return rows, dtype, feature_among(y, rows.reduced)
 
 
-def chosen(call: Call, plan: Lines | Packed, mask: Tensor, dims: Sequence[Dim]) -> Chosen:
-    """The plan with a mask, for an array over ``dims``. The user may overwrite that mask before the backward pass."""
-    return Chosen(plan, call.backend._copy(call.align(mask, dims)))
-
-
 def _plan(call: Call, selection: Selection, y: Tensor, mask: Tensor) -> Chosen:
     packed = (*selection.groups, selection.dim)
-    return chosen(call, selection.plan, mask, packed + without(y._dims, packed))
+    return call.engine.chosen(selection.plan, call.align(mask, packed + without(y._dims, packed)), None)
 
 
 def reduced_within(op: str, mode: str, selection: Selection, y: Tensor, mask: Tensor | None = None) -> Tensor:
