@@ -207,7 +207,7 @@ class TorchArrays(Backend):
             return taken if fill is None or not holes else self.where(index[:, None] >= 0, taken, fill)
         if not holes:
             # An index made in inference mode cannot be saved for a backward pass.
-            return rows.index_select(0, index.clone() if rows.requires_grad else index)
+            return rows.index_select(0, index.clone() if rows.requires_grad and is_grad_enabled() else index)
         if is_dynamo_compiling() and not _gradient_hidden():
             if rows.is_cpu:  # this makes inductor store the index, and not work it out again for every few columns
                 index = index.clamp(min=-1).as_strided(index.shape, [1])
@@ -229,7 +229,7 @@ class TorchArrays(Backend):
         return not self.tracing() and self.lend(raw) is not None and raw.dtype not in STORAGE_ONLY
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
-        result, index = rows.new_full((size, rows.shape[1]), identity), _savable(index)
+        result, index = scalar(self, identity, rows).expand(size, rows.shape[1]), _savable(index)
         if op == "sum" and rows.dtype == torch.float32 and not self.on_device(rows):  # it adds one row after the other
             return result.double().index_add(0, index, rows.double()).float()
         if op == "sum":

@@ -42,19 +42,19 @@ def _kept_scalar(value: Number, dtype: torch.dtype, device: torch.device, queue:
 
 @functools.lru_cache(16)
 def _kept_numbers(count: int, device: torch.device, queue: Any) -> Raw:
-    """0, 1, 2, ... A view of these takes no launch."""
+    """-1, 0, 1, ... A view of these takes no launch."""
     with torch.inference_mode(False):
-        return torch.arange(count, device=device)
+        return torch.arange(-1, count, device=device)
 
 
 class TorchConstants(Backend):
-    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
+    def _multiples(self, count: Size, step: Size, like: Raw, start: Size = 0) -> Raw:
         if not self._takes_adjoints() or step <= 0:
-            return super()._multiples(count, step, like)
-        queue, end = None if like is None or self.tracing() else self._queue(like), count * step
+            return super()._multiples(count, step, like, start)
+        queue, end = None if like is None or self.tracing() else self._queue(like), start + count * step
         if queue is None or end > _MOST_KEPT:
-            return torch.arange(0, end, step, device=device_of(like))
-        return _kept_numbers(max(_FEWEST_KEPT, 1 << end.bit_length()), like.device, queue)[:end:step]
+            return torch.arange(start, end, step, device=device_of(like))
+        return _kept_numbers(max(_FEWEST_KEPT, 1 << end.bit_length()), like.device, queue)[start + 1 : end + 1 : step]
 
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         return scalar(self, value, raw)

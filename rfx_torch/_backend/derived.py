@@ -17,6 +17,7 @@ from rfx._frameworks import (
 from .._autograd import loses_digits
 from .._hooks import transformed
 from .arrays import TorchArrays, cat
+from .constants import scalar
 from .dtypes import STORAGE_ONLY
 from .tracing import exporting
 
@@ -35,8 +36,8 @@ def _order_by_unstable_sorts(raw: Raw, descending: bool) -> Raw:
 
 
 class TorchDerived(TorchArrays):
-    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
-        return raw.clamp(low, high)
+    def clamp(self, raw: Raw, low: Number | None, high: Number | Raw | None) -> Raw:
+        return raw.clamp(scalar(self, low, raw) if low is not None and isinstance(high, torch.Tensor) else low, high)
 
     def function(self, name: str, raw: Raw) -> Raw:
         return getattr(torch, name)(raw)

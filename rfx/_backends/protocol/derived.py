@@ -12,8 +12,8 @@ from .tracing import Tracing
 class Derived(Tracing):
     """Each default is made of the methods of ``Arrays``."""
 
-    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
-        """Clip to numbers with ``low <= high``, without regard to the gradient."""
+    def clamp(self, raw: Raw, low: Number | None, high: Number | Raw | None) -> Raw:
+        """Clip without regard to the gradient. Where ``high``, which may be an array, is below ``low``, it wins."""
         raw = raw if low is None else self.elementwise("maximum", raw, low)
         return raw if high is None else self.elementwise("minimum", raw, high)
 
@@ -108,10 +108,11 @@ class Derived(Tracing):
         joined = self.concat([self.transpose(raw, [axis, *range(axis), *range(axis + 1, rank)]) for raw in raws])
         return self.transpose(joined, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
 
-    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
-        """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
+    def _multiples(self, count: Size, step: Size, like: Raw, start: Size = 0) -> Raw:
+        """``arange(count) * step + start``, to be read only: it may be a view of numbers that are kept from -1 on."""
         numbers = self.arange(count, like)
-        return numbers if type(step) is int and self.decide(step == 1) else numbers * step
+        numbers = numbers if type(step) is int and self.decide(step == 1) else numbers * step
+        return numbers if type(start) is int and self.decide(start == 0) else numbers + start
 
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         """A scalar of the dtype of ``raw`` and beside it, to be read only."""

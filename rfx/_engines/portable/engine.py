@@ -223,8 +223,8 @@ class Engine:
 
     def take(self, picks: Picks, raw: Raw, axes: Axes, fill: None) -> Raw:
         """``[groups..., width, row...] -> [groups..., positions..., row...]``."""
-        target, flat = self._found(picks)
-        return taken(self, Lookup(target, flat, picks.source.shape, target.shape, True, picks.most), raw, axes, None)
+        target, flat, holes = self._found(picks)
+        return taken(self, Lookup(target, flat, picks.source.shape, target.shape, holes, picks.most), raw, axes, None)
 
     def add(self, picks: Picks, raw: Raw, axes: Axes, fill: None) -> Raw:
         """The inverse of ``take``. Rows that meet are added."""
@@ -260,9 +260,9 @@ class Engine:
 
     def scatter(self, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:
         """The inverse of ``take``. Rows that meet are combined as in ``reduce``."""
-        raw, over = arranged(self.backend, raw, axes), picks.target.shape
-        flat, row = self._found(picks)[1], self.backend.shape(raw)[len(over) :]
-        return Indexed(self, flat, over, picks.source.shape, row=row, most=picks.most).reduce(mode, raw)
+        raw, (target, flat, holes) = arranged(self.backend, raw, axes), self._found(picks)
+        over, row = target.shape, self.backend.shape(raw)[len(target.shape) :]
+        return Indexed(self, flat, over, picks.source.shape, row=row, most=picks.most, holes=holes).reduce(mode, raw)
 
     def reduce(self, mode: str, plan: Sequences, raw: Raw, axes: Axes) -> Raw:
         """One row for each sequence.
@@ -369,10 +369,10 @@ class Engine:
         lines = self.near(packed.lines)
         return packed if lines is packed.lines else Packed(lines, packed.extent, packed.tight)
 
-    def _found(self, picks: Picks) -> tuple[Lines, Raw]:
-        """The target, and the flat position in the source of each in there, or -1, whichever engine has picked."""
+    def _found(self, picks: Picks) -> tuple[Lines, Raw, bool]:
+        """Whichever engine has picked: the target, each of its positions in the flat source, and if any may be -1."""
         picks = Engine.pick(self, picks, "") if picks.found is None else picks
-        return picks.target, picks.found() if callable(picks.found) else picks.found
+        return picks.target, picks.found() if callable(picks.found) else picks.found, indices.has_holes(picks)
 
     def _outside(self, raw: Raw, low: float, high: float) -> Raw:
         elementwise = self.backend.elementwise
@@ -383,5 +383,5 @@ class Engine:
             return Padded(self, self.near(plan), axes, shape)
         packed = self._near(plan)
         lines, split = packed.lines, packed.lines.group_axes + 1
-        owners = indices.owner_index(packed)
-        return Indexed(self, owners, shape[:split], lines.outer, row=shape[split:], most=lines.width, packed=packed)
+        owners, over, row, holes = indices.owner_index(packed), shape[:split], shape[split:], packed.sources is None
+        return Indexed(self, owners, over, lines.outer, row=row, most=lines.width, holes=holes, packed=packed)

@@ -214,9 +214,9 @@ class Padded(Grouping):
 
 
 class Indexed(Grouping):
-    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``.
+    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into`` for each of ``over``.
 
-    At ``most`` so many of them are the same.
+    At ``most`` so many of them are the same. With ``holes``, some may be -1, and do not count.
     """
 
     def __init__(
@@ -228,16 +228,19 @@ class Indexed(Grouping):
         *,
         row: Sequence[Size],
         most: Size,
+        holes: bool,
         packed: Packed | None = None,
     ) -> None:
         self.backend, self._engine, self._over, self._into, self._row = engine.backend, engine, over, into, row
-        self._most, self._packed = most, packed  # the plan, if its lines are the groups
+        self._most, self._holes, self._packed = most, holes, packed  # the plan, if its lines are the groups
         self._index = self._spilled = engine.backend.convert(index, engine.device)
         self._valid = None
-        if packed is None or packed.sources is None:  # or else no row is left over
+        if holes:
             self._spilled = indices.spilled(engine.backend, self._index, product(into), engine.device)
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        if not self._holes:
+            return raw
         if self._valid is None:
             self._valid = self.backend.reshape(self._index >= 0, [*self._over, *[1] * len(self._row)])
         return self.backend.where(self._valid, raw, fill)
@@ -267,9 +270,9 @@ class Indexed(Grouping):
         backend = self.backend
         rows = backend.reshape(raw, [product(self._into), product(self._row)])
         if backend.records_gradient(rows):
-            rows = take_often(self._engine, rows, self._index, self._most)
+            rows = take_often(self._engine, rows, self._index, self._most, holes=self._holes)
         else:
-            rows = backend.take_rows(rows, self._index, True, None)
+            rows = backend.take_rows(rows, self._index, self._holes, None)
         return backend.reshape(rows, [*self._over, *self._row])
 
     def divisors(self) -> Raw:
@@ -290,17 +293,15 @@ def gradient_masked(backend: Backend, raw: Raw, mask: Callable[[Raw], Raw]) -> R
     return backend.linear(raw, lambda raw: raw, mask)
 
 
-def take_often(
-    engine: Engine, rows: Raw, index: Raw, most: Size, *, holes: bool = True, fill: Number | None = None
-) -> Raw:
+def take_often(engine: Engine, rows: Raw, index: Raw, most: Size, *, holes: bool, fill: Number | None = None) -> Raw:
     """``take_rows``, where a row's gradient is a sum of at ``most`` so many. A framework's own would lose digits."""
     backend, dtype = engine.backend, engine.backend.dtype(rows)
     if not backend._takes_adjoints(True):
         wide = backend.cast(rows, accumulator(_OP, dtype))
         return backend.cast(backend._take_often(wide, index, holes, fill, most), dtype)
     (size, columns), count = backend.shape(rows), backend.shape(index)
-    return backend.linear(
-        rows,
-        lambda rows: backend.take_rows(rows, index, holes, fill),
-        lambda gradient: Indexed(engine, index, count, [size], row=[columns], most=most).reduce("sum", gradient),
-    )
+
+    def adjoint(gradient: Raw) -> Raw:
+        return Indexed(engine, index, count, [size], row=[columns], most=most, holes=holes).reduce("sum", gradient)
+
+    return backend.linear(rows, lambda rows: backend.take_rows(rows, index, holes, fill), adjoint)

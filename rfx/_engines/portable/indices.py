@@ -34,14 +34,15 @@ def steps(lines: Lines) -> Raw:
     return lines.once("steps", lambda: positions_along(lines, len(lines.outer)), shared=True)
 
 
-def multiples(lines: Lines, step: Size) -> Raw:
-    """Each line's number times ``step``."""
-    return lines.backend.reshape(lines.backend._multiples(product(lines.outer), step, lines.device), [*lines.outer, 1])
+def multiples(lines: Lines, step: Size, start: Size = 0) -> Raw:
+    """Each line's number times ``step``, plus ``start``."""
+    numbers = lines.backend._multiples(product(lines.outer), step, lines.device, start)
+    return lines.backend.reshape(numbers, [*lines.outer, 1])
 
 
 def lasts(lines: Lines) -> Raw:
     """The flat position of each line's last row, or of the row before an empty line."""
-    return lines.once("lasts", lambda: multiples(lines, lines.width) + lines.limits() - 1, shared=True)
+    return lines.once("lasts", lambda: multiples(lines, lines.width, -1) + lines.limits(), shared=True)
 
 
 def within(lines: Lines) -> Raw:
@@ -261,6 +262,11 @@ def spilled(backend: Backend, index: Raw, size: Size, device: Device) -> Raw:
     return backend.elementwise("mod", index, size + 1)
 
 
+def has_holes(picks: Picks) -> bool:
+    """Whether ``picked`` may give -1. A failed check stops all later ops, unless a compiler orders them."""
+    return picks.outside not in (STRICT, FROM_END) or not picks.target.whole or picks.target.backend.tracing()
+
+
 def picked(picks: Picks, problem: str) -> Raw:
     """The flat position in the source of each in the target. Off the host, a bad index asserts ``problem``."""
     source, target, given, axes, outside = picks[:5]
@@ -276,7 +282,7 @@ def picked(picks: Picks, problem: str) -> Raw:
         index = elementwise("abs", index)
         index = elementwise("minimum", index, elementwise("sub", limits * 2 - 2, index))
     if clips:
-        index = elementwise("minimum", elementwise("maximum", index, 0), limits - 1)
+        index = backend.clamp(index, 0, limits - 1)
     elif outside == FROM_END:
         index = elementwise("add", index, limits)
     inside, counting = index >= 0, valid(target)
@@ -289,5 +295,5 @@ def picked(picks: Picks, problem: str) -> Raw:
         elif not fine.all() and product(target.shape):
             raise Refused
     flat = elementwise("add", index, backend.reshape(multiples(source, source.width), [*source.outer, *ones]))
-    flat = backend.where(both(backend, counting, inside), flat, -1)
+    flat = backend.where(both(backend, counting, inside), flat, -1) if has_holes(picks) else flat
     return backend.reshape(backend.broadcast_to(flat, [*target.outer, target.width]), [product(target.shape)])

@@ -101,7 +101,8 @@ def copy(engine: Engine, plan: Copy, raw: Raw, axes: Axes, fill: Number | None) 
     if not number or first != 0:
         index = elementwise("sub" if flips & FLIP_SOURCE else "add", index, first)
     index = index if along is None else elementwise("sub" if flips & FLIP_SOURCE else "add", index, along)
-    lookup = _along_lines(target, index, inside, [] if source.widthless else [source.width])
+    index = index if inside is None else backend.where(inside, index, -1)
+    lookup = _along_lines(target, index, [] if source.widthless else [source.width], holes=True)
     return _taken_around(engine, lookup, raw, axes, plan.between, fill=fill)
 
 
@@ -131,12 +132,11 @@ def _shifted(engine: Engine, plan: Copy, raw: Raw, fill: Number | None) -> Raw:
     return backend.where(engine.bring(inside), raw, fill)
 
 
-def _along_lines(target: Lines, index: Raw, inside: Raw, width: list[Size]) -> Lookup:
-    """The rows that an aligned index names among those of all lines of that width, where it is ``inside``."""
+def _along_lines(target: Lines, index: Raw, width: list[Size], *, holes: bool) -> Lookup:
+    """The rows that an aligned index names among those of all lines of that width."""
     backend, outer = target.backend, target.outer
-    index = index if inside is None else backend.where(inside, index, -1)
     index = backend.reshape(backend.broadcast_to(index, [*outer, target.width]), [product(target.shape)])
-    return Lookup(target, index, [*outer, *width], target.shape)
+    return Lookup(target, index, [*outer, *width], target.shape, holes)
 
 
 def _taken_around(engine: Engine, lookup: Lookup, raw: Raw, axes: Axes, between: int, *, fill: Number | None) -> Raw:
@@ -163,24 +163,28 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
         raw = backend.reshape(raw, [*shape[:last], 1, *row]) if source.widthless else raw
         raws.append(backend.broadcast_to(raw, [*outer, *middle, source.width, *row]))
         sources.append(source)
-    wide = backend._concat_along(raws, last)
-    width, sources = backend.shape(wide)[last], [beside(source, target.backend, target.device) for source in sources]
+    sources = [beside(source, target.backend, target.device) for source in sources]
+    width = sum([source.width for source in sources])
     if all([source.whole for source in sources]) and backend.decide(width == target.width):  # there are no gaps
-        return wide
-    index = _past_the_gaps(target, sources, multiples(target, width))
-    return _taken_around(engine, _along_lines(target, index, within(target), [width]), wide, None, between, fill=None)
+        return backend._concat_along(raws, last)
+    blank = backend.broadcast_to(backend._constant(None, raws[0]), [*outer, *middle, 1, *row])  # for the padding
+    wide = backend._concat_along([*raws, blank], last)
+    index = _past_the_gaps(target, sources, width + 1)
+    index = target.backend.where(within(target), index, multiples(target, width + 1, width))
+    return _taken_around(engine, _along_lines(target, index, [width + 1], holes=False), wide, None, between, fill=None)
 
 
-def _past_the_gaps(target: Lines, sources: Sequence[Lines], firsts: Raw) -> Raw:
-    """Where each position of the target lies, with the padded sources side by side from the rows ``firsts`` on."""
+def _past_the_gaps(target: Lines, sources: Sequence[Lines], step: Size) -> Raw:
+    """Where each position of the target lies, with the padded sources side by side in lines of ``step`` rows."""
     backend, device, width, count = target.backend, target.device, target.width, product(target.outer)
-    along, elementwise = steps(target), target.backend.elementwise
+    along, firsts, elementwise = steps(target), multiples(target, step), target.backend.elementwise
     if len(sources) <= _FEW_PARTS:
         end, start, shift = None, 0, firsts
         for source in sources[:-1]:
             end = source.limits() if end is None else elementwise("add", end, source.limits())
             start = start + source.width
-            shift = backend.where(elementwise("lt", along, end), shift, elementwise("sub", firsts + start, end))
+            later = elementwise("sub", multiples(target, step, start), end)
+            shift = backend.where(elementwise("lt", along, end), shift, later)
         return elementwise("add", shift, along)
     lengths = backend.concat([backend.reshape(source.lengths(), [1, count]) for source in sources[:-1]])
     widths = backend.concat([backend.full([1, 1], source.width, backend._index, device) for source in sources[:-1]])

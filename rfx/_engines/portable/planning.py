@@ -102,8 +102,7 @@ def cut(lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size |
     def position(raw: Raw) -> Raw:
         if isinstance(raw, int):
             return not_negative(lengths + raw) if raw < 0 else elementwise("minimum", lengths, raw)
-        raw = backend.where(raw < 0, elementwise("add", raw, lengths), raw)
-        return elementwise("minimum", not_negative(raw), lengths)
+        return backend.clamp(backend.where(raw < 0, elementwise("add", raw, lengths), raw), 0, lengths)
 
     start, stop, size = [None if raw is None else given(raw, own) for raw, own in zip(bounds, axes)]
     first = position(start)

@@ -276,15 +276,15 @@ def _check_totals(op: str, positions: Positions, lines: Lines, dim: Dim, holder:
     counts = make(lines.totals(), positions.groups, lines.backend, lines.backend._index)
     dims = union(positions.groups, dim._deps)
     at = call_nearest(op, [counts], [dim, *dims])
-    wanted, given = at.align(counts, dims), at.sizes(dim, dims)
+    wanted, given = at.align(counts, dims), at.sizes(dim, dims) if dim._padded else dim._extent
     subject = "the mask selects" if masked else "the lengths give"
     at.require(
         at.backend.elementwise("eq", wanted, given),
         dims,
         f"{subject} another number of positions than {holder} has",
         f"Use the {'mask' if masked else 'Dims'} that '{dim._name}' was made from.",
-        shown=(wanted, given),
-        explain=lambda where, wanted, given: (
+        shown=(wanted, given) if dim._padded else (wanted,),
+        explain=lambda where, wanted, given=given: (
             f"{subject} {wanted} positions of {describe(positions.dims)}{where}, "
             f"but {holder} has {given} along {dim._name!r}"
         ),
