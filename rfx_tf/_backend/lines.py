@@ -1,4 +1,4 @@
-"""Padding, masking and adding up whole lines on the CPU, by ops that take each line's valid rows in one piece."""
+"""Padding, masking and reducing whole lines on the CPU, by ops that take each line's valid rows in one piece."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from rfx._frameworks import Number, Raw, Size
+from rfx._frameworks import Number, Raw, Size, older
 
 from .. import _hooks
 from .arrays import is_wide, scalar
 from .rows import PLAIN, TensorFlowRows, stays_on_the_cpu
 from .shapes import ints, shaped
+
+_SEGMENTS_DROP_NAN = older(tf.__version__, "2.22")  # from a maximum or a minimum
 
 
 class TensorFlowLines(TensorFlowRows):
@@ -56,15 +58,18 @@ class TensorFlowLines(TensorFlowRows):
             return forward(raw)
         return shaped(self.linear(raw, forward, lambda gradient: self._mask_lines(valid, gradient, None, sizes)), shape)
 
-    def _sum_lines(self, valid: Raw, raw: Raw, sizes: Raw) -> Raw:
+    def _reduce_lines(self, op: str, valid: Raw, raw: Raw, identity: Number, *, sizes: Raw) -> Raw:
         *outer, width = self.shape(raw)[: sizes.shape.rank]
         row = self.shape(raw)[sizes.shape.rank :]
-        if not self._goes_by_lines(raw, row):
-            return super()._sum_lines(valid, raw, sizes)
-        # A line's valid rows are one segment, and its padding is the next, whose sum is dropped.
+        if not self._goes_by_lines(raw, row) or (op != "sum" and _SEGMENTS_DROP_NAN):
+            return super()._reduce_lines(op, valid, raw, identity, sizes=sizes)
+        # A line's valid rows are one segment, and its padding is the next, whose result is dropped.
         count, columns = math.prod(outer), math.prod(row)
         padding = self.reshape(self.broadcast_to(~valid, [*outer, width, *[1] * len(row)]), [count, width])
-        index = self.reshape(self._multiples(count, 2, None), [count, 1]) + tf.cast(padding, tf.int64)
+        index = tf.reshape(self.reshape(self._multiples(count, 2, None), [count, 1]) + tf.cast(padding, tf.int64), [-1])
         rows = self.reshape(raw, [count * width, columns])
-        sums = self._sum_rows(rows, tf.reshape(index, [-1]), count * 2, width, True)
-        return self.reshape(sums[::2], [*outer, *row])
+        if op == "sum":
+            return self.reshape(self._sum_rows(rows, index, count * 2, width, True)[::2], [*outer, *row])
+        best = (tf.math.segment_max if op == "max" else tf.math.segment_min)(rows, index)
+        best = self.reshape(self._lengthened(best, count * 2)[::2], [*outer, *row])  # an empty segment gives 0
+        return self.where(self.reshape(sizes > 0, [*self.shape(sizes)[:-1], *[1] * len(row)]), best, identity)

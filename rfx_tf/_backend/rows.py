@@ -106,8 +106,12 @@ class TensorFlowRows(TensorFlowArrays):
         if not ascending or rows.dtype not in PLAIN or not stays_on_the_cpu():
             count = tf.convert_to_tensor(size, tf.int64)
             return widely(lambda rows: tf.math.unsorted_segment_sum(rows, index, count), rows, most)
-        sums = widely(lambda rows: tf.math.segment_sum(rows, index), rows, most)  # these end with the last index
-        return shaped(tf.pad(sums, [[0, size - self.shape(sums)[0]], [0, 0]]), [size, self.shape(rows)[1]])
+        return self._lengthened(widely(lambda rows: tf.math.segment_sum(rows, index), rows, most), size)
+
+    def _lengthened(self, rows: Raw, size: Size) -> Raw:
+        """The result of an op on sorted segments, which ends with the last index, with zeros up to ``size`` rows."""
+        count, columns = self.shape(rows)
+        return shaped(tf.pad(rows, [[0, size - count], [0, 0]]), [size, columns])
 
     def _take_often(self, rows: Raw, index: Raw, holes: bool, fill: Number | None, most: Size) -> Raw:
         return widely(lambda rows: self.take_rows(rows, index, holes, fill), rows, most)

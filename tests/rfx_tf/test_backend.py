@@ -28,7 +28,7 @@ def model(raw, lengths):
     x = rfx.from_padded(raw, lengths)
     batch, time, feature = x.dims
     centred = rfx.clip_by_value(x, -1, 1) - rfx.reduce_mean(x * x, axis=time)
-    y = rfx.softmax(centred, axis=time) + rfx.log_softmax(x, axis=feature)
+    y = rfx.softmax(centred, axis=time) + rfx.log_softmax(x, axis=feature) - rfx.reduce_max(x, axis=time)
     y = rfx.apply(tf.tanh, y, in_dims=[feature], out_dims=[feature])
     packing = rfx.Packing([batch, time], capacity=6)
     return [(y.copy_masked(0.5)).raw_tensor, packing.reduce(packing.pack(x), "mean").raw_tensor]
@@ -100,6 +100,19 @@ def test_a_long_mean_of_wide_rows_keeps_its_digits(length):
         return [rfx.reduce_mean(x, axis=x.dims[1]).raw_tensor]
 
     np.testing.assert_allclose(GRAPH.run(run, [np.full((1, length, 32), 0.1, np.float32), [length]])[0], 0.1, 3e-5)
+
+
+@pytest.mark.parametrize("reduce", [rfx.reduce_max, rfx.reduce_min])
+@pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
+def test_an_extreme_of_wide_rows_passes_on_nan_and_infinities(reduce, special):
+    def run(raw, lengths):
+        x = rfx.from_padded(raw, lengths)
+        return [reduce(x, axis=x.dims[1]).raw_tensor]
+
+    values = np.ones((9, 9, 41), np.float32)
+    values[range(9), range(9)] = special
+    inputs = [values, np.array([1, 9, 9, 0, 4, 9, 7, 9, 9])]
+    np.testing.assert_array_equal(GRAPH.run(run, inputs), modes.NUMPY.run(run, inputs))
 
 
 def test_an_array_is_not_cut_to_its_own_width():

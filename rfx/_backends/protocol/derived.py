@@ -75,9 +75,9 @@ class Derived(Tracing):
         """
         return self.where(valid, raw, fill)
 
-    def _sum_lines(self, valid: Raw, raw: Raw, sizes: Raw) -> Raw:
-        """The sum of the rows that ``_mask_lines`` keeps of each line."""
-        return self.reduce("sum", self.where(valid, raw, None), len(self.shape(sizes)) - 1, 0)
+    def _reduce_lines(self, op: str, valid: Raw, raw: Raw, identity: Number, *, sizes: Raw) -> Raw:
+        """The ``sum``, ``max`` or ``min`` of the rows that ``_mask_lines`` keeps of each line."""
+        return self.reduce(op, self._mask_lines(valid, raw, identity, sizes), len(self.shape(sizes)) - 1, identity)
 
     def _first_nonzero(self, raw: Raw, size: Size) -> Raw | None:
         """``nonzero``, cut or filled with -1 to ``size``, without waiting; or None, if the framework has no such op."""

@@ -43,9 +43,9 @@ class Grouping:
         """``spread`` of divisors, none of which may become 0."""
         return self.spread(raw)
 
-    def sums(self, raw: Raw) -> Raw:
-        """Each group's sum of the values that count."""
-        return self.combine("sum", self.masked(raw, 0), 0)
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
+        """``combine`` of the values that count."""
+        return self.combine(mode, self.masked(raw, start), start)
 
     def logits(self, raw: Raw) -> Raw:
         """The values, such that those which do not count have no weight in a group that counts, and no gradient."""
@@ -56,7 +56,7 @@ class Grouping:
         if mode in ("max", "min"):
             raw, start = ordered(backend, mode, raw)
             raw = self._wide(raw) if backend.records_gradient(raw) else raw  # a framework counts ties in this dtype
-            return from_ordered(backend, self.combine(mode, self.masked(raw, start), start), dtype)
+            return from_ordered(backend, self.combine_valid(mode, raw, start), dtype)
         if mode == "variance":
             centred = self._centred(raw)
             squares = self.combine("sum", backend.elementwise("mul", centred, centred), 0)
@@ -75,7 +75,7 @@ class Grouping:
             total = backend.where(empty, 1.0, total)  # the gradient of log(0) is not finite
             raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
         else:
-            raw = self.sums(raw)
+            raw = self.combine_valid("sum", raw, 0)
         return backend.cast(self._averaged(raw) if mode == "mean" else raw, result)
 
     def softmax(self, raw: Raw, log: bool) -> Raw:
@@ -93,7 +93,7 @@ class Grouping:
             gradient = backend.elementwise("mul", self._centred(raw), gradient)
         elif mode in ("max", "min"):
             raw, start = self._wide(backend.stop_gradient(raw)), identity(mode, "float32")
-            best = backend.elementwise("eq", raw, self.spread(self.combine(mode, self.masked(raw, start), start)))
+            best = backend.elementwise("eq", raw, self.spread(self.combine_valid(mode, raw, start)))
             best = self.masked(backend.elementwise("or_", best, backend.elementwise("ne", raw, raw)), False)
             ties = backend.elementwise("maximum", self.combine("sum", backend.cast(best, backend.dtype(raw)), 0), 1.0)
             gradient = backend.where(best, self.spread(backend.elementwise("truediv", gradient, ties)), None)
@@ -179,11 +179,11 @@ class Padded(Grouping):
             return self.backend.where(self._valid, raw, fill)
         return indices.masked(self.backend, self._lines, self._valid, raw, fill)
 
-    def sums(self, raw: Raw) -> Raw:
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
         lines = self._lines
         if self._axes is None and len(self._reduced) == 1 and indices.by_sizes(self.backend, lines):
-            return self.backend._sum_lines(self._valid, raw, lines.sizes)
-        return super().sums(raw)
+            return self.backend._reduce_lines(mode, self._valid, raw, start, sizes=lines.sizes)
+        return super().combine_valid(mode, raw, start)
 
     def logits(self, raw: Raw) -> Raw:
         backend, valid = self.backend, self._valid
@@ -248,8 +248,10 @@ class Indexed(Grouping):
     def spread_totals(self, raw: Raw) -> Raw:
         return self.masked(self.spread(raw), 1.0)
 
-    def sums(self, raw: Raw) -> Raw:
-        return self.combine("sum", raw, 0)  # those that count for none are summed into a spare row
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
+        if mode != "sum" and self.backend.records_gradient(raw):  # the gradient of a maximum that is NaN is NaN
+            raw = self.masked(raw, start)
+        return self.combine(mode, raw, start)  # those that count for none go into a spare row
 
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         rows = self.backend.broadcast_to(raw, [*self._over, *self._row])
