@@ -12,8 +12,8 @@ from .tracing import Tracing
 class Derived(Tracing):
     """Each default is made of the methods of ``Arrays``."""
 
-    def clamp(self, raw: Raw, low: Number | None, high: Number | None) -> Raw:
-        """Clip to numbers with ``low <= high``, without regard to the gradient."""
+    def clamp(self, raw: Raw, low: Number | None, high: Number | Raw | None) -> Raw:
+        """Clip without regard to the gradient. Where ``high``, which may be an array, is below ``low``, it wins."""
         raw = raw if low is None else self.elementwise("maximum", raw, low)
         return raw if high is None else self.elementwise("minimum", raw, high)
 
@@ -80,9 +80,9 @@ class Derived(Tracing):
         """
         return self.where(valid, raw, fill)
 
-    def _sum_lines(self, valid: Raw, raw: Raw, sizes: Raw) -> Raw:
-        """The sum of the rows that ``_mask_lines`` keeps of each line."""
-        return self.reduce("sum", self.where(valid, raw, None), len(self.shape(sizes)) - 1, 0)
+    def _reduce_lines(self, op: str, valid: Raw, raw: Raw, identity: Number, *, sizes: Raw) -> Raw:
+        """The ``sum``, ``max`` or ``min`` of the rows that ``_mask_lines`` keeps of each line."""
+        return self.reduce(op, self._mask_lines(valid, raw, identity, sizes), len(self.shape(sizes)) - 1, identity)
 
     def _first_nonzero(self, raw: Raw, size: Size) -> Raw | None:
         """``nonzero``, cut or filled with -1 to ``size``, without waiting; or None, if the framework has no such op."""
@@ -121,10 +121,11 @@ class Derived(Tracing):
         rows = self.take_rows(self.reshape(table, [count * width, columns]), index, False, None)
         return self.reshape(rows, [count, width, columns])
 
-    def _multiples(self, count: Size, step: Size, like: Raw) -> Raw:
-        """``arange(count) * step``, to be read only: it may be a view of numbers that are kept."""
+    def _multiples(self, count: Size, step: Size, like: Raw, start: Size = 0) -> Raw:
+        """``arange(count) * step + start``, to be read only: it may be a view of numbers that are kept from -1 on."""
         numbers = self.arange(count, like)
-        return numbers if type(step) is int and self.decide(step == 1) else numbers * step
+        numbers = numbers if type(step) is int and self.decide(step == 1) else numbers * step
+        return numbers if type(start) is int and self.decide(start == 0) else numbers + start
 
     def _constant(self, value: Number | None, raw: Raw) -> Raw:
         """A scalar of the dtype of ``raw`` and beside it, to be read only."""

@@ -43,9 +43,9 @@ class Grouping:
         """``spread`` of divisors, none of which may become 0."""
         return self.spread(raw)
 
-    def sums(self, raw: Raw) -> Raw:
-        """Each group's sum of the values that count."""
-        return self.combine("sum", self.masked(raw, 0), 0)
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
+        """``combine`` of the values that count."""
+        return self.combine(mode, self.masked(raw, start), start)
 
     def logits(self, raw: Raw) -> Raw:
         """The values, such that those which do not count have no weight in a group that counts, and no gradient."""
@@ -56,7 +56,7 @@ class Grouping:
         if mode in ("max", "min"):
             raw, start = ordered(backend, mode, raw)
             raw = self._wide(raw) if backend.records_gradient(raw) else raw  # a framework counts ties in this dtype
-            return from_ordered(backend, self.combine(mode, self.masked(raw, start), start), dtype)
+            return from_ordered(backend, self.combine_valid(mode, raw, start), dtype)
         if mode == "variance":
             centred = self._centred(raw)
             squares = self.combine("sum", backend.elementwise("mul", centred, centred), 0)
@@ -75,7 +75,7 @@ class Grouping:
             total = backend.where(empty, 1.0, total)  # the gradient of log(0) is not finite
             raw = backend.where(empty, identity("max", result), backend.elementwise("log", total) + peak)
         else:
-            raw = self.sums(raw)
+            raw = self.combine_valid("sum", raw, 0)
         return backend.cast(self._averaged(raw) if mode == "mean" else raw, result)
 
     def softmax(self, raw: Raw, log: bool) -> Raw:
@@ -93,7 +93,7 @@ class Grouping:
             gradient = backend.elementwise("mul", self._centred(raw), gradient)
         elif mode in ("max", "min"):
             raw, start = self._wide(backend.stop_gradient(raw)), identity(mode, "float32")
-            best = backend.elementwise("eq", raw, self.spread(self.combine(mode, self.masked(raw, start), start)))
+            best = backend.elementwise("eq", raw, self.spread(self.combine_valid(mode, raw, start)))
             best = self.masked(backend.elementwise("or_", best, backend.elementwise("ne", raw, raw)), False)
             ties = backend.elementwise("maximum", self.combine("sum", backend.cast(best, backend.dtype(raw)), 0), 1.0)
             gradient = backend.where(best, self.spread(backend.elementwise("truediv", gradient, ties)), None)
@@ -179,11 +179,11 @@ class Padded(Grouping):
             return self.backend.where(self._valid, raw, fill)
         return indices.masked(self.backend, self._lines, self._valid, raw, fill)
 
-    def sums(self, raw: Raw) -> Raw:
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
         lines = self._lines
         if self._axes is None and len(self._reduced) == 1 and indices.by_sizes(self.backend, lines):
-            return self.backend._sum_lines(self._valid, raw, lines.sizes)
-        return super().sums(raw)
+            return self.backend._reduce_lines(mode, self._valid, raw, start, sizes=lines.sizes)
+        return super().combine_valid(mode, raw, start)
 
     def logits(self, raw: Raw) -> Raw:
         backend, valid = self.backend, self._valid
@@ -214,9 +214,9 @@ class Padded(Grouping):
 
 
 class Indexed(Grouping):
-    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into``, or -1, for each of ``over``.
+    """``[over..., row...] -> [into..., row...]``, by a flat position in ``into`` for each of ``over``.
 
-    At ``most`` so many of them are the same.
+    At ``most`` so many of them are the same. With ``holes``, some may be -1, and do not count.
     """
 
     def __init__(
@@ -228,16 +228,19 @@ class Indexed(Grouping):
         *,
         row: Sequence[Size],
         most: Size,
+        holes: bool,
         packed: Packed | None = None,
     ) -> None:
         self.backend, self._engine, self._over, self._into, self._row = engine.backend, engine, over, into, row
-        self._most, self._packed = most, packed  # the plan, if its lines are the groups
+        self._most, self._holes, self._packed = most, holes, packed  # the plan, if its lines are the groups
         self._index = self._spilled = engine.backend.convert(index, engine.device)
         self._valid = None
-        if packed is None or packed.sources is None:  # or else no row is left over
+        if holes:
             self._spilled = indices.spilled(engine.backend, self._index, product(into), engine.device)
 
     def masked(self, raw: Raw, fill: Number | None) -> Raw:
+        if not self._holes:
+            return raw
         if self._valid is None:
             self._valid = self.backend.reshape(self._index >= 0, [*self._over, *[1] * len(self._row)])
         return self.backend.where(self._valid, raw, fill)
@@ -245,8 +248,10 @@ class Indexed(Grouping):
     def spread_totals(self, raw: Raw) -> Raw:
         return self.masked(self.spread(raw), 1.0)
 
-    def sums(self, raw: Raw) -> Raw:
-        return self.combine("sum", raw, 0)  # those that count for none are summed into a spare row
+    def combine_valid(self, mode: str, raw: Raw, start: Number) -> Raw:
+        if mode != "sum" and self.backend.records_gradient(raw):  # the gradient of a maximum that is NaN is NaN
+            raw = self.masked(raw, start)
+        return self.combine(mode, raw, start)  # those that count for none go into a spare row
 
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         rows = self.backend.broadcast_to(raw, [*self._over, *self._row])
@@ -267,9 +272,9 @@ class Indexed(Grouping):
         backend = self.backend
         rows = backend.reshape(raw, [product(self._into), product(self._row)])
         if backend.records_gradient(rows):
-            rows = take_often(self._engine, rows, self._index, self._most)
+            rows = take_often(self._engine, rows, self._index, self._most, holes=self._holes)
         else:
-            rows = backend.take_rows(rows, self._index, True, None)
+            rows = backend.take_rows(rows, self._index, self._holes, None)
         return backend.reshape(rows, [*self._over, *self._row])
 
     def divisors(self) -> Raw:
@@ -317,17 +322,15 @@ def gradient_masked(backend: Backend, raw: Raw, mask: Callable[[Raw], Raw]) -> R
     return backend.linear(raw, lambda raw: raw, mask)
 
 
-def take_often(
-    engine: Engine, rows: Raw, index: Raw, most: Size, *, holes: bool = True, fill: Number | None = None
-) -> Raw:
+def take_often(engine: Engine, rows: Raw, index: Raw, most: Size, *, holes: bool, fill: Number | None = None) -> Raw:
     """``take_rows``, where a row's gradient is a sum of at ``most`` so many. A framework's own would lose digits."""
     backend, dtype = engine.backend, engine.backend.dtype(rows)
     if not backend._takes_adjoints(True):
         wide = backend.cast(rows, accumulator(_OP, dtype))
         return backend.cast(backend._take_often(wide, index, holes, fill, most), dtype)
     (size, columns), count = backend.shape(rows), backend.shape(index)
-    return backend.linear(
-        rows,
-        lambda rows: backend.take_rows(rows, index, holes, fill),
-        lambda gradient: Indexed(engine, index, count, [size], row=[columns], most=most).reduce("sum", gradient),
-    )
+
+    def adjoint(gradient: Raw) -> Raw:
+        return Indexed(engine, index, count, [size], row=[columns], most=most, holes=holes).reduce("sum", gradient)
+
+    return backend.linear(rows, lambda rows: backend.take_rows(rows, index, holes, fill), adjoint)
