@@ -1,0 +1,1 @@
+"""An attention implementation for Hugging Face's transformers, which stays within each packed sequence."""

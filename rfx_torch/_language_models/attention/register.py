@@ -1,0 +1,60 @@
+"""register_attention."""
+
+from __future__ import annotations
+
+import torch
+
+from .forward import attend
+from .mask import make_mask
+
+_WHY = 'attn_implementation="rfx" reads the lengths of the sequences on the host. Compile without fullgraph=True.'
+
+
+def register_attention() -> None:
+    """Make ``attn_implementation="rfx"`` known to transformers: attention within each sequence of a packed row.
+
+    Pass that name when you load a model, or to ``model.set_attn_implementation``. Each sequence gets the values and
+    gradients that it has alone. No mask over the whole row is built, so memory grows linearly with the row's length.
+    This call imports transformers, and may be repeated.
+
+    The sequences are those of ``cu_seq_lens_q``, which :func:`transformers_inputs` gives, or else of ``seq_idx``.
+    Without either, one starts wherever the ``position_ids`` start again, as with ``DataCollatorWithFlattening``. Unlike
+    with sdpa, that also holds with ``use_cache=True`` or an ``attention_mask``. Padding may be on either side of a row,
+    and the results at padded positions may differ from those of sdpa.
+
+    :func:`rfx.attention` computes causal and bidirectional attention, with grouped keys, sliding windows, chunks,
+    dropout and the model's own scale. Gradient checkpointing and autocast work. ``torch.compile`` leaves the attention
+    out of its graphs, so ``fullgraph=True`` is an error. On a GPU, torch's kernel for packed rows needs 16-bit floats
+    and no attention dropout. Without it, the sequences are padded to the longest one.
+
+    These are computed with an explicit mask, in packed rows with one for each sequence:
+
+    - a soft cap (Gemma 2), sinks (gpt-oss), a position bias (T5), and image tokens that see each other (Gemma 3);
+    - a cache, as in ``generate``, cross-attention, an encoder's padded batch, and an ``attention_mask`` with holes;
+    - a 4-D mask, of bools or of floats to add. ``position_ids`` do not divide its rows; ``cu_seq_lens_q`` does.
+
+    These are a ValueError:
+
+    - ``output_attentions=True``, and any keyword that reaches the attention and is not known to be harmless;
+    - an ``is_causal`` or ``sliding_window`` keyword that contradicts the model's mask;
+    - packed rows with cross-attention, with a static or filled cache, or with a model's own ``or_mask_function`` or
+      ``and_mask_function``;
+    - a model that computes with the mask itself, such as BLOOM. Some raise an AttributeError with the same message.
+
+    Do not continue from the cache of a packed row: it does not record the boundaries. Layers other than attention can
+    still mix sequences, so check a model with :func:`assert_packing_safe`.
+
+    >>> from transformers import AutoConfig, AutoModel
+    >>> register_attention()
+    >>> config = AutoConfig.for_model("gpt2", vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+    >>> model = AutoModel.from_config(config, attn_implementation="rfx").eval()
+    >>> batch = rfx.data.collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
+    >>> packed, alone = model(**transformers_inputs(batch))[0], model(torch.tensor([[8, 9]]))[0]
+    >>> torch.allclose(packed[:, 3:], alone, atol=1e-5)
+    True
+    """
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register("rfx", torch.compiler.disable(attend, reason=_WHY))
+    # An implementation without a mask function gets no mask at all, not even that of the padding.
+    AttentionMaskInterface.register("rfx", torch.compiler.disable(make_mask, reason=_WHY))
