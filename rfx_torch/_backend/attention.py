@@ -12,6 +12,7 @@ from .._hooks import forward_mode, transformed
 _HAS_VARLEN = not older(torch.__version__, "2.13") and torch.version.hip is None  # before, it had other arguments
 if _HAS_VARLEN:
     from torch.nn.attention.varlen import varlen_attn
+_CPU_TAKES_GROUPS = not older(torch.__version__, "2.13")  # its fused kernel reads grouped keys without a copy
 
 
 def _with_a_positive_scale(q: Raw, scale: float) -> tuple[Raw, float]:
@@ -26,10 +27,11 @@ class TorchAttention(Backend):
         # The fused kernels have no forward mode, and some fail on empty arrays.
         if forward_mode() or transformed() or any([self.decide(raw.numel() == 0) for raw in (q, v)]):
             return super()._attention(q, k, v, mask, how)
-        if k.shape[1] != q.shape[1]:  # with enable_gqa, a mask sends CUDA to the kernel that builds all scores
+        grouped = _CPU_TAKES_GROUPS and q.is_cpu  # on CUDA, enable_gqa with a mask builds all scores
+        if k.shape[1] != q.shape[1] and not grouped:
             k, v = [raw.repeat_interleave(q.shape[1] // raw.shape[1], 1) for raw in (k, v)]
         q, scale = _with_a_positive_scale(q, how.scale)
-        return scaled_dot_product_attention(q, k, v, mask, how.dropout, how.causal, scale=scale)
+        return scaled_dot_product_attention(q, k, v, mask, how.dropout, how.causal, scale=scale, enable_gqa=grouped)
 
     def _weights(self, scores: Raw, dropout: float) -> Raw:
         return torch.nn.functional.dropout(scores.softmax(3), dropout)

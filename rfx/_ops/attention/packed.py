@@ -18,6 +18,9 @@ from .roles import OP, Roles, folded, in_sight
 # multiplications of the forward pass.
 _WORTH_A_RUN = 2**19
 
+# With a window, so many queries share a call, which gets only the keys that they can see.
+_BAND = 256
+
 #: So many sequences in a row, each with so many queries and keys.
 Run = tuple[int, int, int]
 
@@ -58,9 +61,10 @@ def by_runs(
         sizes = [run[0] * run[side] for run in runs]
         raw = backend.transpose(backend.reshape(raw, [1, *backend.shape(raw)]), [0, 2, 1, 3])
         parts.append(backend._split(raw, 2, [*sizes, backend.shape(raw)[2] - sum(sizes)]))
-    near = None
-    if how.window is not None:
-        near = in_sight(call, max([run[1] for run in runs]), max([run[2] for run in runs]), how.causal, how.window)
+    near, longest = None, max([max(run[1:]) for run in runs])
+    if how.window is not None and how.window < longest:
+        band, reach = min(_BAND, longest), how.window - 1
+        near = in_sight(call, band, band + reach * (1 if how.causal else 2), how.causal, how.window, first=reach)
     results = [_run(call, run, arrays, near, how) if run[1] and run[2] else None for run, *arrays in zip(runs, *parts)]
     first = next(raw for raw in results if raw is not None)
     row, dtype, pieces = backend.shape(first)[1:], backend.dtype(first), []
@@ -80,18 +84,27 @@ def _run(call: Call, run: Run, arrays: Sequence[Raw], near: Raw, how: Attending)
         arrays = [backend.reshape(raw, [h, count, n // count, d]) for raw, (_, h, n, d) in zip(arrays, shapes)]
         arrays = [backend.transpose(raw, [1, 0, 2, 3]) for raw in arrays]
     q, k, v = arrays
-    if how.window is None:
-        raw = backend._attention(q, k, v, None, how)
-    else:  # a query that is a window beyond the last key sees none
-        seeing = min(length, keys + how.window - 1)
-        mask, plain = near[:seeing, :keys], Attending(how.scale, dropout=how.dropout)
-        raw = backend._attention(q if seeing == length else backend.narrow(q, 2, seeing), k, v, mask, plain)
-        if seeing < length:
-            _, heads, _, size = backend.shape(raw)
-            zeros = backend.full([count, heads, length - seeing, size], None, backend.dtype(raw), None)
-            raw = backend._concat_along([raw, zeros], 2)
+    if how.window is None or how.window >= max(length, keys):
+        raw = backend._attention(q, k, v, None, Attending(how.scale, how.causal, dropout=how.dropout))
+    else:
+        raw = _in_bands(call, arrays, near, how.window - 1, how)
     raw = backend.transpose(raw, [0, 2, 1, 3])
     return backend.reshape(raw, [count * length, *backend.shape(raw)[2:]])
+
+
+def _in_bands(call: Call, arrays: Sequence[Raw], near: Raw, reach: int, how: Attending) -> Raw:
+    """``near`` is the mask of one band of queries, over the keys from ``reach`` before its first."""
+    backend, (q, k, v), plain = call.backend, arrays, Attending(how.scale, dropout=how.dropout)
+    (count, heads, length, _), (_, _, keys, size) = backend.shape(q), backend.shape(v)
+    seeing, bands = min(length, keys + reach), []  # a query that is a window beyond the last key sees none
+    for start in range(0, seeing, _BAND):
+        end, before = min(start + _BAND, seeing), start - reach
+        low, high = max(before, 0), min(end if how.causal else end + reach, keys)
+        mask = near[: end - start, low - before : high - before]
+        bands.append(backend._attention(q[:, :, start:end], k[:, :, low:high], v[:, :, low:high], mask, plain))
+    if seeing < length:
+        bands.append(backend.full([count, heads, length - seeing, size], None, backend.dtype(bands[0]), None))
+    return bands[0] if len(bands) == 1 else backend._concat_along(bands, 2)
 
 
 def by_a_kernel(

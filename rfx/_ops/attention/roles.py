@@ -90,10 +90,11 @@ def folded(call: Call, x: Tensor, axes: Sequence[tuple[Dim, ...]], dtype: str) -
     )
 
 
-def in_sight(call: Call, length: Any, keys: Any, causal: bool, window: int | None) -> Raw:
-    """Whether each query may see each key, by their positions: ``[length, keys]``."""
+def in_sight(call: Call, length: Any, keys: Any, causal: bool, window: int | None, *, first: int = 0) -> Raw:
+    """Whether each query may see each key: ``[length, keys]``. The first query lies at the key ``first``."""
     backend = call.backend
-    behind = backend.reshape(backend.arange(length, call.device), [length, 1]) - backend.arange(keys, call.device)
+    queries = backend.reshape(backend.arange(length, call.device), [length, 1])
+    behind = (queries + first if first else queries) - backend.arange(keys, call.device)
     if window is None:
         return behind >= 0
     near = backend.elementwise("abs", behind) < min(window, 2**31 - 1)

@@ -112,6 +112,21 @@ def test_all_options_together(mode, worth_a_run):
                 _check(mode, cross=cross, has_bias=has_bias, **options)
 
 
+@pytest.mark.parametrize("mode", modes.params([modes.NUMPY, modes.TORCH, modes.TF]))
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"cross": True}], ids=str)
+def test_a_window_is_computed_in_bands_of_queries(mode, options):
+    with mock.patch.multiple("rfx._ops.attention.packed", _WORTH_A_RUN=0, _BAND=2):
+        _check(mode, window=2, **options)
+
+
+def test_a_window_takes_no_memory_for_all_pairs_of_one_long_sequence():
+    from benchmarks.growth import peak
+
+    packing = rfx.Packing.from_cu_seqlens([0, 4000])
+    x = rfx.convert_to_tensor(np.ones((4000, 2), np.float32), dims=[packing.dim, rfx.Dim(2)])
+    assert peak(lambda: rfx.attention(x, x, x, axis=packing, feature=x.dims[1], window=8))[1] < 4000**2 / 4
+
+
 def _means(x, **options):
     """Attention with equal scores."""
     return rfx.attention(x * 0, x, x, feature=x.feature_dim, **options)
