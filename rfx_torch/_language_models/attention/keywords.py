@@ -34,7 +34,15 @@ def checked_keywords(module: Any, given: Mapping[str, Any]) -> dict[str, Any]:
             f"{OP}: {type(module).__name__} passes {', '.join(unknown)} to its attention. rfx does not know what that "
             f"means, and it could change the result. If it is in your batch, leave it out. {OTHERWISE}"
         )
+    if _encodes_images(module):  # a multimodal model passes the boundaries of its text to the image encoder too
+        return {name: value for name, value in keywords.items() if name not in BOUNDARIES}
     return keywords
+
+
+def _encodes_images(module: Any) -> bool:
+    """The sizes do not tell, since an image may have as many patches as a row has tokens."""
+    config = getattr(module, "config", None)
+    return hasattr(config, "patch_size") and not hasattr(config, "vocab_size")
 
 
 def check_agreement(keywords: Mapping[str, Any], rule: Rule, keys: int) -> None:

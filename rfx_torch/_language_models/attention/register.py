@@ -19,8 +19,15 @@ def register_attention() -> None:
 
     The sequences are those of ``cu_seq_lens_q``, which :func:`transformers_inputs` gives, or else of ``seq_idx``.
     Without either, one starts wherever the ``position_ids`` start again, as with ``DataCollatorWithFlattening``. Unlike
-    with sdpa, that also holds with ``use_cache=True`` or an ``attention_mask``. Padding may be on either side of a row,
-    and the results at padded positions may differ from those of sdpa.
+    with sdpa, that also holds with ``use_cache=True`` or an ``attention_mask``. But some models keep their
+    ``position_ids`` from the attention, among them DistilBERT, ModernBERT, and with a cache Llama 4 and GPTBigCode.
+    Those mix the sequences unless the batch has the offsets: give that collator ``return_flash_attn_kwargs=True``.
+
+    An image encoder is not divided by the boundaries of the text.
+
+    Padding may be on either side of a row. The results at a causal model's padded positions differ from those of sdpa.
+    The direction and the window are those of the model's mask. A layer that gets no mask goes by the keywords
+    ``is_causal`` and ``sliding_window``, or by its own ``is_causal``.
 
     :func:`rfx.attention` computes causal and bidirectional attention, with grouped keys, sliding windows, chunks,
     dropout and the model's own scale. Gradient checkpointing and autocast work. ``torch.compile`` leaves the attention
@@ -29,16 +36,18 @@ def register_attention() -> None:
 
     These are computed with an explicit mask, in packed rows with one for each sequence:
 
-    - a soft cap (Gemma 2), sinks (gpt-oss), a position bias (T5), and image tokens that see each other (Gemma 3);
+    - a soft cap (Gemma 2), sinks (gpt-oss), a position bias (T5), and blocks of tokens that see each other;
     - a cache, as in ``generate``, cross-attention, an encoder's padded batch, and an ``attention_mask`` with holes;
     - a 4-D mask, of bools or of floats to add. ``position_ids`` do not divide its rows; ``cu_seq_lens_q`` does.
 
     These are a ValueError:
 
-    - ``output_attentions=True``, and any keyword that reaches the attention and is not known to be harmless;
+    - ``output_attentions=True`` (GPT-2 withholds it, and returns no weights), and any other keyword that reaches the
+      attention, is not None and is not known to be harmless;
     - an ``is_causal`` or ``sliding_window`` keyword that contradicts the model's mask;
-    - packed rows with cross-attention, with a static or filled cache, or with a model's own ``or_mask_function`` or
-      ``and_mask_function``;
+    - packed rows with a static or filled cache, or with a model's own ``or_mask_function`` or ``and_mask_function``,
+      such as Gemma 3's for image tokens. Padded batches work with both;
+    - cross-attention that gets the offsets of packed rows. One that gets none, as in GPT-2, sees its row's keys;
     - a model that computes with the mask itself, such as BLOOM. Some raise an AttributeError with the same message.
 
     Do not continue from the cache of a packed row: it does not record the boundaries. Layers other than attention can
