@@ -68,7 +68,7 @@ def saved_bytes(model, rival: str, inputs: dict) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"width": 256, "layers": 2, "vocabulary": 4096, "length": 4096, "rows": 4}.items():
+    for name, default in {"width": 256, "layers": 2, "vocabulary": 4096, "length": 4096, "rows": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--memory", type=int, nargs="*", default=[1024, 2048, 4096, 8192], help="lengths of rows")
     args = parser.parse_args()

@@ -154,6 +154,7 @@ def test_autocast_and_bfloat16(family):
     _assert_close(_together(_model(family).bfloat16(), *_rows()), expected, 0.1)
 
 
+@pytest.mark.dynamo
 def test_a_compiled_model_follows_the_lengths_of_each_batch():
     model = _model("llama", num_hidden_layers=1)
     compiled = torch.compile(model, backend="eager")
