@@ -45,7 +45,7 @@ class Mask:
         from transformers.masking_utils import sdpa_mask
 
         if not self._whole:
-            arguments = self._arguments | {"allow_is_causal_skip": False}
+            arguments: dict[str, Any] = self._arguments | {"allow_is_causal_skip": False}
             self._whole.append(sdpa_mask(mask_function=self.function, attention_mask=self._padding, **arguments))
         return self._whole[0]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 #: From the indices of the row, the head, the query and the key to whether the query sees the key.
-MaskFunction = Callable[..., torch.Tensor]
+MaskFunction = Callable[..., Any]
 
 
 class Rule(NamedTuple):
