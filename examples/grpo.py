@@ -40,7 +40,8 @@ def advantages(rewards: rfx.Tensor, group_size: int) -> rfx.Tensor:
     dims = [rfx.Dim(batch.get_dim_value() // group_size, name="prompt"), rfx.Dim(group_size, name="group")]
     rewards = rfx.split_dims(rewards, axis=batch, dims=dims)
     mean, variance = rfx.moments(rewards, axis=dims[1], correction=1)
-    return rfx.merge_dims((rewards - mean) / (rfx.sqrt(variance) + 1e-4), dims=dims, out_dim=batch)[0]
+    flat, merged = rfx.merge_dims((rewards - mean) / (rfx.sqrt(variance) + 1e-4), dims=dims)
+    return rfx.replace_dim(flat, in_dim=merged, out_dim=batch)[0]
 
 
 def log_probs(model: torch.nn.Module, batch: dict[str, rfx.Tensor]) -> rfx.Tensor:

@@ -38,7 +38,7 @@ def _for_trl(tmp_path):
 
     words = Tokenizer(models.WordLevel({str(number): number for number in range(11)}, "10"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="10", pad_token="10")
-    settings = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+    settings = {"use_cpu": True, "bf16": False, "report_to": "none"}
     return tokenizer, {"output_dir": str(tmp_path), **settings}
 
 
