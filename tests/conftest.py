@@ -35,10 +35,13 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would go through the millions of objects that the frameworks have made
 
 
+_DEAR = ("torch-triton", "torch-triton-host-lengths", "tf-function", "jax-x64")
+
+
 def _is_a_dear_repeat(item):
-    """An op's own test once more, under Triton's interpreter or in a graph. The catalogue has all ops there too."""
+    """An op's own test once more, in a mode that is slow. The catalogue has all ops there too."""
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    dear = any(isinstance(value, modes.Mode) and value.name in ("torch-triton", "tf-function") for value in values)
+    dear = any(isinstance(value, modes.Mode) and value.name in _DEAR for value in values)
     return dear and item.nodeid.startswith("tests/ops/") and item.path.name != "test_programs.py"
 
 

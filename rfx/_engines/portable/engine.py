@@ -242,11 +242,11 @@ class Engine:
         return self.scatter("sum", picks, raw, axes)
 
     def scan(self, plan: Scan, raw: Raw, axes: Axes, fill: None) -> Raw:
-        raw = arranged(self.backend, raw, axes)
-        if isinstance(plan.rows, Packed):
-            return scanning.scan_packed(self, self._near(plan.rows), raw, plan.backward, plan.discount)
-        sums = scanning.scan_padded(self, plan, self.fill_padding(plan.rows, raw, None, None))
-        return self.fill_padding(plan.rows, sums, None, None)
+        (rows, backward, discount), raw = plan, arranged(self.backend, raw, axes)
+        if isinstance(rows, Packed):
+            return scanning.scan_packed(self, self._near(rows), raw, backward, discount)
+        sums = scanning.scan_padded(self, rows, self.fill_padding(rows, raw, None, None), backward, discount)
+        return self.fill_padding(rows, sums, None, None)
 
     # Moves of several arrays
 

@@ -6,9 +6,6 @@ line's full chunks is the same problem again, with fewer rows.
 
 A line's last chunk is partly empty. So the first chunks are short, and they grow only as short lines drop out: no table
 has more than five times as many rows as the operand.
-
-A discount is carried as its logarithm, the ``decay``. Its powers only ever multiply: dividing by them, as the closed
-form of a discounted sum does, would overflow after a few thousand steps.
 """
 
 from __future__ import annotations
@@ -17,16 +14,15 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._backends import Backend, Device, Raw, Size, under_dynamo
-from ..._backends.dtypes import accumulator, sum_dtype
+from ..._backends.dtypes import FAR, accumulator, sum_dtype
 from ..axes import product, take_vector
-from ..plans import Packed, Scan
+from ..plans import Lines, Packed
 from .indices import owner_index, steps_in_lines
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 _CHUNKS = (4, 16, 256)  # after these, a row stands for 16,384 positions, and a line is one chunk
-_DOUBLES = ("float64", "complex128")
 
 
 class _Rows(NamedTuple):
@@ -38,25 +34,21 @@ class _Rows(NamedTuple):
     width: Size
 
 
-def scan_padded(engine: Engine, plan: Scan, raw: Raw) -> Raw:
+def scan_padded(engine: Engine, lines: Lines, raw: Raw, backward: bool, discount: float) -> Raw:
     """``Engine.scan`` of an arranged array with zeros in its padding. That of the result may hold anything."""
-    backend, device, lines = engine.backend, engine.device, plan.rows
-    assert not isinstance(lines, Packed)
-    shape, dtype, decay = backend.shape(raw), backend.dtype(raw), math.log(plan.discount)
+    backend, device = engine.backend, engine.device
+    shape, dtype = backend.shape(raw), backend.dtype(raw)
     count, width, columns = product(lines.outer), lines.width, product(shape[len(lines.shape) :])
-    table = backend.reshape(backend.cast(raw, accumulator("rfx", dtype)), [count, width, columns])
-    table = backend._flipped(table) if plan.backward else table
-    if decay == 0 or _known(width):
-        table = _running(backend, device, table, decay, width)
-    else:  # only chunks have a width that is known
-        owners = backend.broadcast_to(backend.reshape(backend.arange(count, device), [count, 1]), [count, width])
-        steps = backend.broadcast_to(backend.arange(width, device), [count, width])
-        owners, steps = backend.reshape(owners, [count * width]), backend.reshape(steps, [count * width])
-        layout = _Rows(owners, steps, backend.full([count], width, backend._index, device), width)
-        rows = _scanned(backend, device, backend.reshape(table, [count * width, columns]), layout, 0, decay=decay)
-        table = backend.reshape(rows, [count, width, columns])
-    table = backend._flipped(table) if plan.backward else table
-    return backend.reshape(backend.cast(table, sum_dtype("rfx", dtype)), shape)
+    raw = backend.cast(raw, accumulator("rfx", dtype))
+    if discount == 1:
+        table = backend.reshape(raw, [count, width, columns])
+        sums = backend._flipped(backend.cumsum(backend._flipped(table), 1)) if backward else backend.cumsum(table, 1)
+    else:
+        steps = backend.arange(width, device) * -1 + (width - 1) if backward else backend.arange(width, device)
+        steps = backend.reshape(backend.broadcast_to(steps, [count, width]), [count * width])
+        rows = backend.reshape(raw, [count * width, columns])
+        sums = _discounted(engine, rows, steps, width, discount, backward=backward)
+    return backend.reshape(backend.cast(sums, sum_dtype("rfx", dtype)), shape)
 
 
 def scan_packed(engine: Engine, packed: Packed, raw: Raw, backward: bool, discount: float) -> Raw:
@@ -68,15 +60,40 @@ def scan_packed(engine: Engine, packed: Packed, raw: Raw, backward: bool, discou
     counts = backend.reshape(backend.convert(lines.counts(), device), [product(lines.outer)])
     steps = take_vector(backend, counts, owners, True) - 1 - steps if backward else steps
     rows = backend.cast(rows, accumulator("rfx", dtype))
-    sums = _scanned(backend, device, rows, _Rows(owners, steps, counts, lines.width), 0, decay=math.log(discount))
+    if discount == 1:
+        sums = _scanned(backend, device, rows, _Rows(owners, steps, counts, lines.width), 0)
+    else:
+        used = owners >= 0
+        rows = backend.where(backend.reshape(used, [backend.shape(rows)[0], 1]), rows, None)
+        sums = _discounted(engine, rows, backend.where(used, steps, 0), lines.width, discount, backward=backward)
     return backend.reshape(backend.cast(sums, sum_dtype("rfx", dtype)), shape)
 
 
-def _scanned(backend: Backend, device: Device, rows: Raw, layout: _Rows, level: int, *, decay: float) -> Raw:
+def _discounted(engine: Engine, rows: Raw, steps: Raw, width: Size, discount: float, *, backward: bool) -> Raw:
+    """Each pass doubles how many terms a sum has. A row's step is the number of rows that its sum has besides itself.
+
+    The closed form, which divides by the discount's powers, would overflow after a few thousand steps. Here they only
+    multiply. The passes end at the width; or, since that may be a symbol, where the powers are too small for the dtype.
+    """
+    backend, size = engine.backend, engine.backend.shape(rows)[0]
+    least = -1021 if backend.dtype(rows) in ("float64", "complex128") else -125  # as a power of 2
+    known = not under_dynamo() and isinstance(width, int)
+    end = width if known else min(least / math.log2(discount), FAR if backend._narrows else 2**36)
+    numbers, sign, reach = backend.arange(size, engine.device), 1 if backward else -1, 1
+    room = numbers * -1 + (size - 1) if backward else numbers  # where a check has failed, a step may be too large
+    steps = backend.elementwise("minimum", steps, room)
+    while reach < end:
+        others = backend.take_rows(rows, backend.where(steps >= reach, numbers + sign * reach, -1), True, None)
+        power = max(discount**reach, 2.0**least)  # 0 would turn an infinite value into NaN
+        rows, reach = backend.elementwise("add", rows, backend.elementwise("mul", others, power)), reach * 2
+    return rows
+
+
+def _scanned(backend: Backend, device: Device, rows: Raw, layout: _Rows, level: int) -> Raw:
     owners, steps, counts, width = layout
     (size, columns), (count,) = backend.shape(rows), backend.shape(counts)
     running = (count + size - abs(count - size)) // 2  # no more lines have a row; `min` would branch on symbols
-    known = _known(running) and _known(width) and _known(size)
+    known = not under_dynamo() and all([isinstance(number, int) for number in (running, width, size)])
     whole = level == len(_CHUNKS) or (known and running * width <= _CHUNKS[level] * size)
 
     def before(counts: Raw) -> Raw:
@@ -100,9 +117,7 @@ def _scanned(backend: Backend, device: Device, rows: Raw, layout: _Rows, level: 
         places = before((counts + (chunk - 1)) // chunk) * chunk + steps
     valid = (owners >= 0) & (steps >= 0) & (places < chunks * chunk)
     sums = backend.take_rows(rows, sources(valid, places, chunks * chunk), True, None)  # the table
-    sums = _running(
-        backend, device, backend.reshape(sums, [chunks, chunk, columns]), decay, chunk if known or not whole else None
-    )
+    sums = backend.cumsum(backend.reshape(sums, [chunks, chunk, columns]), 1)
     sums = backend.reshape(sums, [chunks * chunk, columns])
     sums = backend.take_rows(sums, backend.where(valid, places, -1), True, None)
     if whole:
@@ -117,47 +132,6 @@ def _scanned(backend: Backend, device: Device, rows: Raw, layout: _Rows, level: 
         full,
         width // chunk + 2,
     )
-    carried = _scanned(
-        backend, device, backend.take_rows(sums, ends, True, None), layout, level + 1, decay=decay * chunk
-    )
+    carried = _scanned(backend, device, backend.take_rows(sums, ends, True, None), layout, level + 1)
     previous = backend.where(valid & (numbers > 0) & (places <= room), places - 1, -1)
-    carried = backend.take_rows(carried, previous, True, None)
-    if decay:
-        distances = backend.reshape(steps % chunk + 1, [size, 1])
-        carried = backend.elementwise("mul", carried, _powers(backend, distances, decay, backend.dtype(rows)))
-    return backend.elementwise("add", sums, carried)
-
-
-def _known(size: Size) -> bool:
-    return not under_dynamo() and isinstance(size, int)
-
-
-def _running(backend: Backend, device: Device, table: Raw, decay: float, width: Size | None) -> Raw:
-    """The running sums of ``[lines, width, columns]``. With a decay, ``width`` is an int, or None if it is small."""
-    if decay == 0:
-        return backend.cumsum(table, 1)
-    (count, size, columns), dtype = backend.shape(table), backend.dtype(table)
-    if width is None:  # each sum is taken on its own
-        steps = backend.arange(size, device)
-        distances = backend.reshape(steps, [1, size, 1, 1]) - backend.reshape(steps, [1, 1, size, 1])
-        powers = _powers(backend, backend.elementwise("maximum", distances, 0), decay, dtype)
-        terms = backend.elementwise("mul", backend.reshape(table, [count, 1, size, columns]), powers)
-        return backend.reduce("sum", backend.where(distances >= 0, terms, None), 2, 0)
-    reach = 1  # each sum has so many terms, and each pass doubles that
-    while reach < width:
-        zeros = backend.full([count, reach, columns], None, dtype, device)
-        earlier = backend._concat_along([zeros, backend.narrow(table, 1, width - reach)], 1)
-        power = max(math.exp(decay * reach), _least(dtype))
-        table = backend.elementwise("add", table, backend.elementwise("mul", earlier, power))
-        reach *= 2
-    return table
-
-
-def _powers(backend: Backend, distances: Raw, decay: float, dtype: str) -> Raw:
-    exponents = backend.cast(distances, "float64" if dtype in _DOUBLES else "float32") * decay
-    return backend.cast(backend.elementwise("maximum", backend.elementwise("exp", exponents), _least(dtype)), dtype)
-
-
-def _least(dtype: str) -> float:
-    """No power is taken to be smaller, since 0 would turn an infinite value into NaN."""
-    return 2.0**-1021 if dtype in _DOUBLES else 2.0**-125
+    return backend.elementwise("add", sums, backend.take_rows(carried, previous, True, None))

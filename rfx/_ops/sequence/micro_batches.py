@@ -51,7 +51,7 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     check_has(_OP, "x", dims, check_dims(_OP, [axis]))
     if axis._deps:
         raise ValueError(f"{_OP}: the lengths of {describe([axis])} vary, so it is no batch Dim. Pass the outermost.")
-    following = [dim for dim in dims if axis in dim._deps]
+    following: list[Dim] = [dim for dim in dims if axis in dim._deps]
     if not following:
         raise ValueError(f"{_OP}: no lengths vary along {describe([axis])}. For parts of equal size, use rfx.split.")
     lengths = [lengths_on_the_host(_OP, dim, "Split the batch outside, and compile the step.") for dim in following]
@@ -59,7 +59,8 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     by_sequence = [np.moveaxis(size._raw, size._dims.index(axis), 0)[:count] for size in lengths]
     keys = [[key for key, y in entries.items() if dim in y._dims] for dim in following]
     groups = grouped(_OP, by_sequence, keys, padded=batch_size, packed=packed_batch_size)
-    old, parts = [axis, *following], []
+    old: list[Dim] = [axis, *following]
+    parts: list[Any] = []
     new = [_dims_of_a_part(old, lengths, group) for group in groups]
     for group, own in zip(groups, new):
         values = [_part(y, old, own, group) if axis in y._dims else y for y in entries.values()]
@@ -76,7 +77,7 @@ class Parts(tuple[Source, ...], Generic[Source]):
     _meta: Mapping[str, Any]
 
     def __new__(
-        cls, parts: Iterable[Source], old: list[Dim], new: list[list[Dim]], groups: list[Array], meta: Mapping[str, Any]
+        cls, parts: Iterable[Any], old: list[Dim], new: list[list[Dim]], groups: list[Array], meta: Mapping[str, Any]
     ) -> Parts[Source]:
         self = super().__new__(cls, parts)
         self._old, self._new, self._order, self._meta = old, new, np.argsort(np.concatenate(groups)), meta
