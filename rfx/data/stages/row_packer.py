@@ -17,6 +17,8 @@ class RowPacker(Limited):
 
     Each sample gets `row_idx`, its row within the list, which `collate_rows` follows. Of `buffer_size` waiting samples,
     the oldest opens a row, and then the longest that fits is added until none does. `complete_frac` keeps its order.
+    With `buffer_size=1` the samples keep theirs too. A row also ends once it has `max_seqs` samples, where each
+    piece of a split sample counts as one.
 
     A sample's sequences must all have one length, unless `length_key` names the one that counts. For a sample that is
     longer than a row, `overlong` is `"error"`, `"split"` (into pieces with a `chunk_idx`), `"truncate"` or `"drop"`.
@@ -24,6 +26,8 @@ class RowPacker(Limited):
     >>> samples = [{"x": [0] * n} for n in (3, 4, 2, 1, 5)]
     >>> [[(s["row_idx"], len(s["x"])) for s in batch] for batch in RowPacker(samples, length=5, rows=2)]
     [[(0, 3), (0, 2), (1, 4), (1, 1)], [(0, 5)]]
+    >>> [[len(s["x"]) for s in batch] for batch in RowPacker(samples, length=20, max_seqs=2)]
+    [[3, 5], [4, 2], [1]]
     """
 
     _name = "RowPacker"
@@ -38,6 +42,7 @@ class RowPacker(Limited):
         buffer_size: int = 1000,
         overlong: str = "error",
         length_key: str | None = None,
+        max_seqs: int | None = None,
     ) -> None:
         self._length = check_int("RowPacker", "length", length)
         self._rows = check_int("RowPacker", "rows", rows)
@@ -46,15 +51,17 @@ class RowPacker(Limited):
         self._key = length_key
         self._keys, self._every = ([], True) if length_key is None else ([length_key], False)
         sizes = {"length": self._length, "rows": self._rows, "buffer_size": self._size}
+        if max_seqs is not None:  # saved states and pickles from before this option have no entry for it
+            sizes["max_seqs"] = check_int("RowPacker", "max_seqs", max_seqs)
         super().__init__(samples, **sizes, overlong=overlong, length_key=length_key)
 
     def _rule(self, arrivals: Arrivals) -> Iterator[list[list[int]]]:
-        rows = _best_fit(arrivals.lengths(self._key), self._length, self._size)
+        rows = _best_fit(arrivals.lengths(self._key), self._length, self._size, self._arguments.get("max_seqs"))
         while batch := list(islice(rows, self._rows)):
             yield batch
 
 
-def _best_fit(lengths: Iterator[int], room: int, buffer_size: int) -> Iterator[list[int]]:
+def _best_fit(lengths: Iterator[int], room: int, buffer_size: int, max_seqs: int | None) -> Iterator[list[int]]:
     """Rows, as the numbers of their samples. Of several samples of one length, the oldest goes first."""
     coming = enumerate(lengths)
     waiting: dict[int, int] = {}
@@ -75,8 +82,9 @@ def _best_fit(lengths: Iterator[int], room: int, buffer_size: int) -> Iterator[l
     while waiting:
         while oldest not in waiting:
             oldest += 1
-        row, left, place = [], room, bisect_left(distinct, waiting[oldest])
-        while place >= 0:
+        row: list[int] = []
+        left, place = room, bisect_left(distinct, waiting[oldest])
+        while place >= 0 and len(row) != max_seqs:
             alike = by_length[distinct[place]]
             row.append(alike.popleft())
             left -= waiting.pop(row[-1])

@@ -1,3 +1,4 @@
+import pickle
 from collections import Counter
 from pydoc_data.topics import topics
 from random import Random
@@ -17,11 +18,13 @@ def rows_of(batches):
     ]
 
 
-def by_definition(lengths, length, buffer_size):
+def by_definition(lengths, length, buffer_size, max_seqs=None):
     coming, rows = list(range(len(lengths))), []
     while coming:
         row = [coming.pop(0)]
         while fitting := [i for i in coming[:buffer_size] if lengths[i] + sum(lengths[j] for j in row) <= length]:
+            if len(row) == max_seqs:
+                break
             row.append(max(fitting, key=lengths.__getitem__))
             coming.remove(row[-1])
         rows.append(row)
@@ -38,6 +41,31 @@ def test_the_oldest_sample_opens_a_row_and_the_longest_that_fit_fill_it():
         assert all(batch[-1]["row_idx"] == rows - 1 for batch in batches[:-1])
         progress = [sample["complete_frac"] for batch in batches for sample in batch]
         assert progress == [(index + 1) / len(lengths) for index in range(len(lengths))]
+
+
+@pytest.mark.parametrize("planned", [False, True])
+def test_a_row_ends_at_max_seqs_also_after_resuming_and_pickling(planned):
+    for seed in range(50):
+        random = Random(seed)
+        length, size, most = random.randint(4, 12), random.randint(1, 9), random.randint(1, 4)
+        lengths = [random.randint(0, 4) for _ in range(random.randint(1, 40))]
+        options = {"length": length, "rows": random.randint(1, 3), "buffer_size": size, "max_seqs": most}
+        first, second = (
+            RowPacker(Source(samples_of(lengths), lengths=lengths if planned else None), **options) for _ in range(2)
+        )
+        expected = by_definition(lengths, length, size, most)
+        assert rows_of(pickle.loads(pickle.dumps(first))) == expected
+        done = [next(iter(first))]
+        second.load_state_dict(first.state_dict())
+        assert rows_of([*done, *second]) == expected
+
+
+def test_a_state_names_max_seqs_only_if_it_is_set():
+    plain, limited = (RowPacker(samples_of([1, 2]), length=4, max_seqs=most) for most in (None, 2))
+    settings = plain.state_dict()["stages"][-1]["settings"]
+    assert list(settings) == ["length", "rows", "buffer_size", "overlong", "length_key"]
+    with pytest.raises(ValueError, match="has no max_seqs, and here max_seqs=2"):
+        limited.load_state_dict(plain.state_dict())
 
 
 def test_a_row_may_hold_more_samples_than_the_buffer():
@@ -95,6 +123,7 @@ def test_a_chunkers_numbers_stay_on_samples_that_are_not_split():
         ([{"x": [1]}], {"length_key": "y"}, ValueError, "has no key 'y'"),
         ([[1]], {}, TypeError, "sample 0 is a list, not a dict"),
         ([], {"overlong": "cut"}, ValueError, "overlong must be one of"),
+        ([], {"max_seqs": 0}, ValueError, "max_seqs must be at least 1"),
         ([], {"rows": 0}, ValueError, "rows must be at least 1"),
     ],
 )
