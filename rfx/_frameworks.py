@@ -20,7 +20,8 @@ from ._interop.boundary import Flat, Key, Rebuilt, call, may_hold_dims, static_s
 from ._interop.flow import Flow
 from ._released import old_module
 from ._versions import FLOORS, older, require
-from .data._samples import check_int, is_sequence
+from .data._samples import METADATA_KEYS, check_int, is_sequence
+from .data._tables import by_rows, is_instance
 from .data.state import saved
 
 # fmt: off
@@ -36,6 +37,8 @@ __all__ = [
     "Flow", "ctc",
     # To check arguments and word errors
     "FLOORS", "check_int", "describe", "header", "is_sequence", "older", "require", "type_name",
+    # To read datasets and their samples
+    "METADATA_KEYS", "by_rows", "is_instance",
     # To read what was stored
     "old_module", "saved",
 ]

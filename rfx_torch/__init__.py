@@ -11,11 +11,12 @@ _frameworks.require(
 from . import _backend  # noqa: F401  (rfx finds the backend here)
 from ._compile import compile
 from ._interop import from_nested, from_packed_sequence, to_nested, to_packed_sequence
-from ._language_models import assert_packing_safe, block_mask, register_attention, transformers_inputs
+from ._language_models import PackedTrainer, assert_packing_safe, block_mask, register_attention, transformers_inputs
 from ._layers import call, ctc_loss
 from ._loader import data_loader, for_lightning
 
 __all__ = [
+    "PackedTrainer",
     "assert_packing_safe",
     "block_mask",
     "call",

@@ -21,7 +21,7 @@ MODULES = {
     """,
     "rfx.testing": "assert_backends_agree assert_close assert_padding_invariant",
     "rfx_torch": """
-        compile data_loader for_lightning from_nested from_packed_sequence to_nested to_packed_sequence
+        PackedTrainer compile data_loader for_lightning from_nested from_packed_sequence to_nested to_packed_sequence
         call ctc_loss assert_packing_safe block_mask register_attention transformers_inputs
     """,
     "rfx_jax": "grad jit value_and_grad",

@@ -15,12 +15,12 @@ OP = "transformers_inputs"
 #: Masks that are 1 for the tokens to learn, as TRL's datasets and a tokenizer's chat template name them.
 LOSS_MASKS = ("completion_mask", "assistant_masks")
 _INTEGERS = ("input_ids", "labels", "token_type_ids", "position_ids")
-_PER_TOKEN = (*_INTEGERS, "attention_mask", *LOSS_MASKS)
-_PER_SAMPLE = ("seq_lengths", "pixel_values")
+PER_TOKEN = (*_INTEGERS, "attention_mask", *LOSS_MASKS)
+PER_SAMPLE = ("seq_lengths", "pixel_values")
 #: These are checked and not passed on, so they may as well be in `.meta`.
 _CHECKED = ("attention_mask", "position_ids")
 #: What a tokenizer returns for its caller, and no model reads.
-_NOT_FOR_MODELS = ("special_tokens_mask", "offset_mapping", "length")
+NOT_FOR_MODELS = ("special_tokens_mask", "offset_mapping", "length")
 
 
 class Entries(NamedTuple):
@@ -47,7 +47,7 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
     _check_keys(tensors, meta, in_rows)
 
     moved = rfx.TensorDict(tensors).to("torch")
-    per_token = {key: _checked(key, x) for key, x in moved.items() if key not in _PER_SAMPLE}
+    per_token = {key: _checked(key, x) for key, x in moved.items() if key not in PER_SAMPLE}
     if in_rows:
         dims = moved["input_ids"].dims
         tokens = {key: x.to_raw(*dims) for key, x in per_token.items()}
@@ -56,8 +56,8 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
         tokens, segments = _one_row(per_token)
     tokens |= {key: tokens[key].long() for key in _INTEGERS if key in tokens}
 
-    samples = {key: _each_sample(moved[key]) for key in _PER_SAMPLE if key in moved}
-    for key in meta.keys() & {*_PER_SAMPLE, *_CHECKED}:
+    samples = {key: _each_sample(moved[key]) for key in PER_SAMPLE if key in moved}
+    for key in meta.keys() & {*PER_SAMPLE, *_CHECKED}:
         row_idx = getattr(batch, "meta", {}).get("row_idx") if in_rows else None
         order = sorted(range(len(meta[key])), key=row_idx.__getitem__ if row_idx else None)
         samples[key] = [_on_torch(key, meta[key][index]) for index in order if meta[key][index] is not None]
@@ -65,29 +65,29 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
 
 
 def _counts(key: str, ignore: Collection[str]) -> bool:
-    return key not in ignore and key not in _NOT_FOR_MODELS
+    return key not in ignore and key not in NOT_FOR_MODELS
 
 
 def _is_a_number(key: str, x: rfx.Tensor) -> bool:
     """Whether it is one number for each sample, such as an id or a score. collate_rows has those in `.meta`."""
-    return len(x.dims) < 2 and key not in (*_PER_TOKEN, *_PER_SAMPLE)
+    return len(x.dims) < 2 and key not in (*PER_TOKEN, *PER_SAMPLE)
 
 
 def _check_keys(tensors: Mapping[str, rfx.Tensor], meta: Mapping[str, Any], in_rows: bool) -> None:
-    for key in _PER_TOKEN:
+    for key in PER_TOKEN:
         if key in meta and key not in tensors and key not in _CHECKED:
             raise ValueError(
                 f"{OP}: {key!r} is in the batch's .meta, and not a sequence. Give one for each token, and name the "
                 "key in pad_value if it is sometimes None. A result for each sequence needs a loss of your own."
             )
-    for key in _PER_SAMPLE:
+    for key in PER_SAMPLE:
         if key in tensors and in_rows:
             raise ValueError(
                 f"{OP}: {key!r} lies in the rows as if it were tokens. Name it in collate_rows' meta_keys."
             )
     # A model takes any keyword, and says nothing of one that it does not use. So passing these on would hide them too.
     arrays = [key for key, entries in meta.items() if _holds_arrays(entries)]
-    if unknown := [key for key in (*tensors, *arrays) if key not in (*_PER_TOKEN, *_PER_SAMPLE)]:
+    if unknown := [key for key in (*tensors, *arrays) if key not in (*PER_TOKEN, *PER_SAMPLE)]:
         raise ValueError(
             f"{OP}: it does not know what {unknown} would mean for packed sequences. If the model is not to get them, "
             f"pass ignore={unknown}. To keep tokens out of the loss, give 'labels' or a 'completion_mask'. "

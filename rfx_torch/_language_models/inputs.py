@@ -12,7 +12,7 @@ from rfx._frameworks import check_int
 
 from .entries import LOSS_MASKS, OP, read
 
-_NO_LABEL = -100
+NO_LABEL = -100
 
 
 def transformers_inputs(
@@ -109,17 +109,17 @@ def _divided(starts: torch.Tensor, used: torch.Tensor, seq_lengths: list[torch.T
 def _labels(
     tokens: Mapping[str, torch.Tensor], used: torch.Tensor, starts: torch.Tensor, causal: bool | None
 ) -> torch.Tensor:
-    labels = tokens.get("labels", tokens["input_ids"]).masked_fill(~used, _NO_LABEL)
+    labels = tokens.get("labels", tokens["input_ids"]).masked_fill(~used, NO_LABEL)
     for key in tokens.keys() & LOSS_MASKS:
         if (used & (tokens[key] != 0) & (tokens[key] != 1)).any():
             raise ValueError(f"{OP}: {key!r} holds a value other than 0 and 1. Weights need a loss of your own.")
-        labels = labels.masked_fill(tokens[key] == 0, _NO_LABEL)
-    if causal is None and (starts & (labels != _NO_LABEL) & (labels != tokens["input_ids"])).any():
+        labels = labels.masked_fill(tokens[key] == 0, NO_LABEL)
+    if causal is None and (starts & (labels != NO_LABEL) & (labels != tokens["input_ids"])).any():
         raise ValueError(
             f"{OP}: a sequence starts with a label that is not its token, and a causal loss would leave that out. "
             "Pass causal=False for an encoder, which keeps it, or causal=True. Do not shift labels: the model does."
         )
-    return labels.masked_fill(starts, _NO_LABEL) if causal in (None, True) else labels
+    return labels.masked_fill(starts, NO_LABEL) if causal in (None, True) else labels
 
 
 def _stacked(images: list[torch.Tensor]) -> torch.Tensor:

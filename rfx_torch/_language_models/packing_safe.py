@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,27 +43,42 @@ def assert_packing_safe(model: Any, *, position_ids_start: int | None = 0, row_l
             f"{_OP}: expected a model of transformers, which has a .config, got {type(model).__name__}. "
             "Pass the model itself, before a trainer or DistributedDataParallel wraps it."
         )
+    with evaluating(model):
+        _check(model, start, row_length)
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         with torch.no_grad():
-            _check(model, start, row_length)
+            yield
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def text_config(model: Any) -> Any:
+    return model.config.get_text_config() if hasattr(model.config, "get_text_config") else model.config
+
+
+def run(model: Any, inputs: Mapping[str, Any]) -> Any:
+    device = next(model.parameters()).device
+    return model(**{key: x.to(device) if isinstance(x, torch.Tensor) else x for key, x in inputs.items()})
 
 
 def _check(model: Any, start: int, row_length: int | None) -> None:
     name, config = type(model).__name__, model.config
     if getattr(config, "is_encoder_decoder", False):
         raise AssertionError(f"{_OP}: {name} has an encoder and a decoder, whose inputs are not packed. {_PADDED}")
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    config = text_config(model)
     if not isinstance(getattr(config, "vocab_size", None), int):
         raise TypeError(f"{_OP}: the config of {name} has no vocab_size. Pass a model that takes input_ids.")
     _check_limits(name, config, start, row_length)
     rows, others = _sequences(config)
     watched = [ids for row in rows for ids in row[1::2]]
-    alone = torch.cat([_run(model, {"input_ids": torch.tensor([ids])})[0].cpu().double() for ids in watched])
+    alone = torch.cat([_result(model, {"input_ids": torch.tensor([ids])})[0].cpu().double() for ids in watched])
     if not alone.isfinite().all():
         raise ValueError(f"{_OP}: {name} gives NaN or inf for a single sequence. Check its weights and its dtype.")
     eps = _precision(model)
@@ -137,14 +153,14 @@ def _longest(config: Any, start: int) -> int:
     return count - start if count > start else sys.maxsize
 
 
-def _plain_tokens(config: Any) -> list[int]:
+def plain_tokens(config: Any) -> list[int]:
     special = {value for key, value in vars(config).items() if key.endswith("_token_id") and isinstance(value, int)}
     return [token for token in range(min(config.vocab_size, 5000)) if token not in special]
 
 
 def _sequences(config: Any) -> tuple[Rows, Rows]:
     """Two sets of rows that differ in every token of the long sequences. Those repeat one token, to leak the most."""
-    tokens, generator = _plain_tokens(config), random.Random(0)
+    tokens, generator = plain_tokens(config), random.Random(0)
     rows, others = [], []
     for lengths in _ROWS:
         first, second = generator.sample(tokens, 2)
@@ -166,14 +182,14 @@ def _in_a_full_row(model: Any, config: Any, start: int, length: int) -> tuple[to
     The other row has the longest sequence that the model takes.
     """
     longest = min(length, _longest(config, start))
-    ids = random.Random(0).choices(_plain_tokens(config), k=longest)
+    ids = random.Random(0).choices(plain_tokens(config), k=longest)
     watched = [ids[: min(longest, length - 2 * _END)], ids[-_END:]]
     count, rest = divmod(length - sum(map(len, watched)), longest)
     before = [ids[::-1]] * count + [ids[:rest]]
     result, _ = _packed(model, [[*before, *watched], [ids]], start, length)
     packed = result[0, -2 * _END :].cpu().double()
     del result  # a row of logits can take gigabytes
-    alone = [_run(model, {"input_ids": torch.tensor([each])})[0, -_END:].cpu().double() for each in watched]
+    alone = [_result(model, {"input_ids": torch.tensor([each])})[0, -_END:].cpu().double() for each in watched]
     return packed, torch.cat(alone)
 
 
@@ -182,16 +198,15 @@ def _packed(model: Any, rows: Rows, start: int, length: int) -> tuple[torch.Tens
     samples = [{"input_ids": ids, "row_idx": index} for index, row in enumerate(rows) for ids in row]
     batch = collate_rows(samples, length=length)
     try:
-        result = _run(model, transformers_inputs(batch, position_ids_start=start))
+        result = _result(model, transformers_inputs(batch, position_ids_start=start))
     except (TypeError, ValueError) as error:
         raise AssertionError(f"{_OP}: {type(model).__name__} refuses packed inputs: {error}. {_PADDED}") from error
     return result, torch.from_numpy(batch["segment_ids"].raw_tensor)
 
 
-def _run(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
+def _result(model: Any, inputs: Mapping[str, Any]) -> torch.Tensor:
     """The logits or the hidden states. A loss may come before them, such as that of a mixture of experts' router."""
-    device = next(model.parameters()).device
-    output = model(**{key: x.to(device) if isinstance(x, torch.Tensor) else x for key, x in inputs.items()})
+    output = run(model, inputs)
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple) else [output]
     result = next((part for part in parts if isinstance(part, torch.Tensor) and part.ndim > 1), None)
     if result is None or result.shape[:2] != inputs["input_ids"].shape:
