@@ -79,3 +79,11 @@ def test_a_rival_with_another_result_is_refused(wrong):
 
 def test_the_growth_of_every_op_is_measured():
     assert growth.missing_ops() == set()
+
+
+@pytest.mark.slow
+def test_only_the_ways_of_fine_tuning_that_keep_samples_whole_and_apart_count():
+    from benchmarks import finetuning
+
+    results = finetuning.race(finetuning.llama(64, 16, 1), finetuning.samples_of(40, 32, 64, 0.5), 64, rounds=1)
+    assert list(results) == [finetuning.OURS, finetuning.GROUPED, "TRL, bfd", "TRL, bfd, padding-free"]
