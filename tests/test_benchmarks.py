@@ -65,6 +65,11 @@ def test_whole_models_agree_with_their_padded_versions(job):
     check(SUITES["models"].rivals("tiny", job, None, []), np.asarray)
 
 
+@pytest.mark.parametrize("job", SUITES["post-training"].jobs)
+def test_the_calls_of_post_training_agree_with_their_rivals(job):
+    check(SUITES["post-training"].rivals("episodes", job, None, []), np.asarray)
+
+
 @pytest.mark.jax
 def test_the_jitted_block_agrees_with_its_padded_version():
     check(SUITES["models-jax"].rivals("tiny", None, None, []), np.asarray)
