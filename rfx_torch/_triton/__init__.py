@@ -6,7 +6,9 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,18 +21,41 @@ from .._hooks import forward_mode, has_storage, is_zero
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _engine: Any = None  # the class, once it is loaded
-_failure: str | None = None
+_failure: str | None = None  # why it is off for good
+# A warning that is an error may come back with each attempt to compile, which takes far longer than the call.
+_warnings_left = 16
 
 
 class Unsupported(Exception):
     """The kernels cannot do this call, so the portable engine does."""
 
 
-def turn_off(error: Exception) -> None:
-    """Leave all further calls to the portable engine."""
-    global _engine, _failure
+def failed(error: Exception) -> None:
+    """Take note of an error of Triton's. Unless it may pass, all further calls are left to the portable engine."""
+    global _engine, _failure, _warnings_left
+    causes = _with_causes(error)
+    if _failure is not None or any([_is_out_of_memory(cause) for cause in causes]):
+        return
+    if _warnings_left > 0 and any([isinstance(cause, Warning) for cause in causes]):
+        _warnings_left -= 1
+        return
     last_line = str(error).strip().rpartition("\n")[2]
     _engine, _failure = None, f"{type(error).__name__}: {last_line}"
+    # A warning could itself be an error, and end a call that the portable engine can do.
+    logging.getLogger("rfx").warning(
+        "rfx: the Triton kernels are off (%s). Calls on the GPU give the same results from more launches.", _failure
+    )
+
+
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    """Triton's compiler wraps an error once for each function that it was in."""
+    return [] if error is None else [error, *_with_causes(error.__cause__ or error.__context__)]
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """The drivers of CUDA and ROCm tell it only in words. torch's cache may hold all that they could load into."""
+    on_the_host = isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
+    return on_the_host or "out of memory" in str(error)
 
 
 def _load() -> Any:
@@ -41,7 +66,7 @@ def _load() -> Any:
             importlib.import_module("triton.runtime").driver.active.get_current_target()
             _engine = importlib.import_module(f"{__name__}.engine").Triton
         except Exception as error:  # without libcuda it is an AssertionError, and without a compiler one of several
-            turn_off(error)
+            failed(error)
     return _engine
 
 
@@ -51,7 +76,9 @@ def status() -> str:
         return "off (as the native kernels are)"
     if not torch.cuda.is_available():
         return "off (no CUDA device)"
-    return f"off ({_failure})" if _load() is None else "on"
+    if _load() is not None:
+        return "on"
+    return f"off ({_failure or 'for now: loading it ran out of memory, or a warning was an error'})"
 
 
 def current_device(like: Raw) -> int | None:

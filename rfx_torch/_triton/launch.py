@@ -12,12 +12,13 @@ import triton.language as tl
 
 from rfx._frameworks import Raw
 
-from . import Unsupported, turn_off
+from . import Unsupported, failed
 
 _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _MAX_PROGRAMS = 2**31 - 1
 # The releases whose `CompiledKernel.run` is known to take its arguments as they are given here.
-direct = triton.__version__.startswith(("3.6.", "3.7."))
+direct = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+_ROCM = torch.version.hip is not None
 
 
 def current_stream(device: int) -> int:
@@ -31,8 +32,9 @@ def capturing(like: Raw) -> bool:
 class Kernel:
     """A Triton function whose parameters are arrays or None, then ``tl.int64`` numbers, then constants.
 
-    It is compiled for the arrays' dtypes and alignment and for the constants, and never for the numbers. The first
-    ``words`` arrays are read as integers of their items' width. With ``asserts``, its assertions are kept.
+    It is compiled for the arrays' dtypes and alignment and for the constants, and never for the numbers. The key of a
+    kept kernel must tell apart all that Triton does. The first ``words`` arrays are read as integers of their items'
+    width. With ``asserts``, its assertions are kept.
     """
 
     def __init__(self, function: Callable[..., None], words: int, asserts: bool) -> None:
@@ -53,7 +55,7 @@ class Kernel:
         except Unsupported:
             raise
         except Exception as error:
-            turn_off(error)
+            failed(error)
             raise Unsupported from error
 
     def _launch(self, device: int, programs: int, arrays: Sequence[Raw], rest: Sequence[Any], key: list[Any]) -> None:
@@ -67,6 +69,8 @@ class Kernel:
                 pointer = raw.data_ptr()
                 pointers.append(pointer)
                 key.append((raw.dtype, pointer % 16 == 0, raw.is_cuda))  # only Triton's own launch refuses a host's
+        if _ROCM:  # there Triton addresses an array in 32 bits if that reaches all of its storage
+            key += [raw.untyped_storage().nbytes() < 2**31 for raw in arrays if raw is not None]
         compiled = self._compiled.get(tuple(key))
         if compiled is None:
             if capturing(arrays[0]):  # loading a kernel could spoil the capture

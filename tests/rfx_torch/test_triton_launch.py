@@ -1,9 +1,11 @@
 """Compiling the Triton kernels for devices that are not here, launching them, and what happens where that fails."""
 
 import contextlib
-import importlib
+import errno
+import logging
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,9 +15,10 @@ import torch
 import rfx
 from rfx_torch import _triton
 from tests.support import modes, programs, triton_calls
+from tests.support.triton_calls import kernels
 
 pytestmark = pytest.mark.triton
-STREAM = 77
+STREAM, AMD = 77, "gfx942"
 
 
 class AsPatched(modes.Torch):
@@ -25,13 +28,6 @@ class AsPatched(modes.Torch):
 
 
 ANY = AsPatched("torch")
-
-
-def kernels():
-    from rfx_torch._triton.launch import Kernel
-
-    modules = [f"rfx_torch._triton.kernels.{name}" for name in ("planning", "moving", "pointwise", "reducing")]
-    return [item for name in modules for item in vars(importlib.import_module(name)).values() if type(item) is Kernel]
 
 
 class Driver:
@@ -54,7 +50,7 @@ class Driver:
     def get_current_target(self):
         from triton.backends.compiler import GPUTarget
 
-        return GPUTarget("cuda", self.architecture, 32)
+        return GPUTarget("hip", AMD, 64) if self.architecture == AMD else GPUTarget("cuda", self.architecture, 32)
 
     def load_binary(self, name, binary, shared, device):
         assert binary.startswith(b"\x7fELF")
@@ -77,13 +73,15 @@ def device(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "direct", launch.direct)
+    monkeypatch.setattr(launch, "_ROCM", driver.architecture == AMD)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with contextlib.ExitStack() as stack:
         for kernel in kernels():
             stack.enter_context(mock.patch.dict(kernel._compiled, clear=True))
             stack.enter_context(mock.patch.dict(kernel.function.device_caches, clear=True))
-        stack.enter_context(mock.patch.multiple(_triton, _engine=None, _failure=None))
+        stack.enter_context(mock.patch.multiple(_triton, _engine=None, _failure=None, _warnings_left=2))
         stack.enter_context(interpreter.on_a_device())
+        driver.reports = stack.enter_context(mock.patch.object(logging.getLogger("rfx"), "handle")).call_args_list
         yield driver
 
 
@@ -183,6 +181,29 @@ def test_a_direct_launch_passes_what_triton_s_own_does(device):
     assert direct[6:] == (None, None, None, *[raw.data_ptr() for raw in own[9:12]], *own[12:])
 
 
+def test_the_installed_triton_is_one_that_is_launched_directly():
+    """For a new release, compare its launchers and what it specialises on with launch.py, and add it there."""
+    from rfx_torch._triton import launch
+
+    assert launch.direct
+
+
+@pytest.mark.parametrize("device", [90, AMD], indirect=True)
+def test_a_kept_kernel_is_the_one_that_triton_would_choose(device):
+    from rfx_torch._triton.kernels import planning
+
+    # No page of the large arrays is touched.
+    small, most, large = [torch.empty(count, dtype=torch.int32) for count in (8, 2**29 - 1, 2**29)]
+    table, chosen = torch.empty(9, dtype=torch.int64), set()
+    for lengths, numbers in [(small, 1), (small, 16), (small, 2**40), (small[1:], 3), (most, 3), (large[:8], 3)] * 2:
+        planning.tabulate(0, 1, (table, lengths), (numbers, numbers, 0))
+        planning.tabulate.function[1, 1, 1](table, lengths, numbers, numbers, 0)
+        ours, its_own = [arguments[4] for arguments in device.launches[-2:]]
+        assert ours == its_own
+        chosen.add(ours)
+    assert len(chosen) == (3 if device.architecture == AMD else 2)
+
+
 def test_a_launcher_that_refuses_a_direct_launch_gets_the_ordinary_one(device):
     from rfx_torch._triton import launch
 
@@ -211,6 +232,59 @@ def test_where_triton_fails_the_portable_engine_takes_over(device, step, error, 
     rfx.show_config()
     assert capsys.readouterr().out.endswith(f"\nTriton kernels: off ({type(error).__name__}: {error})\n")
     assert getattr(device, step).call_count == 1
+    assert [str(error) in report.args[0].getMessage() for report in device.reports] == [True]
+
+
+def failing_once(function, error):
+    errors = [error]
+
+    def call(*arguments):
+        if errors:
+            raise errors.pop()
+        return function(*arguments)
+
+    return call
+
+
+def summed():
+    """Its lengths are the host's, so no result rests on a kernel that the Driver has only noted."""
+    x = rfx.from_padded(torch.ones(2, 3, 4), [1, 2])
+    return x.copy_masked(0).raw_tensor.sum().item()
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("load_binary", RuntimeError("Triton Error [CUDA]: out of memory")),
+        ("load_binary", RuntimeError("Triton Error [HIP]:  Code: 2, Messsage: out of memory")),
+        ("launcher_cls", OSError(errno.ENOMEM, "Cannot allocate memory")),
+        ("launcher_cls", MemoryError()),
+        ("launcher_cls", DeprecationWarning("this will go")),
+    ],
+    ids=repr,
+)
+def test_after_an_error_that_may_pass_only_that_call_falls_back(device, step, error):
+    owner = device.utils if step == "load_binary" else device
+    setattr(owner, step, failing_once(getattr(owner, step), error))
+    assert summed() == 12 and device.launches == []
+    summed(), summed()
+    assert [arguments[4] for arguments in device.launches] == [1, 1]
+    assert (device.loaded, _triton.status(), device.reports) == (["keep"], "on", [])
+
+
+def test_a_driver_that_had_no_memory_is_asked_again(device):
+    device.get_current_target = failing_once(device.get_current_target, MemoryError())
+    assert _triton.status().startswith("off (for now") and _triton.status() == "on"
+
+
+def test_a_warning_that_ends_each_compilation_turns_the_kernels_off_at_last(device, monkeypatch, tmp_path):
+    from triton.compiler.code_generator import CodeGenerator
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CodeGenerator, "visit_Assign", lambda *_: warnings.warn("this will go", stacklevel=1))
+    with warnings.catch_warnings(action="error"):
+        found = [(summed(), _triton.status()[:3], len(device.reports)) for _ in range(4)]
+    assert found == [(12, "on", 0)] * 2 + [(12, "off", 1)] * 2
 
 
 def test_without_triton_the_portable_engine_takes_over(device, monkeypatch):

@@ -1,5 +1,7 @@
 """Two functions of one batch that between them reach every Triton kernel, for arrays of any size and dtype."""
 
+import importlib
+
 import numpy as np
 
 import rfx
@@ -7,6 +9,13 @@ from rfx._backends.on_numpy import numpy_dtype
 
 MODES = ("sum", "mean", "max", "min", "logsumexp")
 ALONG = (*[f"reduce_{mode}" for mode in MODES], "softmax", "log_softmax")
+
+
+def kernels():
+    from rfx_torch._triton.launch import Kernel
+
+    modules = [f"rfx_torch._triton.kernels.{name}" for name in ("planning", "moving", "pointwise", "reducing")]
+    return [item for name in modules for item in vars(importlib.import_module(name)).values() if type(item) is Kernel]
 
 
 def batch(shape, dtype):
