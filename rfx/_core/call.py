@@ -15,9 +15,10 @@ from .._engines.plans import Lines, Unfixed
 from .._engines.portable import Engine
 from .dim import Dim
 from .frames import Frame
+from .queues import guard_lengths
 from .recipes import recipe
 from .site import Site, site_of
-from .structure import axes_of, check_replayed, describe, extents
+from .structure import axes_of, describe, extents
 from .tensor import Tensor, make
 
 MAX_BYTES = 2**38
@@ -72,7 +73,7 @@ class Call:
         if self.engine.exceeds(size, MAX_BYTES):  # a plan may have a byte for each position
             self.check_size(dims, "bool")
         if self.device is not None:
-            check_replayed(dims, self.backend, self.device)
+            guard_lengths(dims, self.backend, self.device)
         layout = frame.layout(shape)
         if mirrored and frame.bounds:
             return mirrors.plan(self.engine, layout, [dims[axis]._mirror for axis, _, _ in frame.bounds])
@@ -155,7 +156,7 @@ class Call:
         """The Dim's sizes, aligned to ``dims``. In their own padding they may be anything."""
         if not dim._padded or dim._size is None:
             return self.backend.full([1] * len(dims), dim._extent, self.backend._index, self.device)
-        check_replayed((dim,), self.backend, self.device)
+        guard_lengths((dim,), self.backend, self.device)
         held = None if dim._mirror is None else dim._mirror.beside(self.backend, self.device)
         raw = self.index(dim._size) if held is None else index_beside(self.backend, held, self.device)
         return self.arrange(raw, dim._deps, dims)

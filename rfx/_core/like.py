@@ -7,7 +7,7 @@ from .._engines.plans import Lines
 from .._engines.portable import Engine
 from .call import Call
 from .dim import Dim
-from .structure import check_replayed
+from .queues import guard_lengths
 from .tensor import Tensor, make, type_name
 
 
@@ -56,7 +56,7 @@ class Like(Call):
             if type(dim._extent) is int or dim._backend is backend:
                 return self.tensor(backend.full((), dim._extent, backend._index, self.device), ())
             return self.bring(dim.get_size_tensor())
-        check_replayed((dim,), backend, self.device)
+        guard_lengths((dim,), backend, self.device)
         there = size._backend is backend and backend.on_device(size._raw) == (self.device is not None)
         held = None if there or dim._mirror is None else dim._mirror.beside(backend, self.device)
         if held is None:

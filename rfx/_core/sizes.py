@@ -18,7 +18,8 @@ from .._engines.rules import Rule
 from .call import Call, call_at, needs_capacity
 from .dim import MAX_EXTENT, Dim, as_size, full_dim, sized_dim, trusted_dim
 from .padding import masked
-from .structure import check_replayed, has_padding, volume
+from .queues import guard_lengths
+from .structure import has_padding, volume
 from .tensor import Tensor, make
 
 
@@ -30,7 +31,7 @@ def copied(engine: Engine, size: Tensor) -> Tensor:
 def handed_out(dim: Dim, size: Tensor) -> Tensor:
     engine = choose(size._backend, [size._raw])
     if engine.device is not None:
-        check_replayed((dim,), size._backend, size._raw)
+        guard_lengths((dim,), size._backend, size._raw)
     return copied(engine, size)
 
 
@@ -80,7 +81,7 @@ def mapped_dim(
     Sizes that are in both places are mapped on the host and uploaded, which costs less than a launch for each step.
     """
     backend, mirror, deps = call.backend, dim._mirror, dim._deps
-    check_replayed((dim,), backend, call.device)
+    guard_lengths((dim,), backend, call.device)
     host = None if mirror is None or any([dep._size is not None for dep in deps]) else mirror.on_host()
     if mirror is None or host is None:
         size: Any = dim._size

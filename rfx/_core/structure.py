@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from .._backends import Backend, Raw, Size
+from .._backends import Size
 from .._engines.axes import Axes
 from .dim import Dim, scope
 
@@ -47,17 +47,6 @@ def check_not_captured(op: str, dims: Iterable[Dim]) -> None:
                 raise ValueError(
                     f"{op}: the dynamic Dim {dim._name!r} is captured from outside the compiled function. Pass it as "
                     "an argument (alone, or in a Tensor, tuple, list, dict or dataclass), or take it from one: x.dim()."
-                )
-
-
-def check_replayed(dims: Iterable[Dim], backend: Backend, like: Raw) -> None:
-    """A CUDA graph on the device of ``like`` would keep the sizes of a Dim from outside for all of its replays."""
-    if backend._capturing(like):
-        for dim in dims:
-            if dim._size is not None and not dim._replayed:
-                raise ValueError(
-                    f"Dim: the lengths of {dim._name!r} were set outside this CUDA graph, so every replay would use "
-                    "them. Make the Dims inside the captured step, as from_padded does, from lengths on the device."
                 )
 
 

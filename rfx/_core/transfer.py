@@ -32,6 +32,7 @@ def mover(op: str, backend: Any, device: Any, non_blocking: bool) -> Callable[[T
         raw = x._raw if x._backend is target else converted(op, x, target)
         if device is None:
             return raw
+        target._hold_for_queue(raw)  # it may be a Dim's sizes, and a copy between devices does not wait
         return target._send(raw, device) if non_blocking else target.to_device(raw, device)
 
     return replacer(op, target, move)

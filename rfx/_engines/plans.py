@@ -125,6 +125,10 @@ class Lines:
         """Whether all positions are known to count."""
         return self.sizes is None and self.inside is None and self.mask is None
 
+    def arrays(self) -> Sequence[Raw | None]:
+        """Those that the plan is made of."""
+        return self.sizes, self.inside, self.mask, self._starts
+
     def on_host(self) -> Lines | None:
         """The same plan on the host, if that needs no waiting. Its order may not be kept."""
         return self if self.backend is NUMPY else None if under_dynamo() else self.host
@@ -137,12 +141,13 @@ class Lines:
     def once(self, name: Any, make: Callable[[], Raw], shared: bool = False) -> Raw:
         """``make()``, which follows from the plan alone, and so is kept: a Packing makes each of its indices once.
 
-        What is ``shared`` follows from the lengths alone, and serves all plans that are regrouped from a Dim's, on the
-        queue that made it. An array that is made while tracing or capturing belongs to that trace, and is not kept.
+        What is ``shared`` follows from the lengths alone, and serves all plans that are regrouped from a Dim's. On a
+        device an array serves only the queue that made it, since no other would wait for it. One that is made while
+        tracing or capturing belongs to that trace, and is not kept.
         """
         made = self._made
-        if shared and self._shared is not None and (queue := self.backend._queue(self.device)) is not None:
-            made, name = self._shared, (name, queue)
+        if self.device is not None and (queue := self.backend._queue(self.device)) is not None:
+            made, name = self._shared if shared and self._shared is not None else made, (name, queue)
         if name in made:
             return made[name]
         raw = make()
@@ -218,6 +223,14 @@ class Packed(NamedTuple):
     def reversed(self) -> Packed:
         """For the move back, which need not check again."""
         return self if self.totals is None else self._replace(totals=None)
+
+    def hold_for_queue(self) -> None:
+        """Call this before another queue than the one that made the plan reads it."""
+        backend = self.lines.backend
+        if backend is not NUMPY:  # each queue uploads a plan of the host's for itself
+            for raw in (*self.lines.arrays(), self.sources):
+                if raw is not None:
+                    backend._hold_for_queue(raw)
 
 
 class Copy(NamedTuple):

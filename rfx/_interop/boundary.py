@@ -18,9 +18,10 @@ from typing import Any
 
 from .._backends import NUMPY, Backend, Raw, backend_of
 from .._core.dim import Dim, full_dim, scope, sized_dim, static_dim, trusted_dim
+from .._core.queues import guard_lengths
 from .._core.row_order import remember_order, without_dims
 from .._core.site import mixed
-from .._core.structure import check_not_captured, check_replayed
+from .._core.structure import check_not_captured
 from .._core.tensor import Tensor, make
 from .._core.tensor_dict import TensorDict, Withheld
 from .._core.totals import remember_total, with_checked_total
@@ -128,7 +129,7 @@ class Flat:
         if not self._keeps:
             check_not_captured(self._op, [dim])
             if dim._size is not None:
-                check_replayed([dim], dim._size._backend, dim._size._raw)
+                guard_lengths([dim], dim._size._backend, dim._size._raw)
             sizes = None if dim._size is None else self._array(dim._size)
             total = None if dim._total is None else self._carrying(full_dim(None, dim._total, self._backend), sizes)
             self._new.append((dim, sizes, total))

@@ -27,9 +27,11 @@ from .. import _hooks
 from .._autograd import Cumsum, loses_digits
 from .._hooks import transformed
 from .constants import device_of, scalar
-from .dtypes import DTYPES, FROM_NUMPY, INTEGERS, NAMES, NARROW_FLOATS, NOT_IN_NUMPY, STORAGE_ONLY
+from .dtypes import DTYPES, FROM_NUMPY, INTEGERS, NAMES, NARROW_FLOATS, NOT_IN_NUMPY, PLAIN, STORAGE_ONLY
 from .tracing import exporting
+from .transfers import moved
 
+_STRIDED = torch.strided
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name)
     for name in "add sub mul truediv mod pow neg abs lt le gt ge eq ne and_ or_ xor invert".split()
@@ -59,12 +61,6 @@ if older(torch.__version__, "2.10"):  # there the least integer, divided by -1, 
 def _for_inductor(raw: Raw) -> bool:
     """On the CPU, some of its loops add one value after the other."""
     return is_dynamo_compiling() and raw.is_cpu
-
-
-def _copies_aside(raw: Raw, device: Any) -> bool:
-    """Whether an upload may return before it is done. CUDA first copies ordinary memory aside, and keeps pinned memory
-    alive. Other devices, such as Apple's, would read memory that has been freed."""
-    return raw.is_cpu and torch.device(device).type == "cuda"
 
 
 def cat(raws: Sequence[Raw], axis: int = 0, out: Raw = None) -> Raw:
@@ -98,8 +94,13 @@ class TorchArrays(Backend):
         return isinstance(raw, torch.Tensor)
 
     def shape(self, raw: Raw) -> tuple[Size, ...]:
-        if raw.is_nested or raw.layout is not torch.strided:
+        if raw.is_nested or raw.layout is not _STRIDED:
             raise TypeError("A Tensor needs a dense array. Use rfx_torch.from_nested, or the array's to_dense().")
+        if type(raw) not in PLAIN and hasattr(raw, "device_mesh"):
+            raise TypeError(
+                "A Tensor cannot hold a DTensor, which does not mix with masks and indices of one rank. Pass its "
+                "to_local() with this rank's lengths if it is sharded over the batch, and else its full_tensor()."
+            )
         return tuple(raw.shape)
 
     def dtype(self, raw: Raw) -> str:
@@ -243,17 +244,10 @@ class TorchArrays(Backend):
         return not raw.is_cpu
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
-        if _copies_aside(raw, device) and not self.tracing() and raw.is_pinned():
-            raw = torch.empty_like(raw, pin_memory=True).copy_(raw)  # it is read later, when its owner may use it again
-        return self._send(raw, device)
+        return moved(self, raw, device, stays=False)
 
     def _send(self, raw: Raw, device: Any) -> Raw:
-        if raw.dtype in (torch.float64, torch.complex128) and str(device).startswith("mps"):
-            raise TypeError(
-                f"to: Apple's GPUs have no {self.dtype(raw)}. Python's floats become float64 in collate and from_list. "
-                "Give float32 arrays, or use rfx.cast(x, 'float32') before the move."
-            )
-        return raw.to(device, non_blocking=_copies_aside(raw, device))
+        return moved(self, raw, device, stays=True)
 
     def pin_memory(self, raw: Raw) -> Raw:
         return raw.contiguous().pin_memory() if raw.is_cpu else raw

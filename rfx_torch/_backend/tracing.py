@@ -110,6 +110,11 @@ class TorchTracing(Backend):
             return None
         return device, torch.accelerator.current_stream(device).stream_id  # a Stream compares only with its kind
 
+    def _hold_for_queue(self, raw: Raw) -> None:
+        if raw.is_cuda and not self._compiling() and not torch.cuda.is_current_stream_capturing():
+            with _hooks.outside_transforms():
+                _hooks.of_all_batches(raw).record_stream(torch.cuda.current_stream(raw.device))
+
     def _capturing(self, like: Raw) -> bool:
         return like is not None and self.on_device(like) and self.fixed_shapes(like) == "a CUDA graph"
 

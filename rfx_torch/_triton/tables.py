@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -72,6 +73,9 @@ class TritonLines(Lines):
     @property
     def whole(self) -> bool:
         return False
+
+    def arrays(self) -> Sequence[Raw | None]:
+        return self.plan[:3]
 
     def regrouped(self, group_axes: int) -> Lines:
         table, _, _, count, _, width = self.plan
@@ -161,7 +165,7 @@ def plan_of(engine: Triton, lines: Lines) -> Plan:
         checked(lines.plan.width)
         return lines.plan
     if lines.backend is NUMPY:
-        if launch.capturing(engine.device):  # what a CUDA graph captures has not happened yet
+        if launch.capturing(engine.device):  # refused: a graph would not keep an earlier upload alive
             return _uploaded(engine, lines)
         # Another stream would not wait for the upload.
         return lines.once((engine.ordinal, launch.current_stream(engine.ordinal)), lambda: _uploaded(engine, lines))

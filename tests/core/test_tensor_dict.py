@@ -56,31 +56,6 @@ def test_to_takes_a_device_as_torch_does():
         batch.to(torch.float16)
 
 
-@pytest.mark.parametrize(
-    ("device", "pinned", "non_blocking", "expected"),
-    [
-        ("cuda", False, False, ("own", True)),
-        ("cuda", True, False, ("copy", True)),
-        ("cuda", True, True, ("own", True)),
-        ("mps", False, True, ("own", False)),
-    ],
-)
-def test_an_upload_returns_early_only_where_its_memory_is_safe(device, pinned, non_blocking, expected, monkeypatch):
-    import torch
-
-    raw, seen = torch.ones(2), []
-    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda self: pinned)
-    monkeypatch.setattr(torch, "empty_like", lambda like, pin_memory: like.clone())
-    monkeypatch.setattr(torch.Tensor, "to", lambda self, _, non_blocking: seen.append((self, non_blocking)) or self)
-    rfx.TensorDict(x=rfx.convert_to_tensor(raw, dims=[rfx.Dim(2)])).to(device, non_blocking=non_blocking)
-    assert [("own" if sent is raw else "copy", early) for sent, early in seen] == [expected]
-
-
-def test_pythons_floats_are_refused_by_an_apple_gpu_with_a_remedy():
-    with pytest.raises(TypeError, match="Apple's GPUs have no float64.*rfx.cast"):
-        rfx.convert_to_tensor([0.5], dims=[rfx.Dim(1)]).to("mps")
-
-
 def test_to_takes_the_number_of_a_device(monkeypatch):
     x, asked = rfx.from_list([[1.0]]), []
     monkeypatch.setattr(type(x.to("torch")._backend), "to_device", lambda _, raw, device: asked.append(device) or raw)

@@ -58,6 +58,10 @@ class Tracing(Arrays):
         kept, and used under an equal one. None if nothing may be kept or used, as while tracing."""
         return None
 
+    def _hold_for_queue(self, raw: Raw) -> None:
+        """The present queue reads an array that another may have made. Once that is freed, its memory is not to be
+        used again before this queue has done its work."""
+
     def _capturing(self, like: Raw) -> bool:
         """Whether the work on the device of ``like`` is being recorded to be replayed, as in a CUDA graph."""
         return False

@@ -11,9 +11,10 @@ from ..._core.call import Call
 from ..._core.dim import Dim
 from ..._core.frames import Frame
 from ..._core.padding import drop_padding_gradient, masked
+from ..._core.queues import guard_lengths
 from ..._core.recipes import recipe
 from ..._core.site import Site, site_of
-from ..._core.structure import check_replayed, extents, volume
+from ..._core.structure import extents, volume
 from ..._core.tensor import Tensor, make, take_in
 from ..._engines import adjoints
 from ..._engines.choose import choose
@@ -47,7 +48,7 @@ def on_valid_rows(fn: Callable[..., Any], inputs: Sequence[Tensor], folding: Fol
     """``rows`` spans the first folded Dims. The others have no padding, so the packed rows hold them whole."""
     folded, call = folding.folded, Call(OP, folding.site)
     if call.device is not None:
-        check_replayed(folded, call.backend, call.device)
+        guard_lengths(folded, call.backend, call.device)
     planner = call if call.device is None else Call(OP, _sizes_site(rows.dims))
     packed, whole = planner.engine.packed(planner.plan(rows)), extents(folded[len(rows.dims) :])
     count, arguments = packed.extent * volume(folded[len(rows.dims) :]), []

@@ -125,8 +125,11 @@ class Packing:
     def _current(self) -> Selection:
         """torch.compile cannot read a plan that was made in C, but can make that of plain lengths again."""
         selection = self._selection
-        if under_dynamo() and selection.mask is None and selection.plan.lines.backend is NUMPY:
-            return packing_from(None, selection.dim, selection.dims)._selection
+        if under_dynamo():
+            if selection.mask is None and selection.plan.lines.backend is NUMPY:
+                return packing_from(None, selection.dim, selection.dims)._selection
+        elif selection.planner.device is not None:
+            selection.guard_plan()
         return selection
 
     def _sequences(self, what: str) -> Selection:
@@ -295,6 +298,8 @@ def without_holes(op: str, packing: Packing, *, narrow: bool = True) -> Packing:
 def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...], Packing | None]:
     """The mask, the packed Dim, the padded ones, and ``rows``: all that a Packing is made of."""
     selection = packing._selection
+    if selection.planner.device is not None and not under_dynamo():
+        selection.guard_plan()
     mask = None if selection.mask is None else Call("Packing", selection.planner).bring(selection.selected())
     return mask, selection.dim, selection.dims, packing._rows
 

@@ -15,6 +15,7 @@ from ..._backends.dtypes import fill_value
 from ..._core.call import Call, call_nearest
 from ..._core.dim import Dim, as_size, full_dim, remember_selection, sized_dim
 from ..._core.frames import Frame, frame_of, selecting
+from ..._core.queues import guard_lengths
 from ..._core.recipes import recipe
 from ..._core.row_order import RowOrder, check_order, order_of, remember_order
 from ..._core.site import Site, site_of, site_of_data
@@ -23,7 +24,6 @@ from ..._core.structure import (
     axes_of,
     check_dims,
     check_has,
-    check_replayed,
     depends_on,
     describe,
     extents,
@@ -169,12 +169,18 @@ def moves_recipe(op: str, name: str, entries: Entries, parts: Parts) -> tuple[Ar
 class Selection:
     """Some positions, and the packed Dim that has a row for each. ``planner`` has made the plan."""
 
-    __slots__ = ("planner", "groups", "dims", "mask", "plan", "dim", "parts")
+    __slots__ = ("planner", "groups", "dims", "mask", "plan", "dim", "parts", "queue")
 
     def __init__(self, planner: Engine, positions: Positions, plan: Packed, dim: Dim) -> None:
         self.planner, self.plan, self.dim = planner, plan, dim
         self.groups, self.dims, self.mask = positions.groups, positions.dims, positions.frame.mask
         self.parts: Parts = self.groups, self.dims, dim, planner.backend
+        self.queue = None if planner.device is None else planner.backend._queue(planner.device)
+
+    def guard_plan(self) -> None:
+        """Call this before a later op reads a plan on a device, which it may do on another queue."""
+        if self.queue is None or self.queue != self.planner.backend._queue(self.planner.device):
+            self.plan.hold_for_queue()
 
     def selected(self) -> Tensor:
         lines = self.plan.lines
@@ -188,7 +194,7 @@ class Selection:
             where = choose(planner.backend, site.arrays if planner.device is None else (*site.arrays, planner.device))
         call = Call(op, where, dims, dtype)
         if call.device is not None:
-            check_replayed((*self.groups, *self.dims, self.dim), call.backend, call.device)
+            guard_lengths((*self.groups, *self.dims, self.dim), call.backend, call.device)
         return call
 
     def move(
