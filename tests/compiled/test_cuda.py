@@ -5,13 +5,14 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import rfx
 import rfx_torch
 from tests.compiled import table
 from tests.compiled.compilers import Compiler, assert_same
 from tests.compiled.torch_modes import INDUCTOR_CASES, inductor
-from tests.support import modes, programs
+from tests.support import modes, one_call, programs, triton_calls
 
 pytestmark = pytest.mark.cuda
 
@@ -89,6 +90,33 @@ def test_a_captured_graph_replays_with_new_lengths(case):
     assert_as_on_the_host(results, fn, program.inputs(arrays))
 
 
+@pytest.mark.parametrize("where", ["cuda", "cpu"], ids=["device lengths", "host lengths"])
+@pytest.mark.parametrize("name", one_call.CALLS)
+def test_a_single_call_does_not_synchronise(name, where):
+    raw, lengths = one_call.batch(device="cuda")
+    lengths = lengths.to(where)
+    one_call.run(name, raw, lengths)
+    with no_synchronisation():
+        result = one_call.run(name, raw, lengths)
+    one_call.assert_as_on_the_host(name, result)
+
+
+@pytest.mark.parametrize("warm", [True, False], ids=["after a warm-up", "with no kernel loaded"])
+@pytest.mark.parametrize("name", one_call.CALLS)
+def test_a_single_call_is_captured_and_replays_with_a_new_batch(name, warm):
+    raws, graph = one_call.batch(device="cuda"), torch.cuda.CUDAGraph()
+    for kernel in triton_calls.kernels():
+        kernel._compiled.clear()
+    if warm:
+        one_call.run(name, *raws)
+    with torch.cuda.graph(graph):
+        result = one_call.run(name, *raws)
+    for raw, values in zip(raws, one_call.batch(seed=1)):
+        raw.copy_(values)
+    graph.replay()
+    one_call.assert_as_on_the_host(name, result, seed=1)
+
+
 def pooled(x):
     y, time = rfx.slice(x, axis=x.dims[1], start=1)
     packing = rfx.Packing(y.dims, capacity=None if time.capacity is None else 6)
@@ -150,6 +178,40 @@ def test_reduce_overhead_replays_with_new_lengths():
     for lengths in ([4, 0, 2], [1, 1, 1], [3, 4, 4], [0, 0, 0], [2, 3, 1]):
         x = rfx.from_padded(raw, torch.tensor(lengths).cuda())
         assert compiled(x).to_list() == fn(x).to_list()
+
+
+def test_reduce_overhead_replays_a_custom_op_that_uses_rfx():
+    """Its warm-up is eager but takes memory from the graph's pool, where no constant of rfx's may stay."""
+
+    @torch.library.custom_op("rfx_tests::thresholded", mutates_args=())
+    def thresholded(raw: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        x = rfx.from_padded(raw, lengths)
+        return rfx.where(x > 2, x, 0.375).copy_masked(0).raw_tensor.clone()
+
+    thresholded.register_fake(lambda raw, lengths: torch.empty_like(raw))
+    compiled = torch.compile(lambda raw, lengths: thresholded(raw + 0.5, lengths) - 1, mode="reduce-overhead")
+    for seed in range(4):
+        raw, lengths = one_call.batch(seed)
+        expected = thresholded(raw + 0.5, lengths) - 1
+        torch.testing.assert_close(compiled(raw.cuda(), lengths.cuda()).cpu(), expected)
+        torch.testing.assert_close(thresholded(raw.cuda() + 0.5, lengths.cuda()).cpu() - 1, expected)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("lengths", "capacity"), [([260, 0, 41, 128], None), ([129, 2], 384), ([4, 7], None)], ids=str)
+def test_compiled_flex_attention_keeps_the_sequences_of_a_block_mask_apart(lengths, capacity, causal):
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch.compiler.reset()
+    x = rfx.from_padded(torch.zeros(len(lengths), max(lengths), device="cuda"), torch.tensor(lengths).cuda())
+    mask, rows = rfx_torch.block_mask(rfx.Packing(x.dims, capacity=capacity), causal=causal), sum(lengths)
+    qkv = torch.randn(3, 1, 2, capacity or rows, 64, device="cuda", requires_grad=True)
+    found = torch.compile(flex_attention)(*qkv, block_mask=mask)
+    parts = [part for part in qkv[..., :rows, :].split(lengths, 3) if part.numel()]
+    alone = torch.cat([scaled_dot_product_attention(*part, is_causal=causal) for part in parts], 2)
+    expected = torch.nn.functional.pad(alone, (0, 0, 0, found.shape[2] - rows))
+    pairs = [(y, *torch.autograd.grad(y.square().sum(), qkv)) for y in (found, expected)]
+    torch.testing.assert_close(*pairs, rtol=1e-2, atol=2e-2)
 
 
 def test_a_dim_keeps_its_own_lengths_on_the_device():
