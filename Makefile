@@ -4,15 +4,18 @@
 #   make test [ARGS="-k pack"]  the test suite, but for its slowest checks
 #   make test-slow              those: compilers, exports, trainers, installs
 #   make test-oldest            the eager tests on the oldest frameworks that rfx supports
-#   make test-newest [PARTS=jax]   tests on the newest Python, NumPy, JAX and torch that install
+#   make test-newest [PARTS=triton]   tests on the newest Python, NumPy, JAX and torch that install, or on Triton
 #   make test-platforms [PLATFORMS="arm windows"]   the kernels' tests on other platforms (from x86-64 Linux)
+#   make test-gpu               the tests that need a GPU, with a CUDA build of torch
 #   make bench [ARGS=--help]    the benchmarks
+#   make bench-gpu [CELLS=models-gpu]   those for a GPU
 #   make lint                   ruff and mypy
 #   make sanitize               the kernels' tests under AddressSanitizer and UBSan (Linux, gcc)
 
 PYTHON ?= python3
 PLATFORMS ?= iso-c clang free-threaded arm windows
 PARTS ?= jax torch
+CELLS ?= gpu
 VENV := .venv
 PY := $(VENV)/bin/python
 QUIETLY := bash .ci/quietly
@@ -23,7 +26,7 @@ KERNELS := rfx/_engines/_kernels.abi3.so
 # The shell reads the path from the environment, so it may hold spaces, quotes and dollar signs.
 export DEMO_FILE := $(value FILE)
 
-.PHONY: demo test test-slow test-oldest test-newest test-platforms bench lint sanitize
+.PHONY: demo test test-slow test-oldest test-newest test-platforms test-gpu bench bench-gpu lint sanitize
 .NOTPARALLEL:
 
 demo: $(KERNELS)
@@ -43,6 +46,12 @@ test-newest:
 
 test-platforms: $(KERNELS) $(VENV)/.dev
 	@set -e; for platform in $(PLATFORMS); do echo "== $$platform"; bash .ci/platform $(PY) $$platform $(ARGS); done
+
+test-gpu:
+	@bash .ci/gpu $(PYTHON) test $(ARGS)
+
+bench-gpu:
+	@bash .ci/gpu $(PYTHON) bench '$(CELLS)' $(ARGS)
 
 bench: $(KERNELS) $(VENV)/.bench
 	$(PY) -m benchmarks $(ARGS)

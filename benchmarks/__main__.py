@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument(
         "--device",
         default="cpu",
-        help="a torch device, such as cuda; only everyday, everyday-gpu, torch1 and portable run there",
+        help=f"a torch device, such as cuda; there run {', '.join(n for n, s in SUITES.items() if s.any_device)}",
     )
     parser.add_argument("--rounds", type=int, default=11, help="how often each rival is timed; the median counts")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
@@ -45,9 +45,13 @@ def main() -> None:
         for line in summary(name, [cell for cell in results if cell["suite"] == name]):
             print(" ", line)
     print(FOOTNOTE)
-    wanted = ("numpy", "torch", "tensorflow", "tensorflow_cpu", "jax", "returnn")
+    wanted = ("numpy", "torch", "triton", "tensorflow", "tensorflow_cpu", "jax", "returnn")
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     setting = {"machine": platform.machine(), "cpus": os.cpu_count(), "device": args.device, **versions}
+    if args.device.startswith("cuda"):
+        import torch
+
+        setting["gpu"] = torch.cuda.get_device_name(args.device)
     args.json.write_text(json.dumps({"setting": setting, "cells": results}, indent=1))
     print(f"Wrote {args.json}" + (f" and {args.chart}" if draw(results, args.chart) else ""))
 

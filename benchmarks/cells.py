@@ -31,6 +31,7 @@ class Framework:
     leaf: Callable[[Any], Any] = lambda raw: raw  # makes an array one whose gradient can be taken
     backward: Callable[[Callable, list, Any], tuple] | None = None  # a function's result, and the leaves' gradients
     tolerance: float = 1e-4  # of a result's largest value, where the order of a sum may differ
+    device: str = "cpu"
 
 
 class Library:

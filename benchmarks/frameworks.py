@@ -63,6 +63,7 @@ def on_torch(threads: int, device: str, dtype: str = "float32") -> Framework:
         leaf=torch.Tensor.requires_grad_,
         tolerance=1e-4 if dtype == "float32" else 0.3,  # some idioms add up thousands of values in 16 bits
         backward=backward,
+        device=device,
     )
 
 

@@ -49,6 +49,18 @@ def _model_rivals(workload, job, framework, peers, compiled=False):
     return on_torch.rivals(workload, job, compiled)
 
 
+def _gpu_model_rivals(workload, job, framework, peers):
+    from .models import on_gpu
+
+    return on_gpu.rivals(workload, job, framework.device)
+
+
+def _graph_rivals(workload, job, framework, peers):
+    from .models import on_gpu
+
+    return on_gpu.graph_rivals(workload, framework.device)
+
+
 def _jax_model_rivals(workload, job, framework, peers):
     from .models import on_jax
 
@@ -102,6 +114,24 @@ SUITES = {
         ("Conformer", "TransformerEncoder"),
         (SHUFFLED,),
         rivals=functools.partial(_model_rivals, compiled=True),
+    ),
+    "models-gpu": Suite(
+        "whole models by their padding, torch in bfloat16",
+        _torch(1),
+        ("Conformer", "TransformerEncoder", "BiLSTM"),
+        (SHUFFLED, SORTED),
+        any_device=True,
+        on_the_host=False,
+        rivals=_gpu_model_rivals,
+    ),
+    "models-gpu-graph": Suite(
+        "a training step with a total, as one CUDA graph, in bfloat16",
+        _torch(1),
+        ("TransformerEncoder",),
+        (SHUFFLED,),
+        any_device=True,
+        on_the_host=False,
+        rivals=_graph_rivals,
     ),
     "models-jax": Suite(
         "a model with a total, under jax.jit, one core",

@@ -1,4 +1,6 @@
-"""The benchmarks' rivals compute the same thing. Nothing is timed."""
+"""The benchmarks' rivals compute the same thing. No time is judged."""
+
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -6,6 +8,8 @@ import pytest
 from benchmarks import frameworks, growth, spellings, workloads
 from benchmarks.everyday import cells, inputs
 from benchmarks.race import Rival, check
+from benchmarks.report import summary
+from benchmarks.runner import run_suite
 from benchmarks.suites import SUITES
 
 TINY = workloads.make(workloads.SHAPES["tiny"])
@@ -68,6 +72,26 @@ def test_whole_models_agree_with_their_padded_versions(job):
 @pytest.mark.parametrize("job", SUITES["post-training"].jobs)
 def test_the_calls_of_post_training_agree_with_their_rivals(job):
     check(SUITES["post-training"].rivals("episodes", job, None, []), np.asarray)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["models-gpu", "models-gpu-graph"])
+def test_the_models_for_a_gpu_agree_with_their_padded_versions_and_are_reported(name, device, monkeypatch):
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # on many CPUs it has no LSTM in bfloat16
+    jobs = SUITES[name].jobs
+    results = run_suite(name, [("tiny", job) for job in jobs], device, 1, 0, len(jobs))
+    assert [line.split(",")[0].strip() for line in summary(name, results)[1:]] == list(jobs)
+
+
+@pytest.mark.triton
+def test_the_step_for_a_cuda_graph_neither_uploads_nor_waits():
+    from tests.support.counting import Work, capturing
+
+    ours = SUITES["models-gpu-graph"].rivals("tiny", None, on_torch(), [])[0]
+    with capturing(), Work().counting(kernels=False) as work, mock.patch("torch.optim.AdamW.step"):
+        ours.call()
+    assert work.totals[1:] == (0, 0)
 
 
 @pytest.mark.jax

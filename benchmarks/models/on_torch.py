@@ -30,30 +30,32 @@ def _conformer(workload, has_total):
 
 
 def _frames(workload):
-    count, width, size = (4, 50, 64) if workload == TINY else (12, 300, 192)
+    return random_frames(workload, *((4, 50, 64) if workload == TINY else (12, 300, 192)))
+
+
+def random_frames(workload, count, width, size):
     lengths = torch.from_numpy(lengths_of(workload, count, width))
     return torch.randn(count, width, size).where(_valid(lengths, width)[..., None], torch.nan), lengths
 
 
 def _valid(lengths, width):
-    return torch.arange(width) < lengths[:, None]
+    return torch.arange(width, device=lengths.device) < lengths[:, None]
 
 
-def _by_rfx(module, total, x, lengths):
-    y = rfx_torch.call(module, rfx.from_padded(x, lengths, total=total))
+def loss_by_rfx(module, total, x, lengths):
+    y = rfx.cast(rfx_torch.call(module, rfx.from_padded(x, lengths, total=total)), "float32")
     return rfx.reduce_sum(y * y, axis=y.dims).raw_tensor
+
+
+def encoder_loss(encoder, x, lengths):
+    valid = _valid(lengths, x.shape[1])
+    return encoder(x.where(valid[..., None], 0), src_key_padding_mask=~valid).where(valid[..., None], 0).square().sum()
 
 
 def _encoder(workload, has_total):
     x, lengths = _frames(workload)
     layer = nn.TransformerEncoderLayer(x.shape[2], HEADS, 4 * x.shape[2], 0.0, batch_first=True, norm_first=True)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-
-    def padded(x, lengths):
-        valid = _valid(lengths, x.shape[1])
-        return (
-            encoder(x.where(valid[..., None], 0), src_key_padding_mask=~valid).where(valid[..., None], 0).square().sum()
-        )
 
     def jagged(x, lengths):
         """The stock layer takes no jagged tensor in training, so this has its steps."""
@@ -70,7 +72,10 @@ def _encoder(workload, has_total):
             y = y + layer.linear2(layer.linear1(layer.norm2(y)).relu())
         return y.values().square().sum()
 
-    losses = {"rfx": functools.partial(_by_rfx, encoder, total_of(lengths) if has_total else None), "hand": padded}
+    losses = {
+        "rfx": functools.partial(loss_by_rfx, encoder, total_of(lengths) if has_total else None),
+        "hand": functools.partial(encoder_loss, encoder),
+    }
     return encoder, (x, lengths), losses if has_total else losses | {"jagged": jagged}
 
 
@@ -81,7 +86,7 @@ def _lstm(workload, has_total):
     def packed(x, lengths):
         return lstm(pack_padded_sequence(x, lengths, True, False))[0].data.square().sum()
 
-    return lstm, (x, lengths), {"rfx": functools.partial(_by_rfx, lstm, None), "hand": packed}
+    return lstm, (x, lengths), {"rfx": functools.partial(loss_by_rfx, lstm, None), "hand": packed}
 
 
 TRAINED = {"Conformer": _conformer, "TransformerEncoder": _encoder, "BiLSTM": _lstm}
