@@ -18,6 +18,7 @@ _WORDS = {1: tl.int8, 2: tl.int16, 4: tl.int32, 8: tl.int64}
 _MAX_PROGRAMS = 2**31 - 1
 # The releases whose `CompiledKernel.run` is known to take its arguments as they are given here.
 direct = triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+OPTIONS = {"enable_fp_fusion": True}  # the default, but Triton 3.9 warns that it will change unless it is named
 _ROCM = torch.version.hip is not None
 
 
@@ -75,7 +76,7 @@ class Kernel:
         if compiled is None:
             if capturing(arrays[0]):  # loading a kernel could spoil the capture
                 raise Unsupported
-            self._compiled[tuple(key)] = self.function[programs, 1, 1](*self.typed(arrays), *rest)
+            self._compiled[tuple(key)] = self.function[programs, 1, 1](*self.typed(arrays), *rest, **OPTIONS)
             return
         if direct:
             try:

@@ -17,7 +17,7 @@ from rfx_torch import _triton
 from tests.support import modes, programs, triton_calls
 from tests.support.triton_calls import kernels
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error::UserWarning:triton.*")]
 STREAM, AMD = 77, "gfx942"
 
 
@@ -191,13 +191,14 @@ def test_the_installed_triton_is_one_that_is_launched_directly():
 @pytest.mark.parametrize("device", [90, AMD], indirect=True)
 def test_a_kept_kernel_is_the_one_that_triton_would_choose(device):
     from rfx_torch._triton.kernels import planning
+    from rfx_torch._triton.launch import OPTIONS
 
     # No page of the large arrays is touched.
     small, most, large = [torch.empty(count, dtype=torch.int32) for count in (8, 2**29 - 1, 2**29)]
     table, chosen = torch.empty(9, dtype=torch.int64), set()
     for lengths, numbers in [(small, 1), (small, 16), (small, 2**40), (small[1:], 3), (most, 3), (large[:8], 3)] * 2:
         planning.tabulate(0, 1, (table, lengths), (numbers, numbers, 0))
-        planning.tabulate.function[1, 1, 1](table, lengths, numbers, numbers, 0)
+        planning.tabulate.function[1, 1, 1](table, lengths, numbers, numbers, 0, **OPTIONS)
         ours, its_own = [arguments[4] for arguments in device.launches[-2:]]
         assert ours == its_own
         chosen.add(ours)

@@ -27,6 +27,11 @@ def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+def _as_bools(mask):
+    """The interpreter may hold a mask as integers, which the loads and stores of Triton 3.9 refuse."""
+    return interpreter.TensorHandle(mask.data.astype(bool), tl.int1)
+
+
 class _Memory:
     """The arrays of one launch. The first is the result."""
 
@@ -45,15 +50,15 @@ class _Memory:
 
     def load(self, pointers, mask, *rest):
         self.reached(pointers, mask)
-        return type(_BUILDER).create_masked_load(_BUILDER, pointers, mask, *rest)
+        return type(_BUILDER).create_masked_load(_BUILDER, pointers, _as_bools(mask), *rest)
 
     def store(self, pointers, values, mask, *rest):
         self.stored.append(self.reached(pointers, mask))
-        return type(_BUILDER).create_masked_store(_BUILDER, pointers, values, mask, *rest)
+        return type(_BUILDER).create_masked_store(_BUILDER, pointers, values, _as_bools(mask), *rest)
 
     def add(self, op, pointers, values, mask, *rest):
         self.reached(pointers, mask)
-        return type(_BUILDER).create_atomic_rmw(_BUILDER, op, pointers, values, mask, *rest)
+        return type(_BUILDER).create_atomic_rmw(_BUILDER, op, pointers, values, _as_bools(mask), *rest)
 
     def device_assert(self, condition, message):
         if not condition.handle.data.all():
