@@ -11,11 +11,11 @@ import pytest
 from tests.data.stored_loaders.write import SAMPLES, loader_of, numbers
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital' is deprecated")
+RELEASES = ["c497768", "d56a091", "91a64d8"]
 
 
-def cases(suffix, loads):
-    paths = sorted((Path(__file__).parent / "stored_loaders").glob(f"*.{suffix}.gz"))
-    assert len(paths) == 2
+def cases(suffix, loads, releases=RELEASES):
+    paths = [Path(__file__).parent / "stored_loaders" / f"{release}.{suffix}.gz" for release in releases]
     return [case for path in paths for case in loads(gzip.decompress(path.read_bytes()))]
 
 
@@ -47,7 +47,8 @@ def test_a_state_gives_the_batches_that_had_not_been_seen_also_after_being_saved
 
 
 def test_the_state_of_a_trainers_loader_keeps_its_len_for_lightning():
-    fitted = [case for case in cases("json", json.loads) if case.get("by_trainer") and "shard" not in case["options"]]
+    states = cases("json", json.loads, ["d56a091"])
+    fitted = [case for case in states if case.get("by_trainer") and "shard" not in case["options"]]
     for case in fitted:
         loader = loader_of(**case["options"])
         loader.load_state_dict(case["state"])

@@ -10,7 +10,7 @@ import pytest
 
 import rfx
 
-FILES = ["c497768", "c497768_portable", "d56a091"]
+FILES = ["c497768", "c497768_portable", "d56a091", "91a64d8"]
 PACKED = {
     "plain": [1, 0, 3, 4, 0, 6],
     "masked": [1, 3, 4, 6],
@@ -48,6 +48,19 @@ def test_packings_open_whole(name, backend):
 def test_public_functions_and_classes_open_as_themselves(name, module):
     loaded = pickle.loads(stored(name, module.__name__))
     assert loaded and [key for key, value in loaded.items() if value is not getattr(module, key)] == []
+
+
+@pytest.mark.parametrize("name", FILES[3:])
+def test_what_format_2_added_opens(name):
+    loaded = pickle.loads(stored(name, "format 2"))
+    x, packed, (rows, packing) = loaded["batch"]["x"], loaded["longest first"], loaded["segments"]
+    assert (x.to_list(), x.dims[1].total, loaded["batch"].meta) == ([[4], [1, 2, 3]], 5, {"tags": ["one", "two"]})
+    assert rfx.pad_packed(packed, in_dim=packed.dims[0], dims=x.dims, enforce_sorted=True).to_list() == x.to_list()
+    with pytest.raises(ValueError, match="order"):
+        rfx.pad_packed(packed, in_dim=packed.dims[0], dims=x.dims)
+    first, second = loaded["tops"]
+    assert first.name == second.name and first != second
+    assert packing.reduce(rows["x"]).to_list() == [11, 7, 17]
 
 
 def test_a_program_need_not_import_rfx_first():

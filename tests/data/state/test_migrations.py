@@ -15,7 +15,8 @@ from tests.data.random_pipelines import build, digest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*dropped")
 HERE = Path(__file__).parent / "released"
-releases = pytest.mark.parametrize("release", ["c497768", "d56a091"])
+BEFORE_FORMAT_3 = ["c497768", "d56a091"]
+releases = pytest.mark.parametrize("release", [*BEFORE_FORMAT_3, "91a64d8"])
 
 
 def saved(release):
@@ -48,8 +49,9 @@ def test_the_same_seeds_give_the_same_batches(release):
 
 @releases
 def test_states_resume_exactly_in_the_same_program_also_after_being_saved_again(release):
+    defaults = {"overlong": None} if release in BEFORE_FORMAT_3 else {}
     for case in saved(release)["stages"]:
-        first, second = (build(case["spec"], lengths=case["lengths"], overlong=None) for _ in range(2))
+        first, second = (build(case["spec"], lengths=case["lengths"], **defaults) for _ in range(2))
         first.load_state_dict(case["state"])
         second.load_state_dict(first.state_dict())
         assert digest(first) == digest(second) == case["rest"], case["spec"]
@@ -76,7 +78,8 @@ def test_all_other_pickles_open(release):
     kept = pickle.loads(pickled(release)["others"])
     assert [len(batch) for batch in kept["no Source"]] == [4, 4, 1]
     assert sorted(sample["x"][0] for sample in kept["nested"]) == list(range(9))
-    assert [(each.epoch, len(list(each))) for each in kept["shared"]] == [(3, 5), (3, 3)]
+    other_epoch = 3 if release in BEFORE_FORMAT_3 else 1  # pipelines used to share that of their Source
+    assert [(each.epoch, len(list(each))) for each in kept["shared"]] == [(3, 5), (other_epoch, 3)]
     assert isinstance(kept["stats"], PaddingStats) and kept["stats"].packed == {"x": 21}
     assert collate(kept["empty batch"])["x"].raw_tensor.shape == (0, 0)
     assert kept["config"] is batching_from_config

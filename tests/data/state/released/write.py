@@ -20,7 +20,8 @@ sys.path.insert(0, str(RELEASE))
 data = importlib.import_module("rfx.data")
 sys.path[0] = str(Path.cwd())
 specs = importlib.import_module("tests.data.random_pipelines")
-FIRST = RELEASE.name == "c497768"
+FIRST, SECOND = RELEASE.name == "c497768", RELEASE.name == "d56a091"
+OLD_DEFAULTS = {"overlong": None} if FIRST or SECOND else {}
 
 
 def pieces(items):
@@ -30,10 +31,11 @@ def pieces(items):
 
 
 def interrupted(spec, lengths, random):
-    pipeline = specs.build(spec, lengths=lengths, overlong=None)
+    pipeline = specs.build(spec, lengths=lengths, **OLD_DEFAULTS)
     pipeline.set_epoch(2)
     whole = list(pipeline)
     step = random.randint(0, len(whole))
+    pipeline.set_epoch(2)
     running = iter(pipeline)
     list(itertools.islice(running, step))
     return pipeline, {"spec": spec, "lengths": lengths, "step": step, "state": pipeline.state_dict()}, whole
@@ -45,7 +47,7 @@ def stages():
         spec = specs.random_spec(random, released=FIRST)
         lengths = None if FIRST else random.choice([None, "dict"])
         pipeline, case, whole = interrupted(spec, lengths, random)
-        loaded = specs.build(spec, lengths=lengths, overlong=None)
+        loaded = specs.build(spec, lengths=lengths, **OLD_DEFAULTS)
         loaded.load_state_dict(case["state"])
         case = {**case, "whole": specs.digest(whole), "rest": specs.digest(whole[case["step"] :])}
         yield case, {"running": pickle.dumps(pipeline), "loaded": pickle.dumps(loaded)}
@@ -74,7 +76,7 @@ def default_shards():
 
 def fitted():
     """As a loader with lengths left its pipeline under a trainer, which gave all epochs the steps of the first."""
-    for seed in range(0 if FIRST else 40):
+    for seed in range(40 if SECOND else 0):
         random = Random(seed)
         spec, size, sharded = batches_spec(random), random.randint(1, 3), seed % 3 == 0
         shard = {"world_size": size, **({"drop_remainder": False} if seed % 2 else {})}
