@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -118,6 +119,22 @@ def test_the_wheel_holds_every_module(built, repository):
     modules = {path.relative_to(repository).as_posix() for path in repository.glob("rfx*/**/*.py")}
     with zipfile.ZipFile(built["wheel"]) as wheel:
         assert {name for name in wheel.namelist() if name.endswith(".py")} == modules
+
+
+@pytest.mark.slow
+def test_the_sdist_holds_the_packages_whole_and_no_tests(built, repository):
+    with tarfile.open(built["sdist"]) as sdist:
+        names = {member.name.partition("/")[2] for member in sdist if member.isfile()}
+    assert {name for name in names if name.startswith(("tests/", "conftest"))} == set()
+    assert names >= set(run("git", "ls-files", "rfx*", cwd=repository).split())
+
+
+def test_the_c_sources_return_no_singleton_without_a_reference():
+    """In the headers of Python 3.12, Py_RETURN_NONE and its kin take none. A wheel built there would crash 3.11."""
+    sources = {path.name: path.read_text("utf-8") for path in ROOT.glob("rfx/**/*.[ch]")}
+    borrowed = re.compile(r"Py_RETURN_\w+|(?:return|[^=!]=|[?:]) Py_(?:None|True|False|NotImplemented)\b")
+    assert {"module.c", "pattern.c"} <= sources.keys()
+    assert [(name, found) for name, text in sources.items() for found in borrowed.findall(text)] == []
 
 
 def test_importing_and_using_rfx_loads_no_framework():

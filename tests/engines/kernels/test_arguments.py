@@ -241,3 +241,14 @@ def test_random_wrong_arguments_write_nothing_outside_the_result(name):
             outcomes.add("refused")
         assert set(host.memory[:64].tobytes() + host.memory[-64:].tobytes()) == {JUNK}
     assert outcomes == {"ran", "refused"}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_call_keeps_or_drops_a_reference_to_none_or_a_bool(name):
+    """Python 3.11 counts these, although the headers that a wheel was built with may take them for immortal."""
+    given = arguments(name)
+    refused = given | {"mode": 0, "index": 9} if "index" in given else given
+    before = np.array([sys.getrefcount(value) for value in (None, True, False)])
+    for _ in range(200):
+        call(name, given), call(name, refused)
+    assert abs([sys.getrefcount(value) for value in (None, True, False)] - before).max() < 100
