@@ -3,7 +3,7 @@
 Loaders also build on ``rfx.data.pipeline``, and the Triton engine, being an engine, on ``rfx._engines``.
 """
 
-from ._backends import NUMPY, Array, Backend, Device, Number, Raw, Size, verdicts
+from ._backends import NUMPY, Array, Backend, Device, Number, Raw, Size, meshes, verdicts
 from ._backends.dtypes import INT_RANGE, KINDS, PLAIN_FLOATS, check_positions, narrowed, to_index
 from ._backends.on_numpy import numpy_dtype
 from ._backends.protocol import Attending, Saved
@@ -28,7 +28,7 @@ from .data.state import saved
 __all__ = [
     # To implement a backend
     "NUMPY", "Array", "Attending", "Backend", "Device", "Number", "Raw", "Saved", "Size",
-    "native", "product", "verdicts",
+    "meshes", "native", "product", "verdicts",
     "INT_RANGE", "KINDS", "PLAIN_FLOATS", "check_positions", "narrowed", "numpy_dtype", "to_index",
     # To take Tensors across a compile boundary, through a framework's nests, and to its other layouts
     "Flat", "Key", "Rebuilt", "Withheld", "call", "may_hold_dims", "scope", "static_shapes",

@@ -29,7 +29,7 @@ from rfx._frameworks import (
     verdicts,
 )
 
-from . import _check, _hooks, _reduce, _sums
+from . import _check, _hooks, _meshes, _reduce, _sums
 
 _CONFIG: Any = jax.config  # its options are no declared attributes
 _ALIGNMENT = 64  # XLA takes over memory that is aligned to this, and copies any other
@@ -67,6 +67,7 @@ def _loses_digits(rows: Raw, count: int) -> bool:
 class JaxBackend(Backend):
     name = "jax"
     _compiles_shapes = True
+    _has_meshes = _hooks.reshard is not None
 
     def owns(self, raw: object) -> bool:
         return isinstance(raw, jax.Array)
@@ -286,4 +287,6 @@ class JaxBackend(Backend):
         return lax.split(raw, sizes, axis)  # only for speed: the default gathers
 
 
+if JaxBackend._has_meshes:
+    _meshes.serve(JaxBackend)
 JAX = JaxBackend()

@@ -12,6 +12,7 @@ import jax.extend.core
 
 _trace_state = getattr(jax.extend.core, "get_opaque_trace_state", None) or vars(jax.core)["get_opaque_trace_state"]
 trace_state = functools.partial(_trace_state, None)  # older releases need an argument, which they ignore
+reshard: Any = getattr(jax.sharding, "reshard", None)  # older releases have it only as an experiment
 
 
 def can_raise(context: Any) -> bool:

@@ -2,17 +2,21 @@
 
 Every public op and method is wrapped by ``checked``, so an op only has to call ``Backend.check``. A Tensor holds its
 Verdict, and a Dim's is that of its sizes. It follows the data and no global state, so it never leaves its own trace.
+The same wrapper ends a call on a mesh of devices; see sharding.py.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._backends import backend_of
+from .._backends.meshes import used as meshes_used
 from .._backends.verdicts import FRAMEWORKS, Verdict, alive, joined, thread
+from . import sharding
+from .contents import is_packing, tensors_in
 from .dim import Dim
 from .tensor import Tensor
 
@@ -37,9 +41,17 @@ def checked(op: Function, calls_back: bool = False) -> Function:
             return op(*args, **kwargs)
         own = thread.deferred = _CallingBack() if calls_back else []
         try:
+            if meshes_used:
+                sharding.reopen(args, kwargs)
             result = op(*args, **kwargs)
         finally:
             thread.deferred = outer
+            mesh = sharding.closed() if meshes_used else None
+        if mesh is not None:
+            if op.__name__ == "__init__":
+                sharding.typed(mesh, (*args[1:], *kwargs.values()), own, args[0])
+            else:
+                result = sharding.typed(mesh, (*args, *kwargs.values()), own, result)
         if not alive:
             return result
         if op.__name__ == "__init__":
@@ -51,7 +63,7 @@ def checked(op: Function, calls_back: bool = False) -> Function:
 
 
 def _hand_on(arguments: Any, own: list[Verdict], result: Any) -> Any:
-    given, found = _tensors_in(arguments, {}), _tensors_in(result, {})
+    given, found = tensors_in(arguments, {}), tensors_in(result, {})
     verdict = joined([*map(_verdict_on, (given | found).values()), *own])
     if verdict is None:
         return result
@@ -61,7 +73,7 @@ def _hand_on(arguments: Any, own: list[Verdict], result: Any) -> Any:
     known = {id(dim._size) for dim in found.values() if isinstance(dim, Dim) and _has_readable_sizes(dim)}
     new = [x for key, x in found.items() if isinstance(x, Tensor) and key not in given and key not in known]
     if not new and verdict not in map(_verdict_on, found.values()):
-        dim = result.dim if _is_packing(result) else result
+        dim = result.dim if is_packing(result) else result
         if isinstance(dim, Dim):  # an out_dim, or one without sizes
             dim._doubt = verdict.backend._trace(), verdict
     # The NaN that comes back from the results would become a gradient of zero for just the values that a mask drops.
@@ -84,33 +96,9 @@ def _verdict_on(value: Tensor | Dim) -> Verdict | None:
     return verdict if trace == verdict.backend._trace() else None  # the Dim may be older than that trace
 
 
-def _is_packing(value: Any) -> bool:
-    return hasattr(type(value), "_selection")
-
-
 def _has_readable_sizes(dim: Dim) -> bool:
     return dim._size is not None and dim._size._view() is not None
 
 
 def _has_gradient(x: Tensor) -> bool:
     return x._backend.records_gradient(x._raw) and "float8" not in x._dtype
-
-
-def _tensors_in(value: Any, found: dict[int, Tensor | Dim]) -> dict[int, Tensor | Dim]:
-    """All Tensors and Dims in a nest, and those that they are made of, by their ``id``."""
-    parts: Any = ()
-    if id(value) in found:
-        return found
-    if isinstance(value, Tensor):
-        found[id(value)], parts = value, (*value._dims, value._sparse)
-    elif isinstance(value, Dim):
-        found[id(value)], parts = value, (value._size,)
-    elif isinstance(value, (tuple, list, set, frozenset)):
-        parts = value
-    elif isinstance(value, Mapping):
-        parts = value.values()
-    elif _is_packing(value):
-        parts = (value.dim, *value.dims)
-    for part in parts:
-        _tensors_in(part, found)
-    return found

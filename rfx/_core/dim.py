@@ -53,7 +53,7 @@ class Dim:
 
     __slots__ = (
         *"_name _size _deps _extent _static _capped _padded _backend _origin".split(),
-        *"_scope _replayed _mirror _plans _order _total _selected _doubt __weakref__".split(),
+        *"_scope _replayed _mirror _plans _order _total _selected _doubt _shard __weakref__".split(),
     )
 
     _name: str | None
@@ -74,6 +74,7 @@ class Dim:
     _total: Size | None  # the sum of its sizes is no larger
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
     _doubt: tuple[Any, Any] | None  # a trace, and a Verdict in it that no new sizes could carry; see checked.py
+    _shard: tuple[Any, Any] | None  # of a batch or a packed Dim: a mesh, and its part in it; see sharding.py
 
     def __init__(
         self,
@@ -191,6 +192,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._padded = False
     dim._backend = backend
     dim._mirror = dim._plans = dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
+    dim._shard = None
     dim._replayed = False
     dim._scope = scope.current
 
@@ -220,7 +222,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror, dim._plans = mirror, {}
-    dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
+    dim._order = dim._total = dim._selected = dim._doubt = dim._origin = dim._shard = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent

@@ -11,6 +11,7 @@ class Tracing(Arrays):
     """The defaults suit a framework that is always eager."""
 
     _compiles_shapes = False  # in eager mode too, an op is compiled for each new shape
+    _has_meshes = False  # its methods may open a Mesh; see meshes.py
 
     def tracing(self) -> bool:
         """Whether ops are being recorded or transformed, so that shapes may be symbols and values are unknown."""

@@ -8,6 +8,7 @@ from typing import Any, overload
 from ..._backends import Number
 from ..._core.call import Call
 from ..._core.dim import Dim
+from ..._core.sharding import with_types
 from ..._core.tensor import Tensor
 from ..._core.totals import most_positions
 from ..packing.packing import Packing
@@ -68,6 +69,8 @@ def apply(
     several = isinstance(x, (tuple, list))
     inputs = x if several else (x,)
     folding = folding_of(inputs, in_dims, out_dims, several)
+    if folding.site.backend._has_meshes:
+        fn = with_types(fn, inputs, folding.folded, [way.own for way in folding.inputs])
     if pad_value is not None:
         if per_sequence:
             raise ValueError(f"{OP}: pad_value asks for one padded call, and per_sequence for several. Pass only one.")

@@ -12,6 +12,7 @@ from ..._core.call import Call
 from ..._core.dim import Dim, trusted_dim
 from ..._core.like import Like
 from ..._core.recipes import recipe
+from ..._core.sharding import on_meshes
 from ..._core.structure import (
     check_dims,
     check_has,
@@ -244,6 +245,7 @@ class Packing:
         return fetch(backend.cast(ends, "int32"))
 
     @property
+    @on_meshes
     def max_seqlen(self) -> int:
         """The length of the longest sequence. Traced or on a device, a Packing with a capacity gives an upper bound
         instead, the extent of ``dims[-1]``, so that no value is read."""
@@ -295,6 +297,7 @@ def without_holes(op: str, packing: Packing, *, narrow: bool = True) -> Packing:
     return packing_from(None, selection.dim, (*selection.dims[:-1], time))
 
 
+@on_meshes
 def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...], Packing | None]:
     """The mask, the packed Dim, the padded ones, and ``rows``: all that a Packing is made of."""
     selection = packing._selection
@@ -304,6 +307,7 @@ def parts_of(packing: Packing) -> tuple[Tensor | None, Dim, tuple[Dim, ...], Pac
     return mask, selection.dim, selection.dims, packing._rows
 
 
+@on_meshes
 def packing_from(mask: Tensor | None, dim: Dim, dims: Sequence[Dim], rows: Packing | None = None) -> Packing:
     """The inverse of ``parts_of``."""
     packing = object.__new__(Packing)
