@@ -17,9 +17,15 @@ _DISTRIBUTIONS = {"tensorflow": ("tensorflow", "tensorflow-cpu", "tf-nightly", "
 
 
 def show_config() -> None:
-    """Print the versions of rfx, Python and each framework, which engines are on, and why any is off.
+    """Print the versions of rfx, Python and each framework, which kernels are on, and why any are off.
 
-    It imports no framework. So whether the Triton kernels work on CUDA tensors is known only once torch is loaded.
+    It imports no framework, so it can tell whether the Triton kernels work only once you have imported torch.
+
+    | Line | Is off when |
+    |---|---|
+    | `recipe cache` | It was not built, for want of a C compiler. Each call then repeats its checks of Dims. |
+    | `native kernels` | The same, or `RFX_NATIVE=0` is set. The framework's own ops then do the work. |
+    | `Triton kernels` | torch is not loaded, there is no CUDA device, or Triton is missing or fails. |
     """
     print(f"rfx {rfx.__version__}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}{_threading()}")

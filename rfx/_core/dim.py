@@ -34,19 +34,31 @@ scope = _Scope()
 
 
 class Dim:
-    """An axis, with a size that is fixed or differs from sequence to sequence.
+    """An axis of a Tensor, which knows its size or the length of each sequence along it.
 
-    ``size`` is an int, or an integer Tensor: a scalar, or one size for each position of other Dims. ``capacity``
-    fixes the extent of a dynamic Dim's axis, which is otherwise its largest size. ``total`` is a checked bound on the
-    sum of the sizes, with which compiled code skips padding too. ``like`` is the data that the Dim is for, as a Tensor
-    or a raw array: if that is on a device, sizes on the host are uploaded once, and now.
+    Ops find axes by their Dim and read the lengths from it, so you pass neither axis numbers nor padding masks.
+    `from_padded`, `from_list` and `collate` make the Dims for you.
 
-    A named static Dim equals any other of the same name and size, unless ``top_k`` has made the two of different
-    axes. Every other Dim equals only itself. A Dim keeps its own copy of the sizes and hands out copies, so it never
-    changes.
+    | `size` | Kind of Dim | Example |
+    |---|---|---|
+    | an int | static | features, a vocabulary |
+    | an integer Tensor without Dims | dynamic | the batch, a packed axis |
+    | an integer Tensor over other Dims | dynamic, with a length for each sequence | time, over the batch |
 
-    >>> batch = Dim(2, name="batch")
-    >>> time = Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
+    Lengths nest to any depth, as for words over `[batch, hypotheses]`. The array's axis has the *padded length*, which
+    is the largest size unless you give a `capacity`.
+
+    - `capacity` fixes the padded length, so that shapes stay the same from batch to batch. Without it, lengths on a GPU
+      make this call wait for the device.
+    - `total` is a bound on the sum of the lengths, and is checked. See `Dim.total`.
+    - `like` is the data that the Dim is for. If that is on a GPU, lengths from the host are kept in both places, so
+      later ops neither upload them nor wait for them.
+
+    A Dim never changes: it copies the lengths, and hands out copies. Dims, Tensors, TensorDicts and Packings can be
+    pickled. Dynamic Dims stay shared only within one pickle, so pickle together what belongs together.
+
+    >>> batch = rfx.Dim(2, name="batch")
+    >>> time = rfx.Dim(rfx.convert_to_tensor([3, 1], dims=[batch]), name="time")
     >>> time, time.dimension, time.get_dim_value()
     (Dim(time=[3,1]), None, 3)
     """
@@ -104,31 +116,43 @@ class Dim:
 
     @property
     def name(self) -> str | None:
+        """The name that printouts and errors show, and by which `Tensor.dim` finds the Dim; or None."""
         return self._name
 
     @property
     def dimension(self) -> int | None:
-        """The size of a static Dim; None for a dynamic one."""
+        """The size of a static Dim, or None for a dynamic one."""
         return self._extent if self._static else None
 
     @property
     def dyn_size_ext(self) -> Tensor | None:
-        """The sizes of a dynamic Dim; None for a static one."""
+        """The lengths of a dynamic Dim as a Tensor, or None for a static one."""
         return None if self._static else self.get_size_tensor()
 
     @property
     def capacity(self) -> int | None:
+        """The padded length if it is fixed, or None if it is just the largest of the lengths."""
         return self._extent if self._capped else None
 
     @property
     def total(self) -> int | None:
-        """A bound on the sum of the sizes: as given, or as it follows from that of the Dim that this was made from."""
+        """A bound on the sum of the lengths, or None.
+
+        Compiled code and CUDA graphs need shapes that do not depend on the lengths, so there layers run on all frames.
+        With a total, `rfx_torch.call` and `apply` run them on that many packed rows instead, and one graph still serves
+        all batches. The `packed_batch_size` of a `Batcher` is a natural total. To pack by hand, use
+        `Packing(dims, capacity=time.total)`.
+
+        Give it to `Dim` or `from_padded`. The Dims that convolutions, `pad`, `slice`, `concat` and the like make from
+        this one inherit a bound. That of `derive_dim` does not under `torch.compile`, or where the padded length is
+        symbolic.
+        """
         return self._total
 
     def get_size_tensor(self, like: Any = None) -> Tensor:
-        """A copy of the size or sizes as a Tensor, for a static Dim too.
+        """A copy of the size or the lengths as a Tensor, for a static Dim too.
 
-        With ``like``, a Tensor or a raw array, they are on its backend and device, whatever holds them.
+        With `like`, a Tensor or a raw array, it is on that one's backend and device.
 
         >>> import torch
         >>> rfx.from_list([[1, 2], [3]]).dim("time").get_size_tensor(like=torch.ones(1)).raw_tensor
@@ -143,7 +167,7 @@ class Dim:
         return tensor.make(backend.full((), self._extent, backend._index, None), (), backend, backend._index)
 
     def get_dim_value(self) -> int:
-        """The extent: the length of the raw axis. While a framework traces, this may be its symbol for an int."""
+        """The padded length, which is the size of the array's axis. While a framework traces, it may be symbolic."""
         structure.check_not_captured("get_dim_value", (self,))
         return self._extent
 

@@ -35,10 +35,21 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Tensor, Any], Tenso
 
 @with_fields("name", "dims", "sparse_dim", "feature_dim", "raw_tensor")
 class Tensor:
-    """A NumPy, torch, TensorFlow or JAX array with one Dim per axis. :func:`convert_to_tensor` is a short way to one.
+    """A NumPy, torch, TensorFlow or JAX array with one Dim for each axis.
 
-    The array is not copied. An axis with per-sequence sizes may be wider than its Dim's extent, and is then cut.
-    ``sparse_dim`` is the Dim that the values index into, and ``feature_dim`` marks one of ``dims``.
+    `from_padded`, `from_list` and `convert_to_tensor` are shorter ways to make one. A Tensor is immutable, and wraps
+    the array, Parameter or Variable without a copy. `dtype`, if given, must be the array's.
+
+    Each axis must have its Dim's padded length. Only an axis with a length for each sequence may be wider, and is then
+    cut. On NumPy and torch that gives a view. TensorFlow and JAX copy, and a TensorFlow Variable is refused.
+
+    The operators `+ - * / // % **`, `< <= > >= == !=`, `& | ~`, `-x` and `abs(x)` align their operands by Dim, as
+    `combine` describes. `bool`, `int`, `float` and a format such as `f"{loss:.3f}"` take a Tensor without Dims.
+    `np.asarray` takes one that has no padding and records no gradient.
+
+    torch's functions and layers refuse a Tensor, since they would not know its padding: use `rfx_torch.call` or
+    `apply`. But torch finds the arrays inside a Tensor or a TensorDict, so a module of your own may take and return
+    them under `DistributedDataParallel` and `fully_shard`.
 
     >>> x = rfx.from_padded([[1.0, 2.0, 3.0], [4.0, 9.0, 9.0]], [3, 1])
     >>> x * 2
@@ -96,40 +107,50 @@ class Tensor:
 
     @property
     def name(self) -> str | None:
+        """The name that the Tensor was given, or None."""
         return self._name
 
     @property
     def dims(self) -> tuple[Dim, ...]:
+        """The Dims as a tuple, in the order of the array's axes."""
         return self._dims
 
     @property
     def dims_set(self) -> frozenset[Dim]:
+        """The Dims as a frozenset, for comparing them in any order."""
         return frozenset(self._dims)
 
     @property
     def dtype(self) -> DTypeName | Any:  # or another str, such as "string"
+        """The name of the dtype, such as `"float32"`, which is the same on every backend."""
         return self._dtype
 
     @property
     def raw_tensor(self) -> Raw:
-        """The array, padding included, with its axes in the order of ``dims``."""
+        """The framework's array, with its axes in the order of `dims`.
+
+        Its padding may contain anything. Call `Tensor.copy_masked` before you hand it to code that reads the padding.
+        """
         return self._raw if self._verdict is None else self._verdict.applied(self._raw)
 
     @property
     def sparse_dim(self) -> Dim | None:
+        """The Dim that the values index into, such as a vocabulary, or None. It is the default axis of `gather`."""
         return self._sparse
 
     @property
     def feature_dim(self) -> Dim | None:
+        """The one of `dims` that is marked as the features, or None. `rfx_torch.call` runs layers on it."""
         return self._feature
 
     @property
     def device(self) -> str:
+        """The name of the array's device, such as `"cpu"`."""
         return self._backend.device(self._raw)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape of ``raw_tensor``, padding included."""
+        """The shape of `raw_tensor`, padding included."""
         return tuple(structure.extents(self._dims))
 
     @property
@@ -140,7 +161,7 @@ class Tensor:
     flatten = unflatten = is_nested
 
     def dim(self, name: str = _ASKED_BY_TORCH) -> Dim:
-        """The Dim of that name."""
+        """The Dim of that name. If there is none, that is a ValueError."""
         if name is _ASKED_BY_TORCH:
             raise TypeError(f"dim: pass the name of a Dim. If a layer has called this: {_NOT_RAW}")
         for dim in self._dims:
@@ -149,21 +170,30 @@ class Tensor:
         raise ValueError(f"dim: the Tensor has the Dims {structure.describe(self._dims)}, and none is named {name!r}.")
 
     def to_raw(self, *dims: Dim) -> Raw:
-        """The array with its axes in this order, or as it is if no Dims are given."""
+        """The array, padding included, with its axes in the order of these Dims. With no Dims, the order stays.
+
+        >>> x = rfx.from_list([[1, 2, 3], [4]])
+        >>> x.to_raw(x.dim("time"), x.dim("batch")).tolist()
+        [[1, 4], [2, 0], [3, 0]]
+        """
         return self._transposed("to_raw", dims)._raw if dims and dims != self._dims else self._raw
 
     def copy_transpose(self, dims: Iterable[Dim]) -> Tensor:
-        """The same Tensor with its axes in this order."""
+        """The same Tensor with its axes in the order of `dims`, which must name them all."""
         return self._transposed("copy_transpose", dims)
 
     def copy_masked(self, value: Number) -> Tensor:
-        """The same Tensor with ``value`` in all of its padding."""
+        """The same Tensor with the number `value` in all of its padding.
+
+        >>> (rfx.from_list([[1, 2], [3]]) + 1).copy_masked(-100).raw_tensor.tolist()
+        [[2, 3], [4, -100]]
+        """
         return padding.masked("copy_masked", self, fill_value("copy_masked", value, self._dtype))
 
     def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> Tensor:
-        """The Tensor on another backend or device, as :meth:`TensorDict.to` moves it.
+        """The Tensor on another backend or device. The arguments are those of `TensorDict.to`.
 
-        It gets new dynamic Dims, so move Tensors that are to share theirs together, in a TensorDict.
+        The result has new dynamic Dims. So move Tensors that share Dims together, in one TensorDict.
 
         >>> rfx.from_list([[1, 2], [3]]).to("torch").raw_tensor.dtype
         torch.int64
@@ -171,7 +201,10 @@ class Tensor:
         return transfer.mover("Tensor.to", backend, device, non_blocking)(self)
 
     def to_list(self) -> Any:
-        """The valid values as nested lists. They nest as ``dims`` do, but a Dim follows those that it depends on."""
+        """The values without padding, as nested Python lists.
+
+        The lists nest in the order of `dims`, except that a Dim comes after those that its lengths vary along.
+        """
         return upward.to_list(self)
 
     def item(self) -> Any:
@@ -179,7 +212,9 @@ class Tensor:
         return self._item("item")
 
     def unbind(self, dim: Dim) -> tuple[Tensor, ...]:
-        """The entries along a Dim, each cut to its own lengths.
+        """A tuple of the entries along a Dim, each cut to its own lengths: `[B, T, F] -> [T, F], [T, F], ...`.
+
+        It reads the lengths, so it waits for a device that has them, and is a ValueError in compiled code.
 
         >>> x = rfx.from_list([[1, 2, 3], [4]])
         >>> [entry.shape for entry in x.unbind(x.dim("batch"))]

@@ -37,10 +37,13 @@ class _Sealed:
 
 @with_fields("_entries", "_sealed", "_recorded")
 class TensorDict(Mapping[str, Tensor]):
-    """An immutable mapping of Tensors that share Dims. ``meta`` holds whatever else belongs to the batch.
+    """The Tensors of one batch, as an immutable mapping that moves them and their shared Dims together.
+
+    Give the entries as to `dict`, and whatever else belongs to the batch as `meta`. `keys`, `values`, `items` and `get`
+    work as for any mapping.
 
     >>> tokens = rfx.from_list([[5, 6], [7]])
-    >>> batch = TensorDict({"tokens": tokens, "odd": tokens % 2}, meta={"epoch": 1}).to("torch")
+    >>> batch = rfx.TensorDict({"tokens": tokens, "odd": tokens % 2}, meta={"epoch": 1}).to("torch")
     >>> batch["tokens"].dims == batch["odd"].dims, batch["odd"].raw_tensor.dtype, batch.meta["epoch"]
     (True, torch.int64, 1)
     """
@@ -70,6 +73,10 @@ class TensorDict(Mapping[str, Tensor]):
 
     @property
     def meta(self) -> Mapping[str, Any]:
+        """A read-only mapping of what is not a Tensor, such as texts and the epoch.
+
+        It passes through a compiled function, but reading it inside one is a TypeError.
+        """
         return self._meta if isinstance(self._meta, Withheld) else MappingProxyType(self._meta)
 
     @property
@@ -114,11 +121,14 @@ class TensorDict(Mapping[str, Tensor]):
         return TensorDict(copy.deepcopy(self._entries, memo), meta=copy.deepcopy(self._meta, memo))
 
     def to(self, backend: Any = None, device: Any = None, *, non_blocking: bool = False) -> TensorDict:
-        """Move the entries and their Dims' sizes to ``"numpy"``, ``"torch"``, ``"tf"`` or ``"jax"``, and to a device.
+        """The batch on the backend `"numpy"`, `"torch"`, `"tf"` or `"jax"`, and on a device.
 
-        A device alone, as torch's ``to`` takes it, moves them to torch there. Dynamic Dims are replaced by new ones,
-        which the entries share as before. No gradient crosses frameworks. With ``non_blocking``, pinned memory is read
-        after the call has returned, so leave it as it is until then.
+        A device alone, as in `to("cuda")`, means torch. For JAX, `device` is a name such as `"gpu:1"`, a device or a
+        sharding. The entries get new dynamic Dims, which they share as they did the old ones. No gradient crosses from
+        one framework to another. To change a dtype, use `cast`.
+
+        An upload to CUDA does not wait for the device, so pinned memory is first copied aside. `non_blocking=True`
+        saves that copy, and you must then leave the memory unchanged until the upload is done.
         """
         return self._mapped(mover("TensorDict.to", backend, device, non_blocking))
 

@@ -27,14 +27,15 @@ def to_attention_mask(
     side: Literal["right", "left"] = "right",
     pad_value: Number | Mapping[str, Number] = 0,
 ) -> tuple[Any, Raw]:
-    """Undo :func:`from_attention_mask`. Returns the raw array ``[batch, time, ...]`` and its int64 mask.
+    """Undo `from_attention_mask`: return the raw array `[B, T, F]` and its int64 mask `[B, T]`.
 
-    The padding holds ``pad_value``, and lies on that ``side``. ``generate`` needs it on the left.
+    The padding is `pad_value`, and lies on the given `side`. A model's `generate` needs it on the left.
 
-    A dict or TensorDict gives a dict of arrays, and may have a dict as ``pad_value``. If it has ``input_ids``, a number
-    is for those alone. Unless they are named, ``labels`` are padded with -100 and all other entries with 0.
+    A dict or a TensorDict gives a dict of arrays, whose sequences must have the same lengths, and `pad_value` may then
+    be a dict. If there are `input_ids`, a single number pads only those. Entries that get no value in this way are
+    padded with 0, except for `labels`, which get -100.
 
-    >>> ids, mask = to_attention_mask(rfx.from_list([[7], [8, 9]]), side="left", pad_value=1)
+    >>> ids, mask = rfx.to_attention_mask(rfx.from_list([[7], [8, 9]]), side="left", pad_value=1)
     >>> ids.tolist(), mask.tolist()
     ([[1, 7], [8, 9]], [[0, 1], [1, 1]])
     """

@@ -48,23 +48,49 @@ def apply(
     pad_value: Any = None,
     per_sequence: bool = False,
 ) -> Any:
-    """Call a raw function or layer, which sees no padding: it gets ``[N, *in_dims]``, and returns ``[N, *out_dims]``.
+    """Call a function or a layer of raw arrays so that it sees no padding: `[N, *in_dims] -> [N, *out_dims]`.
 
-    The other Dims are folded into N, and come first in the result. Where only they have padding, ``fn`` is called
-    once, on the valid rows. If their number takes a wait or is traced, it gets as many as their Dim's ``total``, or
-    else all, and rows of padding repeat a valid one.
+    The other Dims of `x` are folded into N, and come first in the result. `fn` gets a copy, which it may overwrite, and
+    must return exactly the sizes of `out_dims`. `conv_dim` and `derive_dim` give the Dim for lengths that change. For
+    torch's stock layers, `rfx_torch.call` is shorter and faster, and compiles.
 
-    Where ``in_dims`` have padding, ``fn`` is called once for each group of sequences of equal lengths, cut to them, so
-    the result is that of each sequence alone. That cannot be traced, and eager JAX, which compiles each new shape, does
-    it only with ``per_sequence=True``. With ``pad_value`` there is one call on the padded arrays, whose padding along
-    ``in_dims`` holds that value: you vouch that it does not change what ``fn`` gives at valid positions.
+    For a tuple of Tensors, `fn` gets an array for each, and `in_dims` has a list for each. If `fn` returns a tuple,
+    `out_dims` has a list for each of its arrays.
 
-    ``fn`` gets its own copy, which it may overwrite. For a tuple of Tensors it gets an array for each, and ``in_dims``
-    and ``pad_value`` have an entry for each. If it returns a tuple, ``out_dims`` has a list for each array.
+    **If only the folded Dims have padding**, as for a Linear over the features, `fn` is called once, on the valid rows.
+    Where their number is traced or only on a device, it gets as many rows as `Dim.total` says, or else all, and the
+    spare ones repeat a valid row. If no row is valid it gets N = 0, and a dummy row if it fails on that.
 
-    >>> x = rfx.from_list([[1.0, 2.0, 6.0], [4.0]])
-    >>> apply(lambda rows: rows.mean(1), x, in_dims=[x.dim("time")]).to_list()
-    [3.0, 4.0]
+    **If `in_dims` have padding**, as for an LSTM or a convolution over time, `fn` is called once for each group of
+    sequences of equal length, cut to that length. So each sequence gets the result that it would get alone.
+
+    - A sequence whose result would be empty, as when it is shorter than a kernel, is skipped. One whose inputs are all
+      empty gets zeros. If none is left, `fn` runs once on a dummy, so that its weights get gradients of zero.
+    - Lengths on a device are fetched once. In compiled code they are unknown, which is a ValueError. It is one in eager
+      JAX too, which would compile `fn` for each length, unless you accept that with `per_sequence=True`.
+    - Lengths that vary within one of the N rows, as with both batch and time in `in_dims`, are a ValueError.
+    - A module under `DistributedDataParallel` or FSDP must be called equally often on all ranks, so it is a ValueError
+      too. Call `apply` inside that module.
+
+    **With `pad_value`** there is one call on the padded arrays instead, with that value in the padding along `in_dims`.
+    It is then up to you that the value changes no valid result: 0 suits a single convolution with zero padding, and
+    -inf a max pool. For a tuple of Tensors, give a value for each, or a single one, which leaves the padding of bool
+    Tensors False. A mask that is True in the padding, such as `src_key_padding_mask`, needs its own True.
+
+    **BatchNorm** takes its statistics over all rows of a call, which is right only in the one call on the valid rows.
+    So give it just the features as `in_dims`, and no `pad_value` along time. In a call for each group or with repeated
+    rows, torch's and Keras's batch normalisation in training mode is a ValueError, also inside a closure: use `moments`
+    there. rfx cannot detect statistics that are taken by hand, by a JAX library, in TorchScript, or in a `tf.function`
+    that was traced before.
+
+    >>> import torch
+    >>> x = rfx.from_list([torch.tensor([1.0, 3.0, 10.0]), torch.tensor([2.0, 4.0, 6.0, 8.0])])
+    >>> time = x.dim("time")
+    >>> rfx.apply(lambda rows: rows.mean(1), x * 3, in_dims=[time]).to_list()
+    [14.0, 15.0]
+    >>> pooled = rfx.conv_dim(time, size=2, step=2, ceil_mode=True)
+    >>> rfx.apply(torch.nn.AvgPool1d(2, ceil_mode=True), x, in_dims=[time], out_dims=[pooled]).to_list()
+    [[2.0, 10.0], [3.0, 7.0]]
     """
     several = isinstance(x, (tuple, list))
     inputs = x if several else (x,)

@@ -36,18 +36,38 @@ def attention(
     bias: Tensor | None = None,
     dropout: float = 0,
 ) -> Tensor:
-    """``softmax(q·k * scale + bias) · v`` within each sequence: ``[B, T, H, F] -> [B, T, H, F]``.
+    """`softmax(q·k * scale + bias) · v` within each sequence: `[B, T, H, F] -> [B, T, H, F]`.
 
-    The other Dims of ``q``, such as heads, are batch Dims, and ``k`` and ``v`` may lack some of them. In the result,
-    the features of ``v`` take the place of ``feature``. ``kv_axis`` is the axis of ``k`` and ``v`` in cross-attention.
-    Either axis may be a Packing. A query that sees no key gives zero, and so does the padding.
+    The result has the Dims of `q`, with the features of `v` in the place of `feature`. The other Dims of `q`, such as
+    heads, are batch Dims, and `k` and `v` may lack some of them. A query that sees no key gives zero, as does padding.
 
-    With ``causal`` a query sees no later key, and with ``window`` only those less than so many positions away.
-    ``scale`` is ``1 / sqrt(features)`` by default. ``bias`` is over any of the batch Dims and the two axes. In
-    self-attention ``axis`` stands for the keys there, unless the bias has a copy of that Dim for them.
+    | Argument | Meaning |
+    |---|---|
+    | `axis` | The time Dim of the queries, or the `Packing` of packed rows. |
+    | `kv_axis` | The same for `k` and `v`, in cross-attention. |
+    | `feature` | The Dim that `q` and `k` are summed over. |
+    | `causal` | A query sees no later key. It is refused with `kv_axis`. |
+    | `window` | A query sees only the keys that are less than so many positions away. |
+    | `scale` | By default, 1 over the square root of the size of `feature`. |
+    | `bias` | Floats over any of the batch Dims and the two axes, where -inf hides a key. |
+    | `dropout` | The rate for the weights. It uses the framework's global generator, so NumPy and JAX refuse it. |
+
+    In self-attention, `axis` in a bias stands for the keys. For a bias over both queries and keys, give the keys a copy
+    of that Dim, from `replace_dim`.
+
+    On torch it calls `scaled_dot_product_attention`, so a gradient of the second order needs
+    `sdpa_kernel(SDPBackend.MATH)`. Nothing of the size N x N is built for N packed rows. Without a `bias`, padding is
+    skipped:
+
+    - in eager NumPy, torch and TensorFlow on the CPU, by a call for each sequence where that is faster;
+    - on CUDA from Ampere on, by the `varlen_attn` of torch 2.13 or later. That needs 16-bit floats, heads whose size is
+      a multiple of 8 up to 128, and no dropout. It also needs lengths on the host, a `Dim.total`, or packed rows.
+
+    Everywhere else padding is masked, and packed rows are padded first. So in compiled code, give
+    `Packing.from_cu_seqlens` its `max_seqlen`.
 
     >>> x = rfx.from_list([[[2.0], [4.0], [9.0]], [[5.0]]])
-    >>> attention(x * 0, x, x, axis=x.dim("time"), feature=x.dim("feature"), causal=True).to_list()
+    >>> rfx.attention(x * 0, x, x, axis=x.dim("time"), feature=x.dim("feature"), causal=True).to_list()
     [[[2.0], [3.0], [5.0]], [[5.0]]]
     """
     if causal and kv_axis is not None:

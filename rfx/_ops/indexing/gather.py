@@ -31,17 +31,20 @@ def gather(
     clip_to_valid: bool = False,
     ignore_index: int | None = None,
 ) -> Source:
-    """Take the entries at ``indices`` along ``axis``: ``[B, T, F]`` and ``[B, I] -> [B, I, F]``.
+    """Take the entries at `indices` along `axis`: `[B, T, F]` and `[B, U] -> [B, U, F]`.
 
-    Dims that source and indices share are batch Dims; the indices' other Dims take the place of ``axis``, which
-    defaults to ``indices.sparse_dim``. An index outside its own sequence is an IndexError, though a negative Python
-    int counts from each sequence's end. Sizes that depend on ``axis`` are gathered too, into a new Dim.
+    `indices` is an int or a Tensor of any integer dtype, and `axis` defaults to its `sparse_dim`. The Dims that it
+    shares with the source are batch Dims, and its others take the place of `axis`. Indices in padding are ignored.
 
-    ``clip_to_valid`` clips each index to its own sequence instead, and an empty sequence gives zero. Then -1 gives
-    the *first* frame: for the last one, use :func:`last`. An index that equals ``ignore_index`` gives zero.
+    | Index | By default | With `clip_to_valid=True` |
+    |---|---|---|
+    | at or beyond its sequence's length | IndexError | the last entry, or zero for an empty sequence |
+    | negative, in a Tensor | IndexError | the first entry |
+    | a negative Python int | counts from each sequence's end | the **first** entry; for the last one, use `last` |
+    | equal to `ignore_index` | zero | zero |
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> gather(x, indices=2, axis=x.dim("time"), clip_to_valid=True).to_list()
+    >>> rfx.gather(x, indices=2, axis=x.dim("time"), clip_to_valid=True).to_list()
     [3, 4]
     """
     index = indices if type(indices) is Tensor else as_integers(_OP, "indices", indices)

@@ -46,13 +46,16 @@ def top_k(
 def top_k(
     x: Tensor, *, axis: Any, k: int, name: str | None = None, out_dim: Dim | None = None
 ) -> tuple[Tensor, Any, Dim]:
-    """The ``k`` largest valid values, largest first: ``[B, T] -> [B, K]``. Returns them, their positions, and K.
+    """The `k` largest values of each sequence, largest first: `[B, T] -> [B, K]`. Returns them, their positions and K.
 
-    A sequence with fewer values gives those that it has. Ties go to the lower position, and NaN is largest. Over a
-    list of Dims, the first being major, the positions are a tuple with one Tensor for each.
+    A shorter sequence gives all that it has, so K has the lengths `min(k, length)`. Ties go to the lower position, and
+    NaN is largest.
+
+    Over a list of Dims, such as `[beam, vocab]`, the positions are a tuple with a Tensor for each, and K stands where
+    the earliest of them stood. The Dims K of two different axes are never equal, unless you give them one `name`.
 
     >>> x = rfx.from_list([[1, 5, 3], [4]])
-    >>> values, positions, best = top_k(x, axis=x.dim("time"), k=2)
+    >>> values, positions, best = rfx.top_k(x, axis=x.dim("time"), k=2)
     >>> values.to_list(), positions.to_list()
     ([[5, 3], [4]], [[1, 2], [0]])
     """
@@ -78,12 +81,12 @@ def top_k(
 
 
 def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[Tensor, Tensor]:
-    """Each sequence's valid values in order, and the positions that they had. Both have the Dims of ``x``.
+    """Sort each sequence within its own length. Returns the values and the positions that they had.
 
-    Equal values keep their order, and NaN is largest.
+    Both have the Dims of `x`. Equal values keep their order, and NaN is largest.
 
     >>> x = rfx.from_list([[3, 1, 3], [4]])
-    >>> [y.to_list() for y in sort(x, axis=x.dim("time"))]
+    >>> [y.to_list() for y in rfx.sort(x, axis=x.dim("time"))]
     [[[1, 3, 3], [4]], [[1, 0, 2], [0]]]
     """
     direction = DESCENDING if descending else ASCENDING

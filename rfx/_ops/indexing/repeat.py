@@ -29,13 +29,13 @@ def repeat(
     name: str | None = None,
     out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
-    """Each entry as often as ``repeats`` says: ``[B, T, F] -> [B, U, F]``. Returns the Tensor and its new Dim.
+    """Repeat each entry, as for upsampling by durations: `[B, T, F] -> [B, U, F]`. Returns the Tensor and its new Dim.
 
-    ``repeats`` is an int, or a Tensor whose padding is ignored. For a Tensor, only ``capacity`` or ``out_dim`` keep
-    the new extent from depending on values.
+    `repeats` is an int, or an integer Tensor whose padding is ignored. With a Tensor, the padded length depends on the
+    values unless you give `capacity` or `out_dim`.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> repeat(x, axis=x.dim("time"), repeats=x % 3)[0].to_list()
+    >>> rfx.repeat(x, axis=x.dim("time"), repeats=x % 3)[0].to_list()
     [[1, 2, 2], [4]]
     """
     repeats = as_integers(_OP, "repeats", repeats)

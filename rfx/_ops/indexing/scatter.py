@@ -42,14 +42,19 @@ def scatter(
     mode: Mode | Literal["first"] = "sum",
     ignore_index: int | None = None,
 ) -> Tensor:
-    """Send each entry along ``indices_dim`` to its index in ``out_dim``: ``[B, I, F]`` and ``[B, I] -> [B, T, F]``.
+    """Send each entry to its index along `out_dim`, as the inverse of `gather`: `[B, U, F]` and `[B, U] -> [B, T, F]`.
 
-    Entries that meet are combined by ``mode``: sum, mean, max, min or logsumexp, or the first of them is kept. A
-    position that gets none is like an empty sequence in the reduction of that name, and zero for first. Padding is not
-    sent, nor is an entry whose index is ``ignore_index``. Any other index outside its sequence is an IndexError.
+    `indices_dim` is the Dim U, or a list of Dims. `out_dim` takes its place, and any Dims that only `indices` has come
+    last. Padding is not sent, nor is an entry whose index is `ignore_index`. Any other index outside its sequence is an
+    IndexError.
+
+    | `mode` | Entries with the same index | A position that gets none |
+    |---|---|---|
+    | `"sum"`, `"mean"`, `"max"`, `"min"`, `"logsumexp"` | are combined by that reduction | is like an empty sequence |
+    | `"first"` | give the earliest | is zero |
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> scatter(x, indices=x % 2, indices_dim=x.dim("time"), out_dim=rfx.Dim(2, name="parity")).to_list()
+    >>> rfx.scatter(x, indices=x % 2, indices_dim=x.dim("time"), out_dim=rfx.Dim(2, name="parity")).to_list()
     [[2, 4], [4, 0]]
     """
     if mode != "first" and mode not in MODES:

@@ -43,13 +43,14 @@ def window(
     name: str | None = None,
     out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim, Dim]:
-    """Cut each sequence into frames: ``[B, T, F] -> [B, W, size, F]``. Returns them, the Dim W and that of a frame.
+    """Cut each sequence into sliding windows: `[B, T, F] -> [B, W, size, F]`.
 
-    Each sequence has as many windows as :func:`conv_dim` says. Outside its sequence a frame holds ``pad_value``.
-    ``size`` may be a static Dim, which is then that of a frame. ``name`` and ``out_dim`` are for W.
+    Returns the Tensor, the Dim W that counts the windows, and the Dim along one window. Each sequence has as many
+    windows as `conv_dim` says for these arguments. Positions outside the sequence contain `pad_value`. `size` is an
+    int, or a static Dim to use along a window. `name` and `out_dim` are for W.
 
     >>> x = rfx.from_list([[1, 2, 3, 4, 5], [6, 7]])
-    >>> window(x, axis=x.dim("time"), size=2, step=2, ceil_mode=True)[0].to_list()
+    >>> rfx.window(x, axis=x.dim("time"), size=2, step=2, ceil_mode=True)[0].to_list()
     [[[1, 2], [3, 4], [5, 0]], [[6, 7]]]
     """
     op = "window"
@@ -100,14 +101,15 @@ def overlap_add(
     padding: Padding = 0,
     mode: Literal["sum", "mean"] = "sum",
 ) -> Tensor:
-    """Undo :func:`window`: ``[B, W, size, F] -> [B, T, F]``, where ``dims`` is ``[W, frame]`` and ``out_dim`` is T.
+    """Undo `window`: `[B, W, size, F] -> [B, T, F]`, where `dims` is `[W, size]` and `out_dim` is T.
 
-    Frames that overlap are added, or averaged. What lies outside its sequence is dropped, and a position that no
-    frame covers is zero. The number of windows must be one that ``window`` gives for this step and padding.
+    Where windows overlap they are added, or with `mode="mean"` averaged. What lies outside its sequence is dropped, and
+    a position that no window covers is zero. W must have the lengths that `window` gives for `out_dim` with this `step`
+    and `padding`. `out_dim` stands where the earlier of `dims` stood.
 
     >>> x = rfx.from_list([[1, 2, 3], [4, 5]])
-    >>> y, windows, frame = window(x, axis=x.dim("time"), size=2)
-    >>> overlap_add(y, dims=[windows, frame], out_dim=x.dim("time")).to_list()
+    >>> y, windows, frame = rfx.window(x, axis=x.dim("time"), size=2)
+    >>> rfx.overlap_add(y, dims=[windows, frame], out_dim=x.dim("time")).to_list()
     [[1, 4, 3], [4, 5]]
     """
     op = "overlap_add"

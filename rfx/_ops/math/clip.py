@@ -27,13 +27,16 @@ def clip_by_value(
     *,
     allow_broadcast_all_sources: bool = False,
 ) -> Tensor:
-    """Limit values to a range. Each bound is a number, a Tensor or None.
+    """Limit each value to a range. Each bound is a number, a Tensor or None.
 
-    Value and gradient are those of ``y = where(x < lo, lo, x); where(y > hi, hi, y)``: the upper bound wins if they
-    cross, NaN stays NaN, and exactly on a bound the gradient goes to ``x``. The result keeps the dtype of ``x``, and
-    a bound beyond that dtype's range saturates. Padding stays padding.
+    Value and gradient are those of `y = where(x < lo, lo, x); where(y > hi, hi, y)`. So the upper bound wins if the two
+    cross, NaN stays NaN, a bound that is NaN is ignored, and exactly on a bound the gradient goes to `x`. With a bound
+    of 0, a zero may change its sign.
 
-    >>> clip_by_value(rfx.from_list([[0, 5, 9], [7]]), 2, 6).to_list()
+    The result keeps the dtype of `x`, and a bound beyond that dtype's range saturates. A fractional number or a float
+    Tensor as the bound of integers is a TypeError. Tensors broadcast as in `combine`.
+
+    >>> rfx.clip_by_value(rfx.from_list([[0, 5, 9], [7]]), 2, 6).to_list()
     [[2, 5, 6], [6]]
     """
     if type(x) is not Tensor:

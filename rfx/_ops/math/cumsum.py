@@ -28,16 +28,16 @@ def cumsum(
     discount: float = 1,
     spatial_dim: Dim | Packing | None = None,
 ) -> Tensor:
-    """The running sum of the valid values along a Dim: ``y[t] = x[t] + discount * y[t - 1]``. The Dims stay.
+    """The running sum along each sequence: `y[t] = x[t] + discount * y[t - 1]`. The Dims stay.
 
-    With ``reverse`` it starts at each sequence's own end, and ``y[t + 1]`` takes that place: these are the returns of
-    reinforcement learning. ``discount`` is a number from 0 to 1, and the sums keep their digits at any length. Bools
-    and integers sum in int64, or with a discount other than 1 in float32. ``spatial_dim`` is another name for ``axis``.
+    With `reverse=True` it starts at each sequence's own end, and adds `discount * y[t + 1]`, which gives the returns of
+    reinforcement learning. `discount` is a number from 0 to 1, and the sums keep their precision at any length. With a
+    discount other than 1, bools and integers give float32. `spatial_dim` is another name for `axis`.
 
     >>> x = rfx.from_list([[1, 2, 4], [4]])
-    >>> cumsum(x, axis=x.dim("time")).to_list()
+    >>> rfx.cumsum(x, axis=x.dim("time")).to_list()
     [[1, 3, 7], [4]]
-    >>> cumsum(x, axis=x.dim("time"), reverse=True, discount=0.5).to_list()
+    >>> rfx.cumsum(x, axis=x.dim("time"), reverse=True, discount=0.5).to_list()
     [[3.0, 4.0, 4.0], [4.0]]
     """
     if (axis is None) == (spatial_dim is None):

@@ -229,10 +229,17 @@ _OPERATORS |= dict(zip("< <= > >= == !=".split(), _COMPARISONS))
 
 
 def combine(a: Operand, op: Operator, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    """``a op b`` as a call, so that it can allow each operand Dims that the other lacks: ``[T], [U] -> [T, U]``.
+    """An operator as a call, as in `combine(a, "+", b)`. Each operand is a Tensor or a number.
+
+    `op` is one of `+ - * / // % ** & | < <= > >= == !=`. `//` and `%` round down, as in Python. An integer divisor of 0
+    or a negative integer exponent is a ValueError.
+
+    All elementwise ops align their operands by Dim. One operand must have all the Dims of the others, and the first
+    that does gives the axis order. So a mistake cannot become an outer product. If you want every combination, as in
+    `[T]` and `[U] -> [T, U]`, pass `allow_broadcast_all_sources=True`. The Dims then come in their order of appearance.
 
     >>> t, u = rfx.Dim(2, name="t"), rfx.Dim(3, name="u")
-    >>> combine(rfx.range_over_dim(t), "+", rfx.range_over_dim(u), allow_broadcast_all_sources=True).to_list()
+    >>> rfx.combine(rfx.range_over_dim(t), "+", rfx.range_over_dim(u), allow_broadcast_all_sources=True).to_list()
     [[0, 1, 2], [1, 2, 3]]
     """
     if not isinstance(op, str) or op not in _OPERATORS:
@@ -241,27 +248,27 @@ def combine(a: Operand, op: Operator, b: Operand, *, allow_broadcast_all_sources
 
 
 def minimum(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    """The smaller of two values. NaN wins, and at a tie the gradient goes to ``a``.
+    """The smaller of two values, which broadcast as in `combine`. NaN wins, and at a tie the gradient goes to `a`.
 
-    >>> minimum(rfx.from_list([[1, 5], [7]]), 4).to_list()
+    >>> rfx.minimum(rfx.from_list([[1, 5], [7]]), 4).to_list()
     [[1, 4], [4]]
     """
     return binary("minimum", a, b, allow_broadcast_all_sources)
 
 
 def maximum(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    """The larger of two values. NaN wins, and at a tie the gradient goes to ``a``.
+    """The larger of two values, which broadcast as in `combine`. NaN wins, and at a tie the gradient goes to `a`.
 
-    >>> maximum(rfx.from_list([[1, 5], [7]]), 4).to_list()
+    >>> rfx.maximum(rfx.from_list([[1, 5], [7]]), 4).to_list()
     [[4, 5], [7]]
     """
     return binary("maximum", a, b, allow_broadcast_all_sources)
 
 
 def logical_not(x: Tensor) -> Tensor:
-    """``~x`` of a bool Tensor as a call, since torch.compile cannot trace that operator on a Tensor.
+    """`~x` of a bool Tensor as a call, since `torch.compile` cannot trace that operator before torch 2.14.
 
-    >>> logical_not(rfx.from_list([[1, 5], [7]]) > 4).to_list()
+    >>> rfx.logical_not(rfx.from_list([[1, 5], [7]]) > 4).to_list()
     [[True, False], [False]]
     """
     if check_tensor("logical_not", "x", x)._dtype != "bool":
@@ -270,10 +277,12 @@ def logical_not(x: Tensor) -> Tensor:
 
 
 def where(cond: Tensor | bool, a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    """``a`` where ``cond`` is True, else ``b``.
+    """`a` where the bool `cond` is True, and `b` elsewhere.
+
+    The three broadcast as in `combine`. For the axis order, `a` counts first, then `b`, then `cond`.
 
     >>> x = rfx.from_list([[1, 5], [7]])
-    >>> where(x > 4, x, -1).to_list()
+    >>> rfx.where(x > 4, x, -1).to_list()
     [[-1, 5], [7]]
     """
     op = "where"
@@ -306,11 +315,11 @@ def _where_recipe(cond: Operand, a: Operand, b: Operand, allow_broadcast_all_sou
 
 
 def cast(x: Tensor, dtype: DType) -> Tensor:
-    """The values in another dtype. Floats become integers by dropping the fraction.
+    """The values in another dtype. A float becomes an integer by dropping its fraction.
 
-    A value that the integers cannot hold, such as NaN, is a ValueError. Padding may hold anything.
+    A valid value that the integer dtype cannot represent, such as NaN, is a ValueError. Padding is not checked.
 
-    >>> cast(rfx.from_list([[1.5, -2.5], [0.0]]), "int32").to_list()
+    >>> rfx.cast(rfx.from_list([[1.5, -2.5], [0.0]]), "int32").to_list()
     [[1, -2], [0]]
     """
     return as_dtype(check_tensor("cast", "x", x), dtype_name("cast", dtype))

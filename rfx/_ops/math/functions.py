@@ -30,18 +30,18 @@ def _function(op: str, x: Tensor) -> Tensor:
 
 
 def exp(x: Tensor) -> Tensor:
-    """e to the power of each value.
+    """e to the power of each value, which may be complex.
 
-    >>> exp(rfx.from_list([[0.0], []])).to_list()
+    >>> rfx.exp(rfx.from_list([[0.0], []])).to_list()
     [[1.0], []]
     """
     return _function("exp", x)
 
 
 def log(x: Tensor) -> Tensor:
-    """The natural logarithm of each value: -inf of 0, and NaN below.
+    """The natural logarithm of each value, which may be complex. That of 0 is -inf, and of a negative float NaN.
 
-    >>> log(rfx.from_list([[1.0, 0.0], []])).to_list()
+    >>> rfx.log(rfx.from_list([[1.0, 0.0], []])).to_list()
     [[0.0, -inf], []]
     """
     return _function("log", x)
@@ -50,16 +50,16 @@ def log(x: Tensor) -> Tensor:
 def sqrt(x: Tensor) -> Tensor:
     """The square root of each value.
 
-    >>> sqrt(rfx.from_list([[4, 9], [1]])).to_list()
+    >>> rfx.sqrt(rfx.from_list([[4, 9], [1]])).to_list()
     [[2.0, 3.0], [1.0]]
     """
     return _function("sqrt", x)
 
 
 def rsqrt(x: Tensor) -> Tensor:
-    """``1 / sqrt(x)``.
+    """`1 / sqrt(x)` of each value.
 
-    >>> rsqrt(rfx.from_list([[4.0], [16.0]])).to_list()
+    >>> rfx.rsqrt(rfx.from_list([[4.0], [16.0]])).to_list()
     [[0.5], [0.25]]
     """
     return _function("rsqrt", x)
@@ -68,7 +68,7 @@ def rsqrt(x: Tensor) -> Tensor:
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent of each value.
 
-    >>> tanh(rfx.from_list([[0.0, 99.0], []])).to_list()
+    >>> rfx.tanh(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.0, 1.0], []]
     """
     op = "tanh"
@@ -82,36 +82,38 @@ def tanh(x: Tensor) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """``1 / (1 + exp(-x))``.
+    """`1 / (1 + exp(-x))` of each value.
 
-    >>> sigmoid(rfx.from_list([[0.0, 99.0], []])).to_list()
+    >>> rfx.sigmoid(rfx.from_list([[0.0, 99.0], []])).to_list()
     [[0.5, 1.0], []]
     """
     return _function("sigmoid", x)
 
 
 def softplus(x: Tensor) -> Tensor:
-    """``log(1 + exp(x))``. Its value and gradient are finite for every finite ``x``.
+    """`log(1 + exp(x))`. Its value and gradient are finite for every finite `x`.
 
-    >>> softplus(rfx.from_list([[200.0], []])).to_list()
+    >>> rfx.softplus(rfx.from_list([[200.0], []])).to_list()
     [[200.0], []]
     """
     return _function("softplus", x)
 
 
 def log_sigmoid(x: Tensor) -> Tensor:
-    """``log(sigmoid(x))``, as in the loss of DPO. Its value and gradient are finite for every finite ``x``.
+    """`log(sigmoid(x))`, as in the loss of DPO. Its value and gradient are finite for every finite `x`.
 
-    >>> log_sigmoid(rfx.from_list([[-200.0], []])).to_list()
+    >>> rfx.log_sigmoid(rfx.from_list([[-200.0], []])).to_list()
     [[-200.0], []]
     """
     return _function("log_sigmoid", x)
 
 
 def logaddexp(a: Operand, b: Operand, *, allow_broadcast_all_sources: bool = False) -> Tensor:
-    """``log(exp(a) + exp(b))``, without overflow. If both are -inf, so is the result, and the gradient is zero.
+    """`log(exp(a) + exp(b))`, without overflow. The operands broadcast as in `combine`.
 
-    >>> logaddexp(rfx.from_list([[200.0, -200.0], []]), 100).to_list()
+    If both are -inf, so is the result, and the gradient is zero.
+
+    >>> rfx.logaddexp(rfx.from_list([[200.0, -200.0], []]), 100).to_list()
     [[200.0, 100.0], []]
     """
     op = "logaddexp"
@@ -145,7 +147,7 @@ def _log_added(backend: Backend, a: Raw, b: Raw) -> Raw:
 def isfinite(x: Tensor) -> Tensor:
     """Whether each value is neither NaN nor infinite.
 
-    >>> isfinite(log(rfx.from_list([[1.0, 0.0, -1.0], []]))).to_list()
+    >>> rfx.isfinite(rfx.log(rfx.from_list([[1.0, 0.0, -1.0], []]))).to_list()
     [[True, False, False], []]
     """
     op = "isfinite"
@@ -164,9 +166,9 @@ def isfinite(x: Tensor) -> Tensor:
 
 
 def stop_gradient(x: Tensor) -> Tensor:
-    """The same values, through which no gradient passes.
+    """The same values, through which no gradient passes, as with torch's `detach`.
 
-    >>> stop_gradient(rfx.from_list([[1.0], []])).to_list()
+    >>> rfx.stop_gradient(rfx.from_list([[1.0], []])).to_list()
     [[1.0], []]
     """
     return check_tensor("stop_gradient", "x", x)._like(x._backend.stop_gradient(x._raw), x._dims)

@@ -38,13 +38,17 @@ _OP = "matmul"
 
 
 def matmul(a: Tensor, b: Tensor, *, reduce: Dim | Sequence[Dim]) -> Tensor:
-    """The sum of ``a * b`` over ``reduce``: ``[B, T, F]`` and ``[B, U, F] -> [B, T, U]``.
+    """The sum of `a * b` over the Dim or Dims `reduce`: `[B, T, F]` and `[B, U, F] -> [B, T, U]`.
 
-    The other Dims that both have are batch Dims, and come first; then those of ``a``, then those of ``b``. Padding
-    along ``reduce`` adds nothing. Bools and integers sum in int64.
+    The other Dims that both have are batch Dims and come first, followed by those of `a` and those of `b`. Padding
+    along `reduce` adds nothing. In eager NumPy and torch on the CPU, a large product of float32 or float64 also spends
+    no work on padding, if the lengths vary along its batch Dims.
+
+    Floats have the precision of the framework's own matrix product, which over 200,000 float32 values can be three
+    digits. `reduce_sum` of `a * b` keeps them all.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> matmul(x, x, reduce=x.dim("time")).to_list()
+    >>> rfx.matmul(x, x, reduce=x.dim("time")).to_list()
     [14, 16]
     """
     site, shared, rows, inner, columns, axes, transposed, dtype, ragged, feature, corners = _recipe(a, b, reduce)

@@ -18,16 +18,16 @@ _OP = "moments"
 
 
 def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: float = 0) -> tuple[Tensor, Tensor]:
-    """The mean and the variance of the valid values: ``[B, T] -> [B], [B]``. Both are 0 for an empty sequence.
+    """The mean and the variance of the valid values: `[B, T] -> [B], [B]`. Both are 0 for an empty sequence.
 
-    The squares are divided by the number of values less ``correction``. So the default gives the population variance,
-    and 1 gives that of ``torch.var``, but 0 in place of NaN for a single value. ``mask`` is as in :func:`reduce_sum`.
+    The squares are divided by the number of values minus `correction`. So the default gives the population variance,
+    and 1 gives that of `torch.var`, but with 0 in place of NaN for a single value. `axis` and `mask` are as in
+    `reduce_sum`.
 
-    The variance is taken around the mean, so a large mean cancels none of its digits. Of equal values, the mean is
-    exactly that value, so they normalise to 0.
+    A large mean costs the variance no precision. The mean of equal values is exact, so they normalise to 0.
 
     >>> x = rfx.from_list([[1.0, 3.0], [], [5.0]])
-    >>> [y.to_list() for y in moments(x, axis=x.dim("time"), correction=1)]
+    >>> [y.to_list() for y in rfx.moments(x, axis=x.dim("time"), correction=1)]
     [[2.0, 0.0, 5.0], [2.0, 0.0, 0.0]]
     """
     dtype, correction = float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, False), _as_correction(correction)

@@ -35,57 +35,70 @@ def reduced(op: str, mode: str, x: Tensor, axis: Any, mask: Tensor | None = None
 
 
 def reduce_sum(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """Sum the valid values over one Dim or several: ``[B, T] -> [B]``. Bools and integers sum in int64.
+    """The sum of the valid values: `[B, T, F] -> [B, F]`. It is 0 for an empty sequence.
 
-    ``axis`` may also be a :class:`Packing`: then ``x`` is its packed rows, and each of its sequences is summed.
+    All reductions take these two arguments:
 
-    ``mask`` is a bool Tensor over any of the Dims of ``x``, or of those that the Packing packs. What it leaves out
-    counts as padding in this call: it may be NaN, and gets the gradient zero. That cannot undo an infinite slope before
-    it, as of an ``exp`` that overflows, so select with :func:`masked_select` before such a step. All reductions take
-    ``axis`` and ``mask`` in this way.
+    - `axis` is a Dim or a list of Dims. It may also be a `Packing`: `x` is then its packed rows, and each sequence is
+      reduced.
+    - `mask` is a bool Tensor over any of the Dims of `x`, or of those that the Packing packs. What it leaves out counts
+      as padding in this call, so it may be NaN and gets a gradient of zero. That cannot undo an infinite slope in an
+      earlier op, such as an `exp` that overflows. Use `masked_select` before such an op.
+
+    Sums and their gradients keep the precision of their dtype over millions of rows, also when compiled. The exceptions
+    are on torch, where the fourth digit of a float32 sum may be off: for up to 65,536 values that are compiled or
+    scattered on a GPU, and for more in an export with a dynamic length or on Apple's GPUs.
 
     >>> x = rfx.from_list([[1, 2, 3], [], [4]])
-    >>> reduce_sum(x, axis=x.dim("time")).to_list(), reduce_sum(x, axis=x.dim("time"), mask=x != 2).to_list()
-    ([6, 0, 4], [4, 0, 4])
+    >>> rfx.reduce_sum(x, axis=x.dim("time")).to_list()
+    [6, 0, 4]
+    >>> rfx.reduce_sum(x, axis=x.dim("time"), mask=x != 2).to_list()
+    [4, 0, 4]
     """
     return reduced("reduce_sum", "sum", x, axis, mask)
 
 
 def reduce_mean(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """The mean of the valid values; 0 for an empty sequence. Over several Dims, each valid value counts once.
+    """The mean of the valid values: `[B, T, F] -> [B, F]`. It is 0 for an empty sequence.
+
+    Over several Dims each valid value counts once, so a long sequence weighs more than a short one.
 
     >>> x = rfx.from_list([[1, 2, 3], [], [6]])
-    >>> reduce_mean(x, axis=x.dim("time")).to_list(), reduce_mean(x, axis=x.dims).to_list()
+    >>> rfx.reduce_mean(x, axis=x.dim("time")).to_list(), rfx.reduce_mean(x, axis=x.dims).to_list()
     ([2.0, 0.0, 6.0], 3.0)
     """
     return reduced("reduce_mean", "mean", x, axis, mask)
 
 
 def reduce_max(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """The largest valid value; for an empty sequence, -inf or the dtype's minimum. Ties share the gradient.
+    """The largest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
+
+    An empty sequence gives -inf, or an integer dtype's minimum.
 
     >>> x = rfx.from_list([[-1.0, -2.0], []])
-    >>> reduce_max(x, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_max(x, axis=x.dim("time")).to_list()
     [-1.0, -inf]
     """
     return reduced("reduce_max", "max", x, axis, mask)
 
 
 def reduce_min(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """The smallest valid value; for an empty sequence, inf or the dtype's maximum. Ties share the gradient.
+    """The smallest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
+
+    An empty sequence gives inf, or an integer dtype's maximum.
 
     >>> x = rfx.from_list([[1.0, 2.0], []])
-    >>> reduce_min(x, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_min(x, axis=x.dim("time")).to_list()
     [1.0, inf]
     """
     return reduced("reduce_min", "min", x, axis, mask)
 
 
 def reduce_logsumexp(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """``log(sum(exp(x)))`` of the valid values, without overflow; -inf for an empty sequence.
+    """`log(sum(exp(x)))` of the valid values, without overflow: `[B, T] -> [B]`. It is -inf for an empty sequence.
 
     >>> x = rfx.from_list([[1000.0], []])
-    >>> reduce_logsumexp(x, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_logsumexp(x, axis=x.dim("time")).to_list()
     [1000.0, -inf]
     """
     return reduced("reduce_logsumexp", "logsumexp", x, axis, mask)
@@ -98,43 +111,43 @@ def _reduce_bool(op: str, mode: str, x: Tensor, axis: Axis, mask: Tensor | None)
 
 
 def reduce_any(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """Whether any valid value is True; False for an empty sequence.
+    """Whether any valid value of a bool Tensor is True: `[B, T] -> [B]`. It is False for an empty sequence.
 
     >>> x = rfx.from_list([[1, 5], [], [2]])
-    >>> reduce_any(x > 4, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_any(x > 4, axis=x.dim("time")).to_list()
     [True, False, False]
     """
     return _reduce_bool("reduce_any", "max", x, axis, mask)
 
 
 def reduce_all(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """Whether all valid values are True; True for an empty sequence.
+    """Whether all valid values of a bool Tensor are True: `[B, T] -> [B]`. It is True for an empty sequence.
 
     >>> x = rfx.from_list([[1, 5], [], [2]])
-    >>> reduce_all(x < 4, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_all(x < 4, axis=x.dim("time")).to_list()
     [False, True, True]
     """
     return _reduce_bool("reduce_all", "min", x, axis, mask)
 
 
 def reduce_argmax(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """The first position of the largest valid value, as int64; NaN is largest, and an empty sequence gives 0.
+    """The position of the first largest valid value, as int64: `[B, T] -> [B]`.
 
-    Over one Dim, that Dim is the result's ``sparse_dim``. Over several, positions count row-major through their
-    sizes, in the order given, and only the first may have padding. :func:`top_k` takes any Dims.
+    NaN is largest, and an empty sequence gives 0. Over one Dim, that Dim is the result's `sparse_dim`. Over several,
+    the position is a flat one in the order given, and only the first Dim may have padding. `top_k` takes any Dims.
 
     >>> x = rfx.from_list([[1, 5, 5], [-2]])
-    >>> reduce_argmax(x, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_argmax(x, axis=x.dim("time")).to_list()
     [1, 0]
     """
     return _best_position("reduce_argmax", x, axis, mask, False)
 
 
 def reduce_argmin(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """As :func:`reduce_argmax`, for the smallest valid value. NaN wins here too, as it does in :func:`reduce_min`.
+    """As `reduce_argmax`, for the smallest valid value. NaN wins here too, as it does in `reduce_min`.
 
     >>> x = rfx.from_list([[5, 1, 1], [2]])
-    >>> reduce_argmin(x, axis=x.dim("time")).to_list()
+    >>> rfx.reduce_argmin(x, axis=x.dim("time")).to_list()
     [1, 0]
     """
     return _best_position("reduce_argmin", x, axis, mask, True)

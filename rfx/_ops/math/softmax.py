@@ -23,24 +23,25 @@ def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -
 
 
 def softmax(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """Softmax over the valid values of each sequence. The padding is zero, as is a sequence that is all -inf.
+    """The softmax over the valid values along `axis`. The Dims stay, and the padding is zero.
 
-    What ``mask`` leaves out counts as padding, as in :func:`reduce_sum`, and so is zero too.
+    `axis` and `mask` are as in `reduce_sum`. What the mask leaves out is zero too, and so is a sequence that is all
+    -inf.
 
     >>> x = rfx.from_list([[0.0, 0.0, 9.0], []])
-    >>> softmax(x, axis=x.dim("time"), mask=x < 9).to_list()
+    >>> rfx.softmax(x, axis=x.dim("time"), mask=x < 9).to_list()
     [[0.5, 0.5, 0.0], []]
     """
     return _normalize("softmax", x, axis, mask, False)
 
 
 def log_softmax(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
-    """The logarithm of :func:`softmax`, computed without overflow.
+    """The logarithm of `softmax`, computed without overflow.
 
-    The padding is zero, and so is what ``mask`` leaves out. It is not -inf, so pass the mask on to an argmax too.
+    The padding is zero, and so is what `mask` leaves out. That is not -inf, so give the mask to a later argmax too.
 
     >>> x = rfx.from_list([[1000.0], []])
-    >>> log_softmax(x, axis=x.dim("time")).to_list()
+    >>> rfx.log_softmax(x, axis=x.dim("time")).to_list()
     [[0.0], []]
     """
     return _normalize("log_softmax", x, axis, mask, True)

@@ -35,14 +35,27 @@ def pack_padded(
     capacity: int | None = None,
     pad_value: Number = 0,
 ) -> tuple[Source, Dim]:
-    """Drop the padding: ``[B, T, F] -> [N, F]``. Returns the packed Tensor and its new Dim.
+    """Lay the sequences end to end, without padding: `[B, T, F] -> [N, F]`. Returns the Tensor and its new Dim.
 
-    The order of ``dims`` is the packed order, the first being major. Dims outside ``dims`` that their sizes depend
-    on stay, and come first. ``enforce_sorted`` orders sequences longest first, stably. ``out_dim`` is a packed Dim
-    to use again, and ``capacity`` fixes the new Dim's extent, with ``pad_value`` in the unused tail.
+    - `dims` gives the packed order, whatever the array's own axis order: `[batch, time]` puts one sequence after the
+      other, and `[time, batch]` is time-major. The new Dim remembers the order, and padding it in another is a
+      ValueError.
+    - `enforce_sorted=True` sorts the sequences longest first, stably. It is refused in a time-major order.
+    - `capacity` fixes the number of rows, and must be enough for all. The unused rows at the end contain `pad_value`,
+      and are padding to later ops.
+
+    Dims that the lengths vary along stay if you leave them out of `dims`, and the new Dim then has a length for each of
+    their entries. The result has those first, then the new Dim, then the source's other Dims.
+
+    The source may lack some of `dims`, and is then broadcast without being expanded: packing `[B, T, F]` over
+    `[B, T, U]` never builds `[B, T, U, F]`. A source that has Dims but none of these is refused. So is one with a time
+    Dim of its own in place of the packed one: share the Dim, by `replace_dim` or the `time_dims` of `collate`.
+
+    A time-major order whose lengths are traced or on a device takes a byte of memory for each padded position. To pack
+    several times in one layout, use a `Packing`.
 
     >>> x = rfx.from_list([[4, 5], [], [6]])
-    >>> packed, frames = pack_padded(x, dims=x.dims)
+    >>> packed, frames = rfx.pack_padded(x, dims=x.dims)
     >>> packed.to_list(), frames
     ([4, 5, 6], Dim(packed=3))
     """
@@ -56,14 +69,16 @@ def pack_padded(
 def masked_select(
     tensor: Source, *, mask: Tensor, dims: Sequence[Dim], out_dim: Dim | None = None, capacity: int | None = None
 ) -> tuple[Source, Dim]:
-    """Keep the positions where ``mask`` is True. Returns the selection and its new Dim.
+    """Keep the positions where a bool `mask` is True. Returns the selection and its new Dim.
 
-    With all of the mask's Dims as ``dims`` this is ``[B, T, F] -> [N, F]``; with ``dims=[T]`` it is
-    ``[B, T, F] -> [B, N, F]``, and each sequence has its own N. The mask counts as False in its padding,
-    and is broadcast over any of ``dims`` that it lacks. ``out_dim`` and ``capacity`` are as in :func:`pack_padded`.
+    With `dims=[batch, time]` this is `[B, T, F] -> [N, F]`. With `dims=[time]` it is `[B, T, F] -> [B, N, F]`, where
+    each sequence has its own new length: the mask's other Dims stay, and come first in the mask's order.
+
+    The mask counts as False in its padding, and is broadcast over any of `dims` that it lacks. The call takes a byte of
+    memory for each padded position. Everything else is as in `pack_padded`, and the result's padding is zero.
 
     >>> x = rfx.from_list([[1, 0, 3], [0, 5]])
-    >>> masked_select(x, mask=x != 0, dims=[x.dim("time")])[0].to_list()
+    >>> rfx.masked_select(x, mask=x != 0, dims=[x.dim("time")])[0].to_list()
     [[1, 3], [5]]
     """
     op, entries = "masked_select", entries_of(tensor)
@@ -76,13 +91,15 @@ def masked_select(
 def pad_packed(
     source: Source, *, in_dim: Dim, dims: Sequence[Dim], enforce_sorted: bool = False, pad_value: Number = 0
 ) -> Source:
-    """Undo :func:`pack_padded`, given the same ``dims`` and ``enforce_sorted``: ``[N, F] -> [B, T, F]``.
+    """Undo `pack_padded`: `[N, F] -> [B, T, F]`, with `pad_value` in the padding.
 
-    The padding holds ``pad_value``.
+    Pass the `dims` and the `enforce_sorted` that the rows were packed with. `in_dim` is the packed Dim, and must have
+    exactly one row for each valid position. The result has any Dims that stayed, then `dims` in the order given, then
+    the source's other Dims.
 
     >>> x = rfx.from_list([[4, 5], [], [6]])
-    >>> packed, frames = pack_padded(x, dims=x.dims)
-    >>> pad_packed(packed, in_dim=frames, dims=x.dims, pad_value=-1).raw_tensor.tolist()
+    >>> packed, frames = rfx.pack_padded(x, dims=x.dims)
+    >>> rfx.pad_packed(packed, in_dim=frames, dims=x.dims, pad_value=-1).raw_tensor.tolist()
     [[4, 5], [-1, -1], [6, -1]]
     """
     op, entries = "pad_packed", entries_of(source)
@@ -92,15 +109,22 @@ def pad_packed(
 
 
 def masked_scatter(source: Source, backup: Any = None, *, mask: Tensor, dims: Sequence[Dim], in_dim: Dim) -> Source:
-    """Undo :func:`masked_select`: put the rows along ``in_dim`` where ``mask`` is True.
+    """Undo `masked_select`: put the rows along `in_dim` at the positions where `mask` is True.
 
-    ``[N, F] -> [B, T, F]``, or with ``dims=[T]``, ``[B, N, F] -> [B, T, F]``. The other positions hold ``backup``:
-    None for zero, a number, or a Tensor over any of the result's Dims. For a dict of sources it may be a dict. The
-    source must have exactly as many rows as the mask selects, in every sequence.
+    This is `[N, F] -> [B, T, F]`, or with `dims=[time]`, `[B, N, F] -> [B, T, F]`. The source must have exactly as many
+    rows as the mask selects, in every sequence. The axis order is that of `pad_packed`.
+
+    The other positions get `backup`: None for zero, a number, or a Tensor over any of the result's Dims. A Tensor takes
+    part in promoting the dtype, and leaves the result's padding zero. For a dict of sources, `backup` may be a dict.
+
+    Whole sequences can be scattered over a backup too, as with `dims=[batch]`. Their time Dim then pairs with the
+    backup's of the same name, or with its only one, and each sequence keeps its length in a new Dim. If the names and
+    all lengths agree, the result has the backup's Dim instead. In compiled code or on a device, where lengths cannot be
+    compared, that happens only if the same mask selected the sequences from the backup's Dim.
 
     >>> x = rfx.from_list([[1, 0, 3], [0, 5]])
-    >>> picked, picks = masked_select(x, mask=x != 0, dims=x.dims)
-    >>> masked_scatter(picked * 10, -1, mask=x != 0, dims=x.dims, in_dim=picks).to_list()
+    >>> picked, picks = rfx.masked_select(x, mask=x != 0, dims=x.dims)
+    >>> rfx.masked_scatter(picked * 10, -1, mask=x != 0, dims=x.dims, in_dim=picks).to_list()
     [[10, -1, 30], [-1, 50]]
     """
     op, entries = "masked_scatter", entries_of(source)

@@ -45,13 +45,23 @@ _INT32_MAX = 2**31 - 1
 
 
 class Packing:
-    """The packed layout of ``dims``, for running a model without padding.
+    """A packed layout to compute once and use often, with the offsets and positions that attention kernels need.
 
-    With a ``mask``, only its True positions are packed, which covers left padding and holes. A *sequence* is one
-    valid entry of ``dims[:-1]``. ``capacity`` fixes the extent of the packed Dim.
+    `dims` and `capacity` are as in `pack_padded`. With a bool `mask`, only its True positions are packed. That covers
+    left padding and holes, and `Packing([expert, token], mask=chosen)` sorts tokens by expert.
+
+    A *sequence* is one valid entry of `dims[:-1]`. A time-major order has none, so there whatever needs sequences is a
+    ValueError.
+
+    A Packing can be the `axis` of the reductions, `moments`, the softmaxes, `cumsum`, `reverse_sequence`, `last`, the
+    shifts, `sort`, `top_k`, `attention` and `rfx_torch.call`. The op then takes packed rows, and works within each
+    sequence as it would on the padded batch. A result for each sequence has the sequences' Dims first.
+
+    Positions in such a result count within their sequence, like `position_ids`. To reorder other rows by those from
+    `sort`, gather along `packing.dim` at `positions + range_over_dim(packing.dim) - packing.position_ids`.
 
     >>> ids = rfx.from_padded([[0, 0, 7], [0, 8, 9]], [3, 3])
-    >>> packing = Packing(ids.dims, mask=ids != 0)
+    >>> packing = rfx.Packing(ids.dims, mask=ids != 0)
     >>> packing.pack(ids).to_list(), packing.position_ids.to_list(), packing.cu_seqlens.tolist()
     ([7, 8, 9], [0, 0, 1], [0, 1, 3])
     >>> packing.reduce(packing.pack(ids), mode="mean").to_list()
@@ -68,24 +78,28 @@ class Packing:
 
     @classmethod
     def from_cu_seqlens(cls, offsets: Any, *, max_seqlen: int | None = None, capacity: int | None = None) -> Packing:
-        """The Packing of rows that are packed already, from 0 and where each sequence ends.
+        """The Packing of rows that are packed already, from their offsets: 0, and then where each sequence ends.
 
-        ``capacity`` is the number of rows, if some at the end are unused or the offsets are not to be read. Then
-        ``max_seqlen``, a bound on the lengths, keeps the padded Dims from being as wide as that.
+        Wrap the rows with its `dim`. With `capacity`, the number of rows, some at the end may be unused, and no shape
+        depends on the offsets. Then also give `max_seqlen`, a bound on the lengths, or padding the rows makes each
+        sequence as long as all of them.
 
-        >>> Packing.from_cu_seqlens([0, 2, 2, 3]).dims
+        >>> rfx.Packing.from_cu_seqlens([0, 2, 2, 3]).dims
         (Dim(batch=3), Dim(time=[2,0,1]))
         """
         return cls(dims_of_offsets("Packing.from_cu_seqlens", offsets, max_seqlen, capacity), capacity=capacity)
 
     @classmethod
     def from_position_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
-        """The Packing of rows that are packed already, from positions that start at 0 in each sequence.
+        """The Packing of rows that are packed already, from positions that count from 0 in each sequence.
 
-        The rows of a raw matrix lie end to end. Of a Tensor, the last Dim is the packed one, and the others stay.
-        With ``max_sequences``, no shape depends on the ids.
+        The rows of a raw matrix are laid end to end. Of a Tensor, the last Dim is the packed one, and the others stay.
+        With `max_sequences`, no shape depends on the ids.
 
-        >>> Packing.from_position_ids([0, 1, 2, 0, 0, 1]).dims
+        In a batch from `collate_rows`, each unused position would count as a sequence. Use `Packing.from_segment_ids`
+        for that.
+
+        >>> rfx.Packing.from_position_ids([0, 1, 2, 0, 0, 1]).dims
         (Dim(batch=3), Dim(time=[3,1,2]))
         """
         dim, *dims = dims_of_position_ids("Packing.from_position_ids", ids, max_sequences)
@@ -93,16 +107,17 @@ class Packing:
 
     @classmethod
     def from_segment_ids(cls, ids: Any, *, max_sequences: int | None = None) -> Packing:
-        """The Packing of the samples in rows from ``collate_rows``, in their order, without the rows' tails.
+        """The Packing of the samples in rows from `collate_rows`, without the unused ends of the rows.
 
-        ``ids`` is a Tensor or a raw array ``[row, position]`` that numbers each row's samples from 1, and is 0 in its
-        tail. :meth:`pack` and the reductions take Tensors over those Dims too. :meth:`pad` gives the samples, and
-        ``rows.pad`` leads back to the rows. With ``max_sequences``, for all rows together, no shape depends on the ids.
+        `ids` is a Tensor or a raw array `[row, position]` that numbers each row's samples from 1, and is 0 in its
+        unused end. The sequences come row by row. An empty sample counts, unless it is the last of its row, where it
+        leaves no trace in the ids. With `max_sequences`, a bound for all rows together, no shape depends on the ids.
 
-        An empty sample counts, unless it is the last of its row: that one leaves no trace in the ids.
+        `Packing.pack` and the reductions also take Tensors over `[row, position]`. `Packing.pad` gives the samples as a
+        padded batch, and `packing.rows.pad` leads back to the rows.
 
         >>> batch = rfx.data.collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
-        >>> packing = Packing.from_segment_ids(batch["segment_ids"])
+        >>> packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
         >>> packing.reduce(batch["x"]).to_list(), packing.pad(packing.pack(batch["x"])).to_list()
         ([11, 7, 17], [[5, 6], [7], [8, 9]])
         """
@@ -154,7 +169,7 @@ class Packing:
 
     @property
     def rows(self) -> Packing | None:
-        """For a Packing from segment ids: that of their rows without the tails, which has the same packed Dim."""
+        """After `Packing.from_segment_ids`, the Packing of `[row, position]` with the same packed Dim. Else None."""
         return self._rows
 
     @property
@@ -168,7 +183,10 @@ class Packing:
         return self._selection.groups + self._selection.dims
 
     def pack(self, x: Source, *, pad_value: Number = 0) -> Source:
-        """``[B, T, F] -> [N, F]``, as :func:`pack_padded` does."""
+        """`[B, T, F] -> [N, F]`, as `pack_padded` does, but without returning the Dim.
+
+        A Tensor `[B, F]`, such as a result for each sequence, is repeated on all the rows of its sequence.
+        """
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
         if self._rows is not None:
             return same_kind(x, self._pack_each(self._rows, entries, pad_value))
@@ -183,13 +201,18 @@ class Packing:
         return [(rows if rows._packs(x) else samples).pack(x, pad_value=pad_value) for x in entries.values()]
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
-        """``[N, F] -> [B, T, F]``, with ``pad_value`` at every position that was not packed."""
+        """`[N, F] -> [B, T, F]`, with `pad_value` at every position that was not packed."""
         op, selection, entries = "Packing.pad", self._current(), entries_of(y)
         moves = moves_recipe(op, "pad", entries, selection.parts)
         return same_kind(y, selection.move(op, "pad", entries, moves, value=pad_value))
 
     def coords(self, dim: Dim, *, like: Any = None) -> Tensor:
-        """For each packed row, its position along one of the padded Dims. ``like`` is as in ``get_position_ids``."""
+        """Each packed row's position along one of the padded Dims, as a Tensor `[N]`.
+
+        >>> x = rfx.from_list([[4, 5], [], [6]])
+        >>> rfx.Packing(x.dims).coords(x.dim("batch")).to_list()
+        [0, 0, 2]
+        """
         op, selection = "Packing.coords", self._current()
         check_has(op, "the Packing", self.dims, check_dims(op, [dim]))
         at = Call(op, engine_of(selection.plan.lines))
@@ -198,11 +221,11 @@ class Packing:
 
     @property
     def position_ids(self) -> Tensor:
-        """For each packed row, its position in its sequence: from 0, and counting only what is packed."""
+        """Each packed row's position in its sequence, as a Tensor `[N]`. It counts from 0, and only what is packed."""
         return self.get_position_ids()
 
     def get_position_ids(self, *, like: Any = None) -> Tensor:
-        """``position_ids``, on the backend and device of ``like``, a Tensor or a raw array."""
+        """`position_ids`, on the backend and device of `like`, a Tensor or a raw array."""
         selection = self._sequences("position_ids")
         (lines, backend, fetch), dims = _at(selection, like), (*selection.groups, selection.dim)
         Call("Packing.position_ids", selection.planner, dims, backend._index)
@@ -211,15 +234,16 @@ class Packing:
 
     @property
     def cu_seqlens(self) -> Raw:
-        """Where each sequence starts, and the last one ends: a raw int32 vector, as attention kernels take it.
+        """Where each sequence starts and the last one ends, as the raw int32 vector that attention kernels take.
 
-        It lies beside the lengths or the mask. With a capacity its shape is static too: if some entries of
-        ``dims[:-1]`` are padding, as many empty sequences follow the real ones.
+        It is on the device of the lengths or the mask. For that of the data, use `Packing.get_cu_seqlens`. All the Dims
+        that the lengths vary along must be packed. With a capacity its shape is fixed too: if some entries of
+        `dims[:-1]` are padding, as many empty sequences follow the real ones.
         """
         return self.get_cu_seqlens()
 
     def get_cu_seqlens(self, *, like: Any = None) -> Raw:
-        """``cu_seqlens``, on the backend and device of ``like``, a Tensor or a raw array."""
+        """`cu_seqlens`, on the backend and device of `like`, a Tensor or a raw array."""
         selection = self._sequences("cu_seqlens")
         if selection.groups:
             raise ValueError(
@@ -247,8 +271,11 @@ class Packing:
     @property
     @on_meshes
     def max_seqlen(self) -> int:
-        """The length of the longest sequence. Traced or on a device, a Packing with a capacity gives an upper bound
-        instead, the extent of ``dims[-1]``, so that no value is read."""
+        """The length of the longest sequence.
+
+        If the Packing has a capacity, and the lengths are traced or on a device, it is the padded length of `dims[-1]`
+        instead, so that no value has to be read.
+        """
         lines = self._sequences("max_seqlen").plan.lines
         if self.dim._capped and lines.backend is not NUMPY:
             return lines.width
@@ -258,9 +285,9 @@ class Packing:
         return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
 
     def reduce(self, y: Tensor, mode: Mode = "sum") -> Tensor:
-        """One result per sequence, without padding first: ``[N, F] -> [B, F]``.
+        """Reduce each sequence of packed rows, without padding them first: `[N, F] -> [B, F]`.
 
-        ``mode`` is sum, mean, max, min or logsumexp, each like the reduction of that name.
+        `mode` is `"sum"`, `"mean"`, `"max"`, `"min"` or `"logsumexp"`, each like the reduction of that name.
         """
         return reduced_within("Packing.reduce", mode, self._sequences("reduce"), self._without_tails(y))
 

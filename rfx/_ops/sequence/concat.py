@@ -37,14 +37,17 @@ from .pairing import own_dims, paired
 def concat(
     *sources: tuple[Operand, Dim | None], name: str | None = None, out_dim: Dim | None = None
 ) -> tuple[Tensor, Dim]:
-    """Join sequences with no padding in between: ``[B, T], [B, U] -> [B, T+U]``. Returns the Tensor and its new Dim.
+    """Join sequences with no padding in between: `[B, T], [B, U] -> [B, T+U]`. Returns the Tensor and its new Dim.
 
-    Each source is a Tensor and its Dim to join along. With None as the Dim, the Tensor or number is a single entry,
-    such as a new token. One source must hold all the other Dims of the rest. Batches may also be joined along their
-    batch Dims: then the result has a new time Dim, in which every sequence keeps its length.
+    Each source is a pair of a Tensor and its Dim to join along. With None as the Dim, the Tensor or number is a single
+    entry, such as a new token. One source must have all the other Dims of the rest. The first that does and has a Dim
+    to join along gives the axis order. If there is no such source, the new Dim is last.
+
+    Batches that each have their own time Dim can be joined along their batch Dims. The result has a new time Dim, in
+    which every sequence keeps its length. If each source has several such Dims, they pair up by name.
 
     >>> x = rfx.from_list([[1, 2], [3]])
-    >>> concat((x, x.dim("time")), (9, None))[0].to_list()
+    >>> rfx.concat((x, x.dim("time")), (9, None))[0].to_list()
     [[1, 2, 9], [3, 9]]
     """
     op = "concat"

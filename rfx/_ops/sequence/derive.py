@@ -145,11 +145,12 @@ def conv_dim(
     name: str | None = None,
     out_dim: Dim | None = None,
 ) -> Dim:
-    """The Dim after a convolution or a pooling, for the ``out_dims`` of :func:`apply`.
+    """The time Dim after a convolution or a pooling, for the `out_dims` of `apply`.
 
-    torch's formula is applied to each length and to the extent. No size is below 0, and an empty sequence stays empty.
+    It applies torch's formula to each length and to the padded length. `size` and `step` are the kernel size and the
+    stride, and `padding` is an int or `(left, right)`. No length falls below 0, and an empty sequence stays empty.
 
-    >>> conv_dim(rfx.from_list([[1] * 9, [], [1] * 4]).dim("time"), size=3, step=2, padding=1)
+    >>> rfx.conv_dim(rfx.from_list([[1] * 9, [], [1] * 4]).dim("time"), size=3, step=2, padding=1)
     Dim(time2=[5,0,2])
     """
     op = "conv_dim"
@@ -160,11 +161,13 @@ def conv_dim(
 
 
 def derive_dim(dim: Dim, fn: Callable[[Any], Any], *, name: str | None = None, out_dim: Dim | None = None) -> Dim:
-    """The Dim whose sizes are ``fn`` of this one's, or 0 where that is negative.
+    """The Dim whose lengths are `fn` of this one's, or 0 where that is negative.
 
-    ``fn`` is integer arithmetic that never decreases. It gets the extent as an int, and the lengths as a Tensor.
+    `fn` is integer arithmetic that never decreases, and it decides what becomes of an empty sequence. It is called with
+    the padded length as an int and with the lengths as a Tensor, so use `minimum` and `maximum` in place of Python's
+    `min` and `max`.
 
-    >>> derive_dim(rfx.from_list([[1] * 9, [], [1] * 4]).dim("time"), lambda n: (n + 1) // 2)
+    >>> rfx.derive_dim(rfx.from_list([[1] * 9, [], [1] * 4]).dim("time"), lambda n: (n + 1) // 2)
     Dim(time2=[5,0,2])
     """
     op = "derive_dim"

@@ -28,18 +28,19 @@ _OP = "split_batch"
 
 
 def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch_size: Budget = None) -> Parts[Source]:
-    """A Tensor, dict or TensorDict as micro-batches of similar lengths, each cut to its own width. Gradients pass.
+    """Split a batch into micro-batches of similar lengths, each padded only to its own longest sequence.
 
-    ``axis`` is the batch Dim. As in ``Batcher``, ``batch_size`` limits a part's count x longest length, and
-    ``packed_batch_size`` the sum of its lengths. Each is one number for all Dims with lengths, or a dict for those of
-    some entries. A sequence that is over a budget by itself forms a part alone. A batch of 0 gives one empty part.
+    `x` is a Tensor, a dict or a TensorDict, and `axis` is its batch Dim. As in `Batcher`, `batch_size` limits a part's
+    number of sequences times its longest length, and `packed_batch_size` the sum of its lengths. Each is one number for
+    all entries, or a dict for some. A sequence that is over a limit by itself forms a part alone, and an empty batch
+    gives one empty part.
 
-    The result is a tuple of parts, the longest first, with the method :meth:`Parts.join`. A part has new Dims of the
-    same names, and zeros in its padding. In a TensorDict's ``meta``, each list or array with an item for every
-    sequence is split too. The parts depend on the lengths, so split outside a compiled function.
+    It returns `Parts`, a tuple with the longest sequences first, and gradients pass through. A part has new Dims of the
+    same names, and zeros in its padding. In a TensorDict's `meta`, each list or array with an item for every sequence
+    is split too. The parts depend on the lengths, so split outside a compiled function.
 
     >>> x = rfx.from_list([[1], [2, 3, 4, 5], [6, 7]])
-    >>> parts = split_batch(x, axis=x.dim("batch"), batch_size=4)
+    >>> parts = rfx.split_batch(x, axis=x.dim("batch"), batch_size=4)
     >>> [part.raw_tensor.tolist() for part in parts]
     [[[2, 3, 4, 5]], [[6, 7], [1, 0]]]
     >>> parts.join([part * 10 for part in parts]).to_list()
@@ -69,7 +70,7 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
 
 
 class Parts(tuple[Source, ...], Generic[Source]):
-    """The micro-batches from :func:`split_batch`."""
+    """The tuple of micro-batches that `split_batch` returns. To pickle or copy it, make it a list."""
 
     _old: list[Dim]  # the batch Dim, and those whose lengths vary along it, outermost first
     _new: list[list[Dim]]  # what stands for these in each part
@@ -87,10 +88,10 @@ class Parts(tuple[Source, ...], Generic[Source]):
         raise TypeError(f"{_OP}: its result cannot be pickled or copied. Store the batch, or list(parts).")
 
     def join(self, results: Iterable[Any]) -> Any:
-        """One result for each part, as one for the whole batch: in its order, and over its Dims. Gradients pass.
+        """Join one result for each part into one for the whole batch, in its order and over its Dims.
 
-        A result is a Tensor, dict or TensorDict that has its part's batch Dim. Dims with lengths that are not the
-        part's, such as that of generated tokens, are joined into new ones.
+        A result is a Tensor, a dict or a TensorDict that has its part's batch Dim, and gradients pass through. Dims
+        with lengths that the part did not have, such as that of generated tokens, are joined into new ones.
         """
         op, results = "Parts.join", list(results)
         if len(results) != len(self):

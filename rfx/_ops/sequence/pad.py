@@ -29,15 +29,20 @@ def pad(
     name: str | None = None,
     out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
-    """Extend each sequence at its own ends: ``[B, T, F] -> [B, left+T+right, F]``. Returns it and its new Dim.
+    """Extend each sequence at its own ends: `[B, T, F] -> [B, left+T+right, F]`. Returns the Tensor and its new Dim.
 
-    The new entries are ``value``; or mirror the sequence, which must be longer than they are (``"reflect"``); or
-    repeat its first and last entry (``"replicate"``), for which an empty sequence has ``value``.
+    The new entries are valid ones, not padding.
+
+    | `mode` | The new entries |
+    |---|---|
+    | `"constant"` | are `value`, a number or a Tensor. |
+    | `"reflect"` | mirror the sequence, which must be longer than `left` and `right`, and so not empty. |
+    | `"replicate"` | repeat its first and its last entry. An empty sequence gets `value`. |
 
     >>> x = rfx.from_list([[1, 2, 3], [4, 5]])
-    >>> pad(x, axis=x.dim("time"), right=1, value=9)[0].to_list()
+    >>> rfx.pad(x, axis=x.dim("time"), right=1, value=9)[0].to_list()
     [[1, 2, 3, 9], [4, 5, 9]]
-    >>> pad(x, axis=x.dim("time"), left=1, right=1, mode="reflect")[0].to_list()
+    >>> rfx.pad(x, axis=x.dim("time"), left=1, right=1, mode="reflect")[0].to_list()
     [[2, 1, 2, 3, 2], [5, 4, 5, 4]]
     """
     how = copy_recipe(_OP, x, axis, (), True)

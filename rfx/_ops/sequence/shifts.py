@@ -38,17 +38,17 @@ def reverse_sequence(x: Tensor, *, axis: Dim | Packing) -> Tensor:
     """Reverse each sequence within its own length. The padding stays at the end, and is zero.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> reverse_sequence(x, axis=x.dim("time")).to_list()
+    >>> rfx.reverse_sequence(x, axis=x.dim("time")).to_list()
     [[3, 2, 1], [4]]
     """
     return _along("reverse_sequence", x, axis, flags=FLIP_SOURCE, default=0)
 
 
 def last(x: Tensor, *, axis: Dim | Packing, default: Operand = 0) -> Tensor:
-    """The last valid entry of each sequence, or ``default`` for an empty one: ``[B, T, F] -> [B, F]``.
+    """The last valid entry of each sequence, or `default` for an empty one: `[B, T, F] -> [B, F]`.
 
     >>> x = rfx.from_list([[1, 2, 3], [], [4]])
-    >>> last(x, axis=x.dim("time"), default=-1).to_list()
+    >>> rfx.last(x, axis=x.dim("time"), default=-1).to_list()
     [3, -1, 4]
     """
     return _along("last", x, axis, flags=FLIP_SOURCE | ONE_TARGET, default=default)
@@ -62,20 +62,24 @@ def _amount(op: str, amount: Any) -> int:
 
 
 def shift_right(x: Tensor, *, axis: Dim | Packing, pad_value: Operand, amount: int = 1) -> Tensor:
-    """Delay each sequence: ``pad_value`` enters at the start, and its last entries drop out. The Dims stay.
+    """Delay each sequence by `amount` positions. The Dims and the lengths stay.
+
+    `pad_value`, a number or a Tensor, enters at the start, and the last entries drop out.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> shift_right(x, axis=x.dim("time"), pad_value=9).to_list()
+    >>> rfx.shift_right(x, axis=x.dim("time"), pad_value=9).to_list()
     [[9, 1, 2], [9]]
     """
     return _along("shift_right", x, axis, first=-_amount("shift_right", amount), default=pad_value)
 
 
 def shift_left(x: Tensor, *, axis: Dim | Packing, pad_value: Operand, amount: int = 1) -> Tensor:
-    """Advance each sequence: its first entries drop out, and ``pad_value`` enters at its own end. The Dims stay.
+    """Advance each sequence by `amount` positions. The Dims and the lengths stay.
+
+    The first entries drop out, and `pad_value`, a number or a Tensor, enters at the sequence's own end.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> shift_left(x, axis=x.dim("time"), pad_value=9).to_list()
+    >>> rfx.shift_left(x, axis=x.dim("time"), pad_value=9).to_list()
     [[2, 3, 9], [9]]
     """
     return _along("shift_left", x, axis, first=_amount("shift_left", amount), default=pad_value)

@@ -35,13 +35,14 @@ def slice(
     name: str | None = None,
     out_dim: Dim | None = None,
 ) -> tuple[Tensor, Dim]:
-    """``sequence[start:end]`` of each sequence, or at most ``size`` entries from ``start``. Returns it and its Dim.
+    """`sequence[start:end]` of each sequence: `[B, T, F] -> [B, U, F]`. Returns the Tensor and its new Dim.
 
-    Each bound is an int or a Tensor. As in Python, a negative ``start`` or ``end`` counts from the sequence's own
-    end, and bounds beyond it are cut back.
+    As in Python, a negative `start` or `end` counts from the sequence's own end, and a bound beyond the sequence is cut
+    back. In place of `end`, `size` takes at most so many entries. Each of the three is an int, or a Tensor with one for
+    each sequence. A bound's Dims that `x` lacks come just before the new Dim.
 
     >>> x = rfx.from_list([[1, 2, 3], [4]])
-    >>> slice(x, axis=x.dim("time"), start=-2)[0].to_list()
+    >>> rfx.slice(x, axis=x.dim("time"), start=-2)[0].to_list()
     [[2, 3], [4]]
     """
     op = "slice"

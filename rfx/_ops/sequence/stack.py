@@ -18,13 +18,14 @@ from .pairing import own_dims, paired
 
 
 def stack(sources: Sequence[Tensor], *, name: str | None = None, out_dim: Dim | None = None) -> tuple[Tensor, Dim]:
-    """Put Tensors side by side along a new first axis: ``[B, T], [B, T] -> [2, B, T]``. Returns that and its Dim.
+    """Stack Tensors along a new first axis: `[B, T], [B, T] -> [2, B, T]`. Returns the Tensor and its new Dim.
 
-    If each has its own time Dim, the result has a new one, in which every sequence keeps its length. Batch
-    Dims that differ must have the same size.
+    The other axes have the order of the first source that has them all. If each source has its own time Dim, the result
+    has a new one, in which every sequence keeps its length. Several such Dims pair up by name. The sources may also
+    each have their own batch Dim, if the sizes agree.
 
     >>> a = rfx.from_list([[1, 2], [3]])
-    >>> stack([a, rfx.from_list([[4], [5, 6, 7]], batch=a.dim("batch"))])[0].to_list()
+    >>> rfx.stack([a, rfx.from_list([[4], [5, 6, 7]], batch=a.dim("batch"))])[0].to_list()
     [[[1, 2], [3]], [[4], [5, 6, 7]]]
     """
     op = "stack"
@@ -71,13 +72,14 @@ def _stacked(sources: Sequence[Tensor], dim: Dim) -> Tensor:
 
 
 def split(x: Tensor, *, axis: Dim, out_dims: Sequence[Dim | int]) -> tuple[Tensor, ...]:
-    """Undo :func:`concat`: ``[B, T+U] -> [B, T], [B, U]``. The sizes of ``out_dims`` must add up to those of ``axis``.
+    """Undo `concat`: `[B, T+U] -> [B, T], [B, U]`. Returns a Tensor for each of `out_dims`.
 
-    An int stands for a new static Dim, one for each size. Static parts of a static axis may be views.
+    Each of those is a Dim, or an int for a new static Dim, which parts of the same size share. Their lengths must add
+    up to those of `axis`. Static parts of a static axis may be views.
 
     >>> a = rfx.from_list([[1, 2], [3]])
     >>> joined, time = rfx.concat((a, a.dim("time")), (9, None))
-    >>> [y.to_list() for y in split(joined, axis=time, out_dims=[a.dim("time"), 1])]
+    >>> [y.to_list() for y in rfx.split(joined, axis=time, out_dims=[a.dim("time"), 1])]
     [[[1, 2], [3]], [[9], [9]]]
     """
     op = "split"

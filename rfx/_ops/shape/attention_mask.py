@@ -20,12 +20,16 @@ _OP = "from_attention_mask"
 
 
 def from_attention_mask(raw: Any, mask: Any, *, batch: Dim | None = None, time_name: str = "time") -> Any:
-    """As :func:`from_padded`, but with a mask ``[batch, time]`` that is 1 or True for each token, and else 0.
+    """Wrap an array `[B, T, F]` whose padding is given by a mask `[B, T]`, as a tokenizer returns it.
 
-    The padding may be on either side, or in between: the tokens move to the front. An array that is padded on the
-    right is not copied, if the mask is on the host. A dict of arrays, as a tokenizer returns it, gives a TensorDict.
+    The mask has any dtype, and is 1 or True for each token and 0 elsewhere. Any other value, as in an additive mask, is
+    an error. The padding may be on either side or in between: the tokens move to the front. The Dims are those of
+    `from_padded`. A dict of arrays, such as a tokenizer's whole output, gives a TensorDict.
 
-    >>> from_attention_mask([[0, 0, 7], [0, 8, 9]], [[0, 0, 1], [0, 1, 1]])
+    The data is copied once, unless its padding is on the right and the mask is on the host. To write results back to
+    the tokenizer's own positions, give the mask to a `Packing` instead.
+
+    >>> rfx.from_attention_mask([[0, 0, 7], [0, 8, 9]], [[0, 0, 1], [0, 1, 1]])
     Tensor[batch=2, time=[1,2]] int64 numpy:cpu
     [[7],
      [8, 9]]

@@ -79,11 +79,12 @@ def convert_to_tensor(
     feature_dim: Dim | None = None,
     name: str | None = None,
 ) -> Tensor:
-    """Wrap an array without a copy, with one Dim per axis. Python numbers and lists become NumPy.
+    """Wrap an array without a copy, with one Dim for each axis.
 
-    ``dtype`` casts the values if they have another.
+    Python numbers and lists become NumPy arrays. If `dtype` is not that of the values, they are converted as by `cast`.
+    The other arguments are those of `Tensor`.
 
-    >>> convert_to_tensor([1, 2], dims=[Dim(2, name="batch")], dtype="float32")
+    >>> rfx.convert_to_tensor([1, 2], dims=[rfx.Dim(2, name="batch")], dtype="float32")
     Tensor[batch=2] float32 numpy:cpu
     [1., 2.]
     """
@@ -103,13 +104,16 @@ def convert_to_tensor(
 def from_padded(
     raw: Any, lengths: Any, *, batch: Dim | None = None, time_name: str = "time", total: int | None = None
 ) -> Tensor:
-    """Wrap an array ``[batch, time, ...]`` that is padded on the right, and its lengths. Only those are copied.
+    """Wrap an array `[B, T, F]` that is padded on the right, given the length of each sequence.
 
-    The Dims are named ``batch``, ``time`` and ``feature`` (or ``feature1``, ``feature2``, ...). The first two have
-    the length of their axis as capacity. Pass the ``batch`` of one Tensor to share it with the next. ``total`` is a
-    checked bound on the sum of the lengths, with which compiled code skips the padding too.
+    The array is not copied, and its padding may contain anything. `lengths` is a list, an integer array or a Tensor,
+    and may stay on the host while the data is on a GPU.
 
-    >>> from_padded([[1, 2, 0], [3, 0, 0]], [2, 1])
+    The Dims are named `batch`, `time` and `feature`, or `feature1`, `feature2` and so on if there are several. The
+    first two have the size of their axis as their capacity. Each call makes new ones, so pass the `batch` of one Tensor
+    to the next if the two are to be combined. `total` sets the time Dim's `Dim.total`.
+
+    >>> rfx.from_padded([[1, 2, 0], [3, 0, 0]], [2, 1])
     Tensor[batch=2, time=[2,1]] int64 numpy:cpu
     [[1, 2],
      [3]]
@@ -164,14 +168,15 @@ def feature_dims(sizes: Sequence[Any]) -> list[Dim]:
 
 
 def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str = "time") -> Tensor:
-    """Pad sequences, each ``[time, ...]``, into one Tensor with the Dims of :func:`from_padded`.
+    """Pad a list of sequences, each `[T, F]`, with zeros into one Tensor `[B, T, F]`.
 
-    They may be arrays of any one framework, with gradients, or lists. Their dtypes are promoted. Lists that are
-    ragged further in get a Dim with lengths for each such level: ``time``, ``time2`` and so on.
+    The sequences are lists, or arrays of one framework, whose gradients are kept. Their dtypes are promoted, and
+    Python's numbers become int64 or float64 on NumPy. The Dims are those of `from_padded`. Lists whose items differ in
+    length too get a Dim for each such level: `time2`, `time3` and so on.
 
-    >>> from_list([[1, 2], [], [3]]).raw_tensor.tolist()
+    >>> rfx.from_list([[1, 2], [], [3]]).raw_tensor.tolist()
     [[1, 2], [0, 0], [3, 0]]
-    >>> from_list([[[1, 2], [3]], [[4]]]).dims
+    >>> rfx.from_list([[[1, 2], [3]], [[4]]]).dims
     (Dim(batch=2), Dim(time=[2,1]), Dim(time2=[[2,1],[1]]))
     """
     op = "from_list"

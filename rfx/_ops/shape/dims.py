@@ -47,11 +47,11 @@ def _over(op: str, dims: Any, like: Any) -> tuple[Call, tuple[Dim, ...]]:
 
 
 def range_over_dim(dim: Dim, *, like: Any = None) -> Tensor:
-    """The positions 0, 1, 2, ... of each sequence, as int64 with ``dim`` as ``sparse_dim``: ``T -> [B, T]``.
+    """The positions 0, 1, 2, ... in each sequence: `T -> [B, T]`.
 
-    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
+    They are int64, with `dim` as their `sparse_dim`. The Dims that the lengths vary along come first, outermost first.
 
-    >>> range_over_dim(rfx.from_list([[7, 7, 7], [7]]).dim("time")).to_list()
+    >>> rfx.range_over_dim(rfx.from_list([[7, 7, 7], [7]]).dim("time")).to_list()
     [[0, 1, 2], [0]]
     """
     at, dims = _over("range_over_dim", [dim], like)
@@ -61,11 +61,11 @@ def range_over_dim(dim: Dim, *, like: Any = None) -> Tensor:
 
 
 def sequence_mask(dims: Dim | Sequence[Dim], *, like: Any = None) -> Tensor:
-    """True at the valid positions of these Dims, and False in their padding: ``T -> [B, T]``.
+    """The mask that is True at the valid positions of one Dim or several, and False in the padding: `T -> [B, T]`.
 
-    The result lies beside the lengths, or on the backend and device of ``like``, a Tensor or a raw array.
+    Any further Dims that the lengths vary along come first, outermost first.
 
-    >>> sequence_mask(rfx.from_list([[7, 7], [7]]).dims).raw_tensor.tolist()
+    >>> rfx.sequence_mask(rfx.from_list([[7, 7], [7]]).dims).raw_tensor.tolist()
     [[True, True], [True, False]]
     """
     at, dims = _over("sequence_mask", dims, like)
@@ -132,14 +132,15 @@ def _places(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> t
 
 
 def replace_dim(x: Tensor, *, in_dim: Dim, out_dim: Dim | str) -> tuple[Tensor, Dim]:
-    """Call an axis by another Dim, whose sizes must be the same. Returns the Tensor and that Dim.
+    """Give an axis another Dim of the same lengths. Returns the Tensor and that Dim.
 
-    Use it where two Dims are one axis, such as two selections of equal lengths. A string as ``out_dim`` makes a
-    copy of ``in_dim`` with that name, so that one result can hold both, as attention weights do.
+    Use it to combine two Tensors that each have their own time Dim. Lengths that differ are a ValueError. A string as
+    `out_dim` makes a copy of `in_dim` with that name, so that one Tensor can have both, as attention weights do. The
+    padding stays as it is.
 
     >>> x = rfx.from_list([[1, 2], [3]])
     >>> y = rfx.from_list([[10, 20], [30]], batch=x.dim("batch"))
-    >>> (x + replace_dim(y, in_dim=y.dim("time"), out_dim=x.dim("time"))[0]).to_list()
+    >>> (x + rfx.replace_dim(y, in_dim=y.dim("time"), out_dim=x.dim("time"))[0]).to_list()
     [[11, 22], [33]]
     """
     op = "replace_dim"
@@ -172,12 +173,13 @@ def _scaled(op: str, outer: Dim, inner: Sequence[Dim], name: str | None) -> Dim:
 
 
 def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
-    """Make one axis of several, the first being major: ``[B, T, H, F] -> [B, T, H*F]``. Returns it with its Dim.
+    """Make one axis of several: `[B, T, H, F] -> [B, T, H*F]`. Returns the Tensor and its new Dim.
 
-    Only the first of ``dims`` may have padding. For any others, use :func:`pack_padded`.
+    The first of `dims` varies slowest, and only that one may have padding. To merge any others, such as batch and time,
+    use `pack_padded`. The new Dim stands where the earliest of the old ones stood.
 
     >>> x = rfx.from_list([[[1, 2], [3, 4]], [[5, 6]]])
-    >>> merge_dims(x, dims=x.dims[1:])[0].to_list()
+    >>> rfx.merge_dims(x, dims=x.dims[1:])[0].to_list()
     [[1, 2, 3, 4], [5, 6]]
     """
     op = "merge_dims"
@@ -190,11 +192,13 @@ def merge_dims(x: Tensor, *, dims: Sequence[Dim]) -> tuple[Tensor, Dim]:
 
 
 def split_dims(x: Tensor, *, axis: Dim, dims: Sequence[Dim]) -> Tensor:
-    """Undo :func:`merge_dims`: ``[B, T, H*F] -> [B, T, H, F]``. The sizes of ``dims`` must multiply to its own.
+    """Undo `merge_dims`: `[B, T, H*F] -> [B, T, H, F]`.
+
+    The sizes of `dims` must multiply to that of `axis`, and only the first of them may have padding.
 
     >>> x = rfx.from_list([[[1, 2], [3, 4]], [[5, 6]]])
-    >>> merged, axis = merge_dims(x, dims=x.dims[1:])
-    >>> split_dims(merged, axis=axis, dims=x.dims[1:]).to_list()
+    >>> merged, axis = rfx.merge_dims(x, dims=x.dims[1:])
+    >>> rfx.split_dims(merged, axis=axis, dims=x.dims[1:]).to_list()
     [[[1, 2], [3, 4]], [[5, 6]]]
     """
     op = "split_dims"
