@@ -14,7 +14,12 @@ _registered: list[Backend] = []
 
 
 def register_backend(backend: Backend) -> None:
-    """Let Tensors hold the arrays of another framework. For JAX, such a backend takes the place of rfx's own."""
+    """Let Tensors wrap the arrays of another framework, given an instance of your subclass of `Backend`.
+
+    From then on rfx takes every array that the backend `owns`, and `TensorDict.to` takes its `name`. The names
+    `"numpy"`, `"torch"` and `"tf"` are taken. A backend for JAX's arrays, or one named `"jax"`, replaces rfx's own, but
+    the functions of `rfx_jax` do not work with it.
+    """
     if not isinstance(backend, Backend):
         raise TypeError(f"register_backend: expected an instance of rfx.Backend, got {backend!r}.")
     if backend.name in ["numpy", "torch", "tf", *(other.name for other in _registered)]:

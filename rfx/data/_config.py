@@ -17,14 +17,16 @@ _LIMITS = ("batch_size", "max_seqs", "packed_batch_size")
 def batching_from_config(
     samples: Iterable[Sample], config: Mapping[str, Any] | Callable[..., Any], *, train: bool
 ) -> Any:
-    """Build the batcher that `config` asks for. Keys that are not about batching are ignored.
+    """Build the batcher that a mapping asks for. Keys that are not about batching are ignored.
 
     - `batch_size`, `max_seqs` and `packed_batch_size` give a `Batcher`.
-    - `batching` takes their place. It is a dict with `class` (a class, or the name of one of the two batchers) and its
-      arguments, or a function that is called as `f(samples, train=train)`. Either may also be `config` itself.
+    - `batching` takes their place. It is a function that is called as `f(samples, train=train)`, or a dict of a `class`
+      and its arguments, such as `{"class": "BucketBatcher", "buckets": [(64, 32)], "length_key": "x"}`. The class is
+      given as itself, or by the name of one of these two batchers. Either may also be the whole `config`.
 
     Each of the four keys has the variants `<key>_train` and `<key>_dev`, which win over the plain one.
 
+    >>> from rfx.data import batching_from_config
     >>> config = {"max_seqs": 2, "max_seqs_dev": 3}
     >>> [len(batch) for batch in batching_from_config([{"x": [0]}] * 4, config, train=False)]
     [3, 1]

@@ -14,10 +14,12 @@ from .state.pickles import stored
 
 
 class PaddingStats:
-    """Frames per key over the batches seen: `packed` without padding and `padded` with it, as dicts of Python ints.
+    """Count how much of some batches is padding, for each key.
 
-    A batch is a list of samples, or a TensorDict from `collate`, where `pad_to_multiple` counts too.
+    A batch is a list of samples, or a TensorDict from `collate`, in which `pad_to_multiple` counts too. The attributes
+    `packed` and `padded` are dicts with the number of frames without and with padding.
 
+    >>> from rfx.data import PaddingStats
     >>> stats = PaddingStats([[{"x": [1, 2, 3]}, {"x": [4]}]])
     >>> stats.update([{"x": [5, 6]}])
     >>> print(stats)

@@ -1,8 +1,20 @@
-"""Checks for your own functions: that all backends agree, and that nothing leaks from padding or between sequences.
+"""Checks for your own functions: that nothing leaks from padding or between sequences, and that backends agree.
 
-``inputs`` are the arguments of ``fn``: one Tensor, a list or tuple of arguments, or a dict or TensorDict. That is
-passed by keyword if ``fn`` has parameters of those names, and otherwise whole. Tensors and Dims may be nested in
-lists, tuples and dicts, in the result too; any other argument is passed as it is.
+They work with any test runner. A failed check raises an AssertionError that names the first difference.
+
+| `inputs` | How `fn` is called |
+|---|---|
+| a Tensor | `fn(inputs)` |
+| a list or a tuple | `fn(*inputs)` |
+| a dict or a TensorDict | `fn(**inputs)` if `fn` has parameters of those names, and otherwise `fn(inputs)` |
+
+Tensors and Dims may be nested in lists, tuples and dicts, in the result too. Any other argument, a raw array included,
+is passed as it is. The checks make new Dims, so `fn` must take them from its arguments, as in `x.dim("time")`. It must
+also be deterministic, so turn dropout off.
+
+**Gradients** are those of the sum of the valid float results, each times a fixed factor that differs from position to
+position. Each gradient must be finite, and exactly zero in padding. If none reaches the weights, or without weights the
+inputs, that is a ValueError. The default `atol` is multiplied by a gradient's largest entry, if that is above 1.
 """
 
 from __future__ import annotations
@@ -26,12 +38,25 @@ __all__ = ["assert_backends_agree", "assert_close", "assert_padding_invariant"]
 def assert_close(
     a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None, check_dtype: bool = True
 ) -> None:
-    """Raise an AssertionError unless ``a`` and ``b`` have the same lengths and nearly the same valid values.
+    """Check that `a` and `b` have the same lengths and nearly the same valid values.
 
-    Either is a Tensor of any backend, nested lists without padding, or a list, tuple or dict of those. Dims pair up
-    by name, and the rest in order. Padding and capacities do not count, and NaN equals NaN. Floats pass if
-    ``|a - b| <= atol + rtol * |b|``, with defaults that suit their dtype; other values must be equal.
+    Each is a Tensor of any backend, a Dim, a raw array, nested lists without padding, or a list, tuple or dict of
+    those. Dims pair up by name, and the rest in order. Padding and capacities do not count, and NaN equals NaN. A value
+    passes if `|a - b| <= atol + rtol * |b|`, with these defaults:
 
+    | Dtype | `rtol` | `atol` |
+    |---|---|---|
+    | float64, complex128 | 1e-7 | 1e-9 |
+    | float32, complex64 | 1e-4 | 1e-5 |
+    | float16 | 2e-3 | 1e-3 |
+    | bfloat16 | 2e-2 | 1e-2 |
+    | float8_e4m3fn, float8_e5m2 | 0.125, 0.25 | 1e-2 |
+    | any other | 0 | 0 |
+
+    The dtypes must agree, unless `check_dtype=False`. Where JAX has 32 bits in place of 64, they count as equal, and
+    the tolerance is that of 32 bits.
+
+    >>> from rfx.testing import assert_close
     >>> assert_close(rfx.from_padded([[1, 2], [3, 99]], [2, 1]), [[1, 2], [4]])
     Traceback (most recent call last):
     AssertionError: assert_close: the values differ at batch 1, time 0: 3 and 4
@@ -49,12 +74,15 @@ def assert_backends_agree(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Run ``fn`` with its inputs on each backend, and compare the results as :func:`assert_close` does.
+    """Run `fn` with its inputs on each backend, and compare the results as `assert_close` does.
 
-    ``backends`` defaults to NumPy and each of torch and TensorFlow that is installed. JAX joins them if an input is
-    JAX's, or if it is the only framework installed. With ``gradients``, those of the float Tensors among the inputs
-    must agree too, on the backends that have any.
+    `backends` defaults to NumPy and each of torch and TensorFlow that is installed. JAX joins them if an input is
+    JAX's, or if it is the only framework installed. Fewer than two backends are a ValueError.
 
+    With `gradients=True`, the gradients of the float Tensors among the inputs must agree too, which takes two backends
+    other than NumPy. To check weights, pass them as Tensors among the inputs.
+
+    >>> from rfx.testing import assert_backends_agree
     >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
     >>> assert_backends_agree(lambda x: rfx.softmax(x, axis=x.dim("time")), x, backends=["numpy", "torch"])
     """
@@ -100,18 +128,34 @@ def assert_padding_invariant(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> None:
-    """Check that the result of ``fn`` depends neither on padding nor, for one sequence, on the others.
+    """Check that the result of `fn` does not depend on the padding, and that no sequence's depends on the others.
 
-    ``fn`` runs with more padding, filled with NaN and with extreme values, and then on each sequence alone, as a
-    batch of one. It gets new Dims each time, so it must take them from its arguments. ``batch`` defaults to the Dim
-    that the lengths vary along. A result without that Dim, such as a total loss, is checked against padding only,
-    as all are with ``alone=False``.
+    It compares the result on your inputs with:
 
-    ``gradients`` checks the same for the gradients of the float Tensors among the inputs, and that those are finite,
-    and zero in padding. ``weights`` turns that on too, and adds theirs: arrays, a torch module or a Keras layer.
+    1. Three runs with more padding, which contains NaN (1 for integers), the dtype's largest value, and its smallest.
+       Nested lengths that lie in padding get these values too.
+    2. A run on each sequence alone, as a batch of one. `batch` defaults to the Dim named `batch`, or else to the one
+       that the lengths vary along. A result without that Dim, such as a total loss or packed rows, skips this step.
+       `alone=False` skips it for all, which suits a function that mixes sequences on purpose.
 
+    A function can give the right values and still ruin training: masking a layer's result leaves `0 * NaN` in the
+    gradient of its weights. `gradients=True` checks the gradients of the float Tensors among the inputs. `weights`
+    turns that on too, and adds those of an array, a torch module, a Keras layer, or a list, dict or iterator of those.
+    No `.grad` is changed.
+
+    More padding must change no gradient. An input over the batch must get the gradient that it gets alone, and a weight
+    or any other input the sum over the sequences. Only results over the batch count for that, so return a loss for each
+    sequence. The inputs or the weights must be a framework's, since NumPy has no gradients. On JAX the weights must be
+    among the inputs too, as in `assert_padding_invariant(fn, [params, x], weights=params)`.
+
+    >>> from rfx.testing import assert_padding_invariant
     >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
-    >>> assert_padding_invariant(lambda x: rfx.reduce_mean(x, axis=x.dim("time")), x)
+    >>> assert_padding_invariant(lambda x: rfx.reduce_sum(x, axis=x.dim("time")), x)
+    >>> def raw_sum(x):
+    ...     return rfx.convert_to_tensor(x.raw_tensor.sum(1), dims=[x.dim("batch")])
+    >>> assert_padding_invariant(raw_sum, x)
+    Traceback (most recent call last):
+    AssertionError: assert_padding_invariant: padding leaks. ... the values differ at batch 0: 3.0 and nan
     """
     op, comparison = "assert_padding_invariant", Comparison(rtol, atol)
     batch = batch_of(op, input_dims(op, inputs), batch, alone)

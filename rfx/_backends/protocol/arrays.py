@@ -33,41 +33,48 @@ class Arrays(ABC):
         """Whether ``raw`` is an array of this backend."""
 
     @abstractmethod
-    def shape(self, raw: Raw) -> tuple[Size, ...]: ...
+    def shape(self, raw: Raw) -> tuple[Size, ...]:
+        """The size of each axis: an int, or the framework's symbol for one while it traces."""
 
     @abstractmethod
-    def dtype(self, raw: Raw) -> str: ...
+    def dtype(self, raw: Raw) -> str:
+        """NumPy's name for the array's dtype."""
 
     @abstractmethod
     def view(self, raw: Raw) -> Array | None:
         """The array's own memory (as integers, if NumPy lacks the dtype), or None if traced or on a device."""
 
     @abstractmethod
-    def to_numpy(self, raw: Raw) -> Array: ...
+    def to_numpy(self, raw: Raw) -> Array:
+        """The values as a NumPy array, even if that has to wait for a device."""
 
     @abstractmethod
     def convert(self, raw: Raw, like: Raw) -> Raw:
-        """A NumPy array, or one of this backend, as one of this backend beside ``like``. Never waits for a device."""
+        """A NumPy array, or one of this backend, as one of this backend on the device of `like`. It never waits."""
 
     @abstractmethod
     def full(self, shape: Sequence[Size], value: Number | None, dtype: str, like: Raw) -> Raw:
-        """An array that holds ``value`` throughout. None stands for the dtype's zero."""
+        """An array that is filled with `value`. None stands for the dtype's zero."""
 
     @abstractmethod
     def arange(self, size: Size, like: Raw) -> Raw:
         """0 to ``size - 1``, as int64."""
 
     @abstractmethod
-    def cast(self, raw: Raw, dtype: str) -> Raw: ...
+    def cast(self, raw: Raw, dtype: str) -> Raw:
+        """The values in another dtype."""
 
     @abstractmethod
-    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw: ...
+    def reshape(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        """The same values, in row-major order, with another shape."""
 
     @abstractmethod
-    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw: ...
+    def transpose(self, raw: Raw, order: Sequence[int]) -> Raw:
+        """The array with its axes permuted, as by `np.transpose`."""
 
     @abstractmethod
-    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw: ...
+    def broadcast_to(self, raw: Raw, shape: Sequence[Size]) -> Raw:
+        """The array broadcast to a shape, as by `np.broadcast_to`."""
 
     @abstractmethod
     def narrow(self, raw: Raw, axis: int, size: Size) -> Raw:
@@ -94,7 +101,8 @@ class Arrays(ABC):
         """``sum``, ``max``, ``min`` or ``argmax`` (the first; int64). An empty axis acts as one ``identity``."""
 
     @abstractmethod
-    def cumsum(self, raw: Raw, axis: int) -> Raw: ...
+    def cumsum(self, raw: Raw, axis: int) -> Raw:
+        """The running sum along `axis`."""
 
     @abstractmethod
     def argsort(self, raw: Raw) -> Raw:
@@ -121,6 +129,7 @@ class Arrays(ABC):
         return dtype
 
     def device(self, raw: Raw) -> str:
+        """The name of the array's device."""
         return "cpu"
 
     def on_device(self, raw: Raw) -> bool:
@@ -128,6 +137,7 @@ class Arrays(ABC):
         return False
 
     def to_device(self, raw: Raw, device: Any) -> Raw:
+        """The array on a device, which is given as the user gave it to `TensorDict.to`."""
         if str(device) != "cpu":
             raise ValueError(f"to: the {self.name} backend has no device {device!r}. Leave out the device.")
         return raw
@@ -137,6 +147,7 @@ class Arrays(ABC):
         return self.to_device(raw, device)
 
     def pin_memory(self, raw: Raw) -> Raw:
+        """The array in pinned memory, if the framework has that."""
         return raw
 
     def is_variable(self, raw: Raw) -> bool:

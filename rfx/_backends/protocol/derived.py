@@ -62,7 +62,7 @@ class Derived(Tracing):
         return self.take_rows(rows, index, True, fill)
 
     def pad_lines(self, rows: Raw, counts: Raw, width: Size, fill: Number | None) -> Raw | None:
-        """``counts[i]`` rows for each line, filled to ``width``; or None, if ``spread_rows`` is as fast."""
+        """Packed rows, `counts[i]` for each sequence, padded to `width`; or None if `spread_rows` is as fast."""
         return None
 
     def _put_rows(self, rows: Raw, index: Raw, size: Size, fill: Raw) -> Raw | None:

@@ -18,6 +18,7 @@ class Gradients(Tracing):
         return False
 
     def records_gradient(self, raw: Raw) -> bool:
+        """Whether ops on this array are being recorded for a gradient."""
         return False
 
     def _records_eagerly(self, raw: Raw) -> bool:
@@ -25,6 +26,7 @@ class Gradients(Tracing):
         return self.records_gradient(raw)
 
     def stop_gradient(self, raw: Raw) -> Raw:
+        """The same values, through which no gradient passes."""
         return raw
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:

@@ -29,25 +29,65 @@ def collate(
     pad_value: complex | Mapping[str, complex] = 0,
     meta_keys: Iterable[str] = (),
 ) -> rfx.TensorDict:
-    """Pad a list of samples into NumPy Tensors that share a Dim named `batch`.
+    """Pad a list of samples into a TensorDict on NumPy, whose Tensors share a Dim named `batch`.
 
-    A sequence `[T, F]` becomes `[batch, <key>_time, <key>_feature]`, and a number `[batch]`. The entries of a nested
-    dict with arrays get the keys `<key>.<entry>`. Each time axis is rounded up to `pad_to_multiple`, and filled with
-    `pad_value`. Both are a number, or a dict for some keys. A key that the dict `pad_value` names may be None in a
-    sample; for a sequence, `time_dims` must name it too.
+    `samples` may also be a table: a pandas DataFrame, an Arrow Table, or a Hugging Face dataset in any format. To give
+    a loader options, bind them, as in `collate_fn=functools.partial(collate, pad_value=-100)`.
 
-    `time_dims` maps keys to other names; keys with the same name share one Dim, and must have the same lengths. A tuple
-    says which axes are padded: `(None, "time")` for channels first, `("height", "width")` for two of them, and
-    `("words", ["chars"])` for lists of lists that each have their own length.
+    | In the samples | In the batch |
+    |---|---|
+    | a sequence `[T, F]` | a Tensor `[batch, <key>_time, <key>_feature]`; several feature Dims are numbered from 1 |
+    | a number | a Tensor `[batch]` |
+    | a dict with a sequence in it | its entries, as `<key>.<entry>` |
+    | `epoch`, `num_seqs`, `complete_frac` | one value in `meta`, that of the furthest sample |
+    | other metadata, and the keys in `meta_keys` | a list in `meta`, with each value as it was |
 
-    `.meta` has `epoch`, `complete_frac` (the largest; -1 if unknown), `epoch_continuous` (None if unknown) and
-    `num_seqs`, and a list with one entry per sample for `meta_keys` and every other key, such as a string.
+    `meta` also has `epoch_continuous`, which is `epoch - 1 + complete_frac`. Without `complete_frac` it comes from
+    `seq_idx` and `num_seqs`, or is None. Samples that have that key, or use the other three for anything but progress,
+    are refused.
 
-    >>> batch = collate([{"x": [1, 2], "y": 7, "text": "ab"}, {"x": [3], "y": 8, "text": "c"}])
-    >>> batch["x"].to_list(), batch["y"].to_list(), batch.meta["text"]
-    ([[1, 2], [3]], [7, 8], ['ab', 'c'])
-    >>> collate([{"labels": [1, 2]}, {"labels": [3]}], pad_value={"labels": -100})["labels"].raw_tensor.tolist()
-    [[1, 2], [3, -100]]
+    **Dtypes.** All samples must have the same keys, and the arrays under one key must agree in dtype and feature shape.
+    Python's numbers take the dtype of those arrays, and must fit it. Otherwise they become int64, float64 or bool, and
+    a key with only empty lists becomes int64. Apple's GPUs have no float64, so give float32 arrays there.
+
+    **`time_dims`** renames time Dims. Each key has its own by default, so give keys the same name if you want to
+    combine them. They must then have the same lengths. A tuple has a name for each axis that is padded, and None for a
+    fixed one. A name in brackets has a length for each entry of the axes before it. The axes are never guessed, but
+    those in `Source(time_axes=...)` need no tuple.
+
+    | A sample | Its entry in `time_dims` | The batch |
+    |---|---|---|
+    | channels first, `[C, T]` | `(None, "time")` | `[batch, <key>_feature, time]` |
+    | an image, `[H, W, 3]` | `("height", "width")` | `[batch, height, width, <key>_feature]` |
+    | a list of words, each a list of characters | `("words", ["chars"])` | `[batch, words, chars]` |
+
+    **`pad_to_multiple`**, an int or a dict by key, rounds up every padded axis, so that a compiler sees fewer shapes.
+    Give `Batcher` the same value, since padding a batch beyond its `batch_size` is an error. A batch of one sample is
+    not checked, nor is a plain list: `collate(list(batch), ...)` goes beyond the limit on purpose.
+
+    **`pad_value`** is one number for all keys, or a dict for some, while the others get 0. It must fit the key's dtype,
+    and matters only to code that reads the raw array, such as a framework's loss.
+
+    **None** among numbers or sequences is an error, unless an option names the key:
+
+    - In `meta_keys`, it stays None in the list.
+    - In the dict `pad_value`, a missing number becomes the pad value. If `time_dims` names the key too, a missing
+      sequence becomes empty, or is filled with the pad value to the length of another key that shares the Dim.
+    - If a key is None throughout the batch, numbers take the type of the pad value, so write `-100.0` for floats.
+      Sequences become int64.
+
+    **Nested dicts** are opened to any depth, unless they are in `meta_keys`, and the options name their entries as
+    `<key>.<entry>`. An entry whose values make no array is a list in `meta`, with a warning, or an error if an option
+    names it. The dicts themselves are in `meta` too, so a loader's worker sends their arrays twice: give a long array a
+    key of its own. A tuple such as `(wave, rate)` is an error, so make it a dict.
+
+    >>> from rfx.data import collate
+    >>> samples = [{"x": [1, 2], "y": [3, 4], "text": "ab"}, {"x": [5], "y": [6], "text": "c"}]
+    >>> batch = collate(samples, time_dims={"x": "time", "y": "time"}, pad_value={"y": -100})
+    >>> (batch["x"] + batch["y"]).to_list(), batch.meta["text"]
+    ([[4, 6], [11]], ['ab', 'c'])
+    >>> batch["y"].raw_tensor.tolist()
+    [[3, 4], [6, -100]]
     """
     multiples = check_ints("collate", "pad_to_multiple", pad_to_multiple)
     layouts, fill = parse_time_dims(time_dims), Fill("collate", pad_value)

@@ -27,18 +27,30 @@ def collate_rows(
     pad_value: complex | Mapping[str, complex] = 0,
     meta_keys: Iterable[str] = (),
 ) -> rfx.TensorDict:
-    """Lay samples end to end into NumPy Tensors over the static Dims `[row, position]`, of `rows` by `length`.
+    """Lay samples end to end in rows of a fixed `length`, as a TensorDict on NumPy over `[row, position]`.
 
-    A sample goes into the row that its `row_idx` names, as `RowPacker` sets it. Without that key the rows are filled in
-    order. `rows` is by default as many as the samples need. All sequences of a sample must have the same length.
+    A sample goes into the row that its `row_idx` from `RowPacker` names, after the samples before it. Without that key,
+    the rows are filled in order. What does not fit is an error, and nothing is cut. With `rows` given, every batch has
+    the same shape and equal Dims. Otherwise there are as many rows as the samples need.
 
-    `segment_ids` numbers the samples of each row from 1, and `position_ids` restarts at 0 in each. In a row's unused
-    tail both are 0, and the sequences hold `pad_value`, a number or a dict for some keys. `.meta` is as from `collate`,
-    but lists numbers too, and always has `row_idx`.
+    Two int64 entries are added. `segment_ids` is k for the kth sample of a row, also if one before it is empty, and
+    `position_ids` counts from 0 in each sample. In the unused end of a row both are 0, and the sequences contain
+    `pad_value`.
 
+    The Dims are static, so rfx's ops see whole rows, and not the samples in them or the unused ends. For ops on each
+    sample, use `Packing.from_segment_ids`.
+
+    All sequences of a sample must have one length, so name any other in `meta_keys`. A key that the dict `pad_value`
+    names may be None in a sample, and is then filled. Everything else is as in `collate`, except that numbers are lists
+    in `meta` too, as is `row_idx`.
+
+    >>> from rfx.data import collate_rows
     >>> batch = collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
-    >>> batch["x"].to_list(), batch["segment_ids"].to_list(), batch["position_ids"].to_list()
-    ([[5, 6, 7, 0], [8, 9, 0, 0]], [[1, 1, 2, 0], [1, 1, 0, 0]], [[0, 1, 0, 0], [0, 1, 0, 0]])
+    >>> for key, x in batch.items():
+    ...     print(key, x.to_list())
+    x [[5, 6, 7, 0], [8, 9, 0, 0]]
+    segment_ids [[1, 1, 2, 0], [1, 1, 0, 0]]
+    position_ids [[0, 1, 0, 0], [0, 1, 0, 0]]
     """
     length, fill = check_int(_OP, "length", length), Fill(_OP, pad_value)
     rows = None if rows is None else check_int(_OP, "rows", rows)

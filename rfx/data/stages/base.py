@@ -103,24 +103,82 @@ class Stage(Generic[T]):
 
     @property
     def epoch(self) -> int:
-        """The epoch, from 1. One that shuffles moves on when it is iterated again after a complete pass."""
+        """The current epoch, counted from 1.
+
+        The order depends only on the seeds and the epoch. A pipeline shuffles if it has `shuffle=True`, a
+        `ShuffleBuffer` or a shuffled Hugging Face stream. Without `set_epoch`, iterating again after a complete pass
+        gives:
+
+        - the next epoch, if the pipeline shuffles. Until then, this attribute and the state name the finished one;
+        - an error, if it also has a `Shard` of several ranks, since an extra pass on one rank would put the ranks in
+          different epochs;
+        - the same epoch, if it does not shuffle.
+
+        A pass that you break off does not count, so `next(iter(batches))` only looks at the first batch. Pipelines that
+        share a `Source` each have their own epoch and position.
+        """
         return self._pipeline.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the whole pipeline give `epoch`, from its start or from where a state loaded for that epoch stands."""
+        """Choose the epoch for this stage and all before it. A dataset that has a `set_epoch` is told too.
+
+        The epoch of a loaded state keeps its position. Any other starts from its beginning.
+        """
         self._pipeline.set_epoch(check_int(f"{type(self).__name__}.set_epoch", "epoch", epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the latest iterator stood when it last gave a batch, in plain numbers, strings, lists and dicts.
+        """The position after the last batch that your loop received, for `load_state_dict`.
 
-        It holds no sample data, and may be asked for at any moment: in a signal handler, or after an exception.
+        Ask the object that you iterate over, which is the last stage or a torch loader. An earlier stage has no
+        position, and says so. You may ask at any moment, also in a signal handler or after an exception. A batch that
+        was received counts as done, even if the model has not learnt from it yet.
+
+        A look with `next(iter(batches))` in the middle of an epoch does not move the state. A longer pass, such as an
+        evaluation, does so until your loop takes its next batch. So save before it, or give it a pipeline of its own.
+
+        The state has the positions of the buffered samples, never their data, in numbers, strings, lists and dicts. It
+        passes through JSON, `torch.load` and `torch.distributed.checkpoint`, which takes a pipeline or a loader as it
+        is: `dcp.save({"data": batches}, ...)`. Stages and loaders can also be pickled, if their dataset and functions
+        can.
+
+        >>> from rfx.data import Batcher, Source
+        >>> def pipeline():
+        ...     return Batcher(Source([{"x": [n]} for n in range(6)], shuffle=True), max_seqs=2)
+        >>> batches, resumed = pipeline(), pipeline()
+        >>> running = iter(batches)
+        >>> first = next(running)
+        >>> resumed.load_state_dict(batches.state_dict())
+        >>> list(resumed) == list(running)
+        True
         """
         return self._pipeline.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Set the epoch, and make iterators go on from `state` until one has finished that epoch.
+        """Resume from the state of a pipeline that was built in the same way: the next pass is the rest of that epoch.
 
-        A state that is refused changes nothing.
+        The position is kept until a pass has finished the epoch, or another epoch is set. The state of a finished epoch
+        gives one empty pass, and a pipeline that shuffles then moves on. The number of ranks may change: see `Shard`.
+
+        | The input | What resuming reads again |
+        |---|---|
+        | a dataset with `Source(lengths=...)` | no batch that was delivered |
+        | a dataset that can be indexed | the samples that were waiting in buffers, and a few to check the order |
+        | a stream | everything from its start |
+
+        Loading refuses a state that was edited, or saved with other stages, settings or `lengths`, or for a dataset of
+        another length. Nothing changes then. Functions are not compared.
+
+        A dataset in another order, or a stream that shuffles itself without a fixed seed, is refused before the first
+        batch. For that, a state has checksums of about ten samples: the first six, ever fewer later ones, and one of
+        the last 256 that were read. With `lengths` it relies on those, or on six samples if most lengths are equal. A
+        change that misses all of these, such as two samples swapped, goes unnoticed. Random augmentation does not count
+        as another order, but a stream needs one key that tells its samples apart and stays the same, such as a
+        `seq_tag`, a label or the length.
+
+        States and pickles of earlier versions load too, and give the samples that the run had not seen. They have no
+        checksums of samples. In those versions `Shard` and `BucketBatcher` dropped samples by default. A `Shard` that
+        is the last stage now delivers the whole rest of the epoch. Any other, and a `BucketBatcher`, warn and drop as
+        before until that epoch ends.
         """
         self._pipeline.load_state_dict(state)
 

@@ -23,17 +23,26 @@ class _Limits(NamedTuple):
 class Batcher(Stage[list[Sample]]):
     """Group samples into lists, greedily and in order, within all the limits that are given.
 
-    `batch_size` limits count x longest length, that is, frames with padding. `packed_batch_size` limits the sum of the
-    lengths. Each is one number for every key, a dict for some keys, or None. `max_seqs` limits the count (None or -1:
-    no limit). A sample that is over a budget by itself forms a batch alone. With the `pad_to_multiple` that
-    `collate` is given, an int or a dict for some keys, `batch_size` counts that padding too.
+    | Limit | Counts | Values |
+    |---|---|---|
+    | `batch_size` | samples x the longest length, so padding too | a number for every key, a dict for some, or None |
+    | `packed_batch_size` | the sum of the lengths | the same |
+    | `max_seqs` | samples | an int, or None or -1 for no limit |
 
-    Each limit may be a function. It is asked for every sample, with the keywords `epoch`, `seq_idx` and
-    `epoch_continuous` (None if the dataset has no length), and must take `**kwargs`, since more may be added.
+    So `batch_size` counts frames, not samples. A sample that is over a limit by itself forms a batch alone. Pass the
+    `pad_to_multiple` that `collate` gets, and `batch_size` counts that padding too.
 
+    Each limit may be a function, for a schedule. It is called for every sample with the keywords `epoch`, `seq_idx` and
+    `epoch_continuous`, which is None if the dataset has no length. It must take `**kwargs`, since more may be added.
+
+    >>> from rfx.data import Batcher, Source
     >>> samples = [{"x": [0] * n} for n in (2, 2, 2, 9)]
     >>> [[len(sample["x"]) for sample in batch] for batch in Batcher(samples, batch_size=12)]
     [[2, 2, 2], [9]]
+    >>> def warm_up(*, epoch_continuous, **kwargs):
+    ...     return 1 if epoch_continuous <= 0.25 else 3
+    >>> [len(batch) for batch in Batcher(Source(samples * 2), max_seqs=warm_up)]
+    [1, 3, 3, 1]
     """
 
     _name = "Batcher"

@@ -13,12 +13,13 @@ from .cutting import Limited, Overlong
 
 
 class BucketBatcher(Limited):
-    """Group samples of similar length. `buckets` lists `(max_len, max_seqs)` in any order.
+    """Group samples of similar length, by `buckets`: a list of `(max_len, max_seqs)` in any order.
 
-    A sample goes to the smallest bucket that holds its `length_key`, and a full bucket is a batch. At the end the rest
-    follow, shortest first. `complete_frac` keeps its order. For a sample that fits no bucket, `overlong` is `"error"`,
-    `"split"` (into pieces with a `chunk_idx`), `"truncate"` or `"drop"`.
+    A sample goes into the smallest bucket that fits its `length_key`, and a full bucket is a batch. At the end of the
+    epoch the rest follow, shortest first. `overlong` says what becomes of a sample that fits no bucket, as in
+    `RowPacker`.
 
+    >>> from rfx.data import BucketBatcher
     >>> samples = [{"x": [0] * n} for n in (1, 7, 2, 3, 8)]
     >>> batches = BucketBatcher(samples, buckets=[(4, 2), (8, 2)], length_key="x")
     >>> [[len(sample["x"]) for sample in batch] for batch in batches]

@@ -49,12 +49,17 @@ class Cut:
 
 
 class Chunker(Stage[Sample]):
-    """Cut each sample into chunks of at most `size` frames, one every `step` (by default `size`), up to its end.
+    """Cut each sample into chunks of at most `size` frames, one every `step` frames, until one reaches the end.
 
-    An int `size` cuts every sequence, and they must have one length. A dict cuts the keys that it names, which must end
-    together, and each chunk has the others whole. A list such as words is cut with a key of its length.
-    Each chunk has the sample's metadata, and `chunk_idx` from 0.
+    `step` defaults to `size`. Each chunk has its sample's metadata and a `chunk_idx`. A list such as words is cut along
+    with a sequence of the same length.
 
+    - With ints, every sequence is cut, and their lengths may differ by at most 1.
+    - With dicts, such as `{"audio": 16_000, "labels": 100}`, only those keys are cut, and each chunk has the others
+      whole. The keys must give the same number of chunks, or end within a few frames of the coarsest one, as the labels
+      of overlapping windows do.
+
+    >>> from rfx.data import Chunker
     >>> [chunk["x"] for chunk in Chunker([{"x": [1, 2, 3, 4, 5, 6]}], size=3, step=2)]
     [[1, 2, 3], [3, 4, 5], [5, 6]]
     """

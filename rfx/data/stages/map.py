@@ -16,13 +16,16 @@ _KEPT = sorted(METADATA_KEYS)
 
 
 class Map(Stage[T]):
-    """Yield `fn(sample)` for each sample, or `fn(batch)` after a batcher. Where `fn` returns None, drop it.
+    """A step of your own: it yields `fn(sample)`, and drops the sample where that is None.
 
-    `fn` gets a dict of its own, and the keys that `Source` set are put back if it leaves them out. On resuming it is
-    called again for the samples that were waiting, and must keep them again. Since only `fn` knows what it drops, the
-    pipeline has no `len()`, and every sample that comes this far is read.
+    `fn` gets a dict of its own, and the keys that the stages have set are put back if it leaves them out. After a
+    batcher, it gets and returns a batch. Since only `fn` knows what it drops, the pipeline has no `len()`, and every
+    sample that comes this far is read.
 
-    >>> from rfx.data import Source
+    On resuming, `fn` is called again for the samples that were waiting, and dropping one of them then is an error. So
+    seed any random choice to drop with the sample's `epoch` and `dataset_idx`.
+
+    >>> from rfx.data import Map, Source
     >>> texts = Source([{"text": "ab"}, {"text": ""}])
     >>> samples = Map(texts, lambda sample: {"x": list(sample["text"].encode())} if sample["text"] else None)
     >>> [(sample["x"], sample["complete_frac"]) for sample in samples], samples.dropped_samples

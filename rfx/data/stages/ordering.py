@@ -19,8 +19,10 @@ _BLOCK = 4096
 class LaplaceOrdering(Stage[Sample]):
     """Sort each run of `num_seqs_per_bin` samples by the length of `length_key`, rising and falling in turn.
 
-    Neighbours then have similar lengths, also where two bins meet. `complete_frac` keeps its order.
+    Neighbours then have similar lengths, also where two bins meet, so a `Batcher` after it pads little. Choose bins of
+    about a hundred batches, and shuffle the batches afterwards with a `ShuffleBuffer`.
 
+    >>> from rfx.data import LaplaceOrdering
     >>> samples = [{"x": [0] * n} for n in (3, 1, 2, 4, 6, 5)]
     >>> [len(sample["x"]) for sample in LaplaceOrdering(samples, num_seqs_per_bin=3, length_key="x")]
     [1, 2, 3, 6, 5, 4]
@@ -43,11 +45,13 @@ class LaplaceOrdering(Stage[Sample]):
 
 
 class ShuffleBuffer(Stage[T]):
-    """Keep `buffer_size` batches (or single samples) and yield a random one each time, by `seed` and the epoch.
+    """Shuffle batches, or single samples, by keeping `buffer_size` of them and yielding a random one each time.
 
-    The values under `monotonic_data_keys` do not move with their samples: they leave in the order in which they came.
+    The order depends on `seed` and the epoch. The values under `monotonic_data_keys` do not move with their samples,
+    but leave in the order in which they came. With other keys there than `complete_frac`, `seq_idx`, `epoch` and
+    `num_seqs`, the stage has to see the data, and the pipeline has no `len()`.
 
-    >>> from rfx.data import Batcher, Source
+    >>> from rfx.data import Batcher, ShuffleBuffer, Source
     >>> batches = ShuffleBuffer(Batcher(Source([{"x": [n]} for n in range(4)]), max_seqs=1), buffer_size=4)
     >>> [(sample["x"], sample["complete_frac"]) for (sample,) in batches]
     [([2], 0.25), ([1], 0.5), ([3], 0.75), ([0], 1.0)]

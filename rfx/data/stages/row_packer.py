@@ -13,16 +13,25 @@ from .cutting import Limited, Overlong
 
 
 class RowPacker(Limited):
-    """Fill rows of `length` with whole samples, and yield a list of samples for every `rows` rows.
+    """Fill rows of a fixed `length` with whole samples, and yield a list of samples for every `rows` rows.
 
-    Each sample gets `row_idx`, its row within the list, which `collate_rows` follows. Of `buffer_size` waiting samples,
-    the oldest opens a row, and then the longest that fits is added until none does. `complete_frac` keeps its order.
-    With `buffer_size=1` the samples keep theirs too. A row also ends once it has `max_seqs` samples, where each
-    piece of a split sample counts as one.
+    Each sample gets a `row_idx`, by which `collate_rows` lays it out. The last list of an epoch may have fewer rows.
 
-    A sample's sequences must all have one length, unless `length_key` names the one that counts. For a sample that is
-    longer than a row, `overlong` is `"error"`, `"split"` (into pieces with a `chunk_idx`), `"truncate"` or `"drop"`.
+    Of `buffer_size` waiting samples, the oldest opens a row. Then the longest that fits is added, until none does or
+    the row has `max_seqs` samples, where each piece of a split sample counts as one. With `buffer_size=1` the samples
+    keep their order. All sequences of a sample must have one length, unless `length_key` names the one that counts.
 
+    | `overlong` | A sample that is too long | Counted in |
+    |---|---|---|
+    | `"error"` | is an error | |
+    | `"split"` | is cut into full pieces and a rest; every sample then has a `chunk_idx` | `split_samples` |
+    | `"truncate"` | keeps its first frames | `truncated_samples` |
+    | `"drop"` | is left out | `dropped_samples` |
+
+    With a `length_key`, the sequences that are as long as that one are cut with it, and the others stay whole. It is an
+    error if a key matches by chance that had another length in an earlier sample. Use a `Chunker` for such data.
+
+    >>> from rfx.data import RowPacker
     >>> samples = [{"x": [0] * n} for n in (3, 4, 2, 1, 5)]
     >>> [[(s["row_idx"], len(s["x"])) for s in batch] for batch in RowPacker(samples, length=5, rows=2)]
     [[(0, 3), (0, 2), (1, 4), (1, 1)], [(0, 5)]]

@@ -18,13 +18,24 @@ T = TypeVar("T")
 class Shard(Stage[T]):
     """Take this rank's batch out of every `world_size` batches, so that all ranks take the same number of steps.
 
-    Every rank must build the same pipeline over the same data, with the same seeds. At each step all ranks then report
-    the same progress, and have the same state: any rank can load what one has saved, on any number of ranks.
+    Put it last. Every rank must build the same pipeline over the same data, with the same seeds, and if that shuffles,
+    call `set_epoch` before each pass. All ranks then report the same progress at each step and have the same state. So
+    it is enough that one saves it, and it loads on any number of ranks. If stages follow the `Shard`, a state from
+    within an epoch is each rank's own, and needs the same number of ranks.
 
-    If the last step has too few batches, the largest of the last ones are cut in two. Where the samples are too few for
-    that it is an error, unless `drop_remainder` is True, which drops that step, or False: ranks that are left without a
-    batch then get an empty one, which `collate` turns into Tensors with a batch size of 0.
+    With `Source(lengths=...)`, a rank reads only its own samples. Without, each reads the whole dataset and must see
+    the same lengths. So seed any augmentation that changes them by sample and epoch, not by rank, and go on after an
+    exception only if the sample fails on all ranks.
 
+    `drop_remainder` says what happens if the last step has too few batches:
+
+    - None: the largest of the last batches are cut in two, so that every sample arrives. It is an error if no batch is
+      left to cut.
+    - False: the other ranks get an empty list, which `collate` turns into the usual keys with a batch size of 0. With
+      `lengths`, one sample is read for those keys.
+    - True: the step is dropped, with a warning.
+
+    >>> from rfx.data import Shard
     >>> [list(Shard([[1, 2], [3], [4]], rank=rank, world_size=2)) for rank in (0, 1)]
     [[[1], [3]], [[2], [4]]]
     >>> [list(Shard([[1], [2], [3]], rank=rank, world_size=2, drop_remainder=False)) for rank in (0, 1)]

@@ -105,17 +105,37 @@ def _stages_in(iterable: Any, seen: set[int]) -> list[Stage]:
 
 
 class Source(Reader[dict[str, Any]]):
-    """Yield the samples of a sequence or an iterable, each as a new dict that tells where in the epoch it stands.
+    """The first stage: it reads a dataset, and adds to each sample the keys that say where in the epoch it stands.
 
-    The keys it sets are `epoch` (from 1), `seq_idx` (the place in this epoch's order), `dataset_idx` (the place in the
-    dataset), `num_seqs` and `complete_frac`. The last two are -1 if the dataset has no length.
-    `shuffle` needs a dataset that can be indexed; the order then depends only on `seed` and the epoch.
+    `dataset` is a sequence, an iterable, a Hugging Face dataset, or a table of pandas or Arrow. `shuffle=True` gives an
+    order that depends only on `seed` and the epoch, and takes 8 bytes of memory for each sample. `shuffle` and
+    `lengths` need a dataset that can be indexed.
 
-    `lengths` is an array with each sample's length, or a dict of such arrays by key. The later stages then work on the
-    lengths alone: the pipeline has a `len()`, and a sample is read only when it is delivered.
+    A Hugging Face stream counts epochs from 0, so epoch 1 is the stream's own order. In later epochs it reorders its
+    shards, also if it is not shuffled, and `dataset_idx` is the place in that order. Your stream object keeps the epoch
+    that it had.
 
-    `time_axes` names the time axis of each key in which it is not the first, such as `{"wave": -1}` for `[1, T]` audio.
+    **`time_axes`** names the time axis of each key in which it is not the first, such as `{"wave": -1}` for audio of
+    the shape `[1, T]`. The stages count and cut along it, and the collate functions follow. Without it, a stage refuses
+    a sequence whose first axis stays the same while a later one varies, or is as short as a list of channels next to a
+    very long one. Features of one fixed shape, such as `[80, 3000]`, look like 80 frames, so name their axis.
 
+    **`lengths`** lets the stages work out the whole epoch before they read a sample. The batches are the same as
+    without. But the pipeline has a `len()`, and a sample is read only by the rank and the worker that deliver it.
+
+    - An array or a list has one length for each sample. It stands for every key that a stage names, or for the longest
+      sequence if none is named. A dict has an array for each key, and it is an error if another key takes a batch over
+      its limit. So is a sample that turns out to have another length.
+    - `len()` is that of the whole current epoch, and another order may give a few batches more or fewer.
+      `rfx_torch.data_loader` has one length for all epochs.
+    - The counts of dropped and cut samples, and errors about lengths that do not fit, come at the start of the epoch.
+    - A stage that has to see the data ends all this: a `Map`, or a `ShuffleBuffer` with `monotonic_data_keys` of your
+      own. Every sample that reaches it is read, and there is no `len()`. To keep both, do your step in the dataset or
+      in the `collate_fn`.
+    - A sample that is cut into three or more chunks stays in memory until its last one, up to 256 MiB of such samples.
+      Any other is read for each batch that has a chunk of it.
+
+    >>> from rfx.data import Source
     >>> [sample["complete_frac"] for sample in Source([{"x": [1, 2]}, {"x": [3]}])]
     [0.5, 1.0]
     """
