@@ -81,12 +81,25 @@ def jit(fn: Callable[P, R], /, **options: Any) -> Callable[P, R]: ...
 @overload
 def jit(fn: None = None, /, **options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def jit(fn: Any = None, /, **options: Any) -> Any:
-    """``jax.jit`` for a function that takes and returns Tensors, Dims, TensorDicts and Packings, in any pytree.
+    """`jax.jit` for a function that takes or returns Tensors, Dims, TensorDicts and Packings, in any pytree.
 
-    It is traced once for each shape, whatever the lengths. Dynamic Dims must be passed, not captured. ``options`` go
-    to ``jax.jit``, and other arguments follow its rules.
+    A Tensor is not a pytree itself, since Tensors that JAX took apart one by one would no longer share their Dims. A
+    function of raw arrays that calls `from_padded` inside needs only JAX's own transformations, and that is the way to
+    use `vmap`, `jvp` and `scan`.
 
-    >>> @jit
+    It also works as a decorator, and `options` go to `jax.jit`. Arguments and results follow the rules of
+    `rfx_torch.compile`, and these:
+
+    - It compiles once for each shape, whatever the lengths. Limit the shapes with `pad_to_multiple`, or have only one
+      with `RowPacker` and `collate_rows`.
+    - No shape may depend on values, so an op such as `pack_padded` needs a `capacity`.
+    - An argument with a Tensor or a Dim in it can be neither static nor donated. To shard one, move it with
+      `Tensor.to`.
+    - A Python number that is not static becomes a 32-bit array inside, and so promotes a narrower Tensor.
+    - On one CPU device, a failed check of values is a ValueError.
+
+    >>> import rfx_jax
+    >>> @rfx_jax.jit
     ... def doubled(x):
     ...     return x * 2
     >>> x = rfx.from_list([[1, 2], [3]])
@@ -183,12 +196,14 @@ def _differentiated(op: str, fn: Any, argnums: int | Sequence[int], has_aux: boo
 def value_and_grad(
     fn: Callable[P, R], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
 ) -> Callable[P, tuple[R, Any]]:
-    """``jax.value_and_grad`` for a function of Tensors and Dims, whose loss is a scalar Tensor or array.
+    """`jax.value_and_grad` for a function of Tensors and Dims, whose loss is a scalar Tensor or array.
 
-    A gradient has the structure and the Dims of its argument, and is zero in padding and for a Tensor of integers.
+    A gradient has the structure and the Dims of its argument. It is zero in padding, and for a Tensor of integers or
+    bools. `options` go to JAX.
 
+    >>> import rfx_jax
     >>> x = rfx.from_list([[1.0, 2.0], [3.0]])
-    >>> loss, gradient = value_and_grad(lambda x: rfx.reduce_sum(x * x, axis=x.dims))(x)
+    >>> loss, gradient = rfx_jax.value_and_grad(lambda x: rfx.reduce_sum(x * x, axis=x.dims))(x)
     >>> float(loss), gradient.to_list()
     (14.0, [[2.0, 4.0], [6.0]])
     """
@@ -198,7 +213,12 @@ def value_and_grad(
 def grad(
     fn: Callable[P, Any], argnums: int | Sequence[int] = 0, has_aux: bool = False, **options: Any
 ) -> Callable[P, Any]:
-    """:func:`value_and_grad` without the loss, as ``jax.grad`` is."""
+    """`jax.grad` for a function of Tensors and Dims: as `value_and_grad`, but without the loss.
+
+    >>> import rfx_jax
+    >>> rfx_jax.grad(lambda x: rfx.reduce_mean(x, axis=x.dims))(rfx.from_list([[1.0, 2.0, 3.0], [4.0]])).to_list()
+    [[0.25, 0.25, 0.25], [0.25]]
+    """
     both = _differentiated("rfx_jax.grad", fn, argnums, has_aux, options)
 
     @functools.wraps(fn, updated=())

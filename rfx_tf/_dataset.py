@@ -35,18 +35,25 @@ else:
 def dataset(
     batches: Iterable[Any], *, collate_fn: Callable[[Any], TensorDict] = collate, advance_epoch: bool | None = None
 ) -> Batches:
-    """A ``tf.data.Dataset`` of a pipeline's batches, as TensorDicts that all reach one trace of a :func:`function`.
+    """A `tf.data.Dataset` that yields the batches of a pipeline as TensorDicts.
 
-    Call ``set_epoch`` and ``state_dict`` on the pipeline itself. One batch is read at once to learn the keys and
-    dtypes, which all others must share.
+    One batch is read at once to learn the keys and dtypes, which all others must share. So all batches reach one trace
+    of a `function`. A function that you give to `map` gets a TensorDict, and must return raw arrays.
 
-    A pass that follows a complete one gives the next epoch if the pipeline shuffles. With ``advance_epoch=True`` it
-    always does, and with False never. If the pipeline has lengths, all epochs have one number of batches, as Keras's
-    ``fit`` needs, and the dataset knows that number.
+    Call `set_epoch` and `state_dict` on the pipeline itself. `prefetch` moves that state ahead of your loop by its
+    buffer, so leave it out where a run must resume exactly.
 
+    A pass that follows a complete one gives the next epoch if the pipeline shuffles. With `advance_epoch=True` it
+    always does, which a pipeline with a `Shard` of several ranks needs under Keras's `fit`, and with False never. With
+    `Source(lengths=...)` and fixed limits, all epochs have one number of batches, and the dataset knows that number.
+
+    The dataset is made from a generator, for which TensorFlow lowers the process's malloc trim threshold, and logs
+    that.
+
+    >>> import rfx_tf
     >>> from rfx.data import Batcher, Source
-    >>> batches = dataset(Batcher(Source([{"x": [1, 2]}, {"x": [3]}, {"x": [4]}]), max_seqs=2))
-    >>> [(batch["x"].to_list(), batch.meta["dataset_idx"]) for batch in batches.prefetch(2)]
+    >>> batches = rfx_tf.dataset(Batcher(Source([{"x": [1, 2]}, {"x": [3]}, {"x": [4]}]), max_seqs=2))
+    >>> [(batch["x"].to_list(), batch.meta["dataset_idx"]) for batch in batches]
     [([[1, 2], [3]], [0, 1]), ([[4]], [2])]
     """
     passes = Passes(pipeline_of(batches, _OP), None if advance_epoch is None else bool(advance_epoch))

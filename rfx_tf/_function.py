@@ -34,12 +34,21 @@ def function(fn: None = None, /, **options: Any) -> Callable[[Wrapped], Wrapped]
 @overload
 def function(fn: Wrapped, /, **options: Any) -> Wrapped: ...
 def function(fn: Any = None, /, **options: Any) -> Any:
-    """``tf.function`` for a function, method or module that takes and returns Tensors, Dims and nests of them.
+    """`tf.function` for a function, method or module that takes or returns Tensors and Dims.
 
-    Batch size, width and lengths may change from call to call: one trace serves them all. Dynamic Dims must be
-    passed, not captured. ``options`` go to ``tf.function``, and other arguments follow its rules.
+    It also works as a decorator, and `options` go to `tf.function`, except for `input_signature`, which the Dims
+    replace. A function of raw arrays that calls `from_padded` inside needs only plain `tf.function`, and that is the
+    way to export one.
 
-    >>> @function
+    Arguments and results follow the rules of `rfx_torch.compile`. One trace serves all batch sizes and lengths, 0 and 1
+    included. XLA compiles that trace again for each shape, so limit the shapes with buckets or `pad_to_multiple`.
+
+    A failed check of values raises `tf.errors.InvalidArgumentError`. With `jit_compile=True` it does so after the
+    function has run, so a variable that it updates may have become NaN. There, a check in the body of a `tf.while_loop`
+    or a `tf.cond` cannot raise, and gives NaN.
+
+    >>> import tensorflow as tf, rfx_tf
+    >>> @rfx_tf.function
     ... def doubled(x):
     ...     return x * 2
     >>> x = rfx.from_list([tf.constant([1, 2]), tf.constant([3])])

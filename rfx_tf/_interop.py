@@ -15,11 +15,14 @@ from ._backend import TF
 
 @tf.autograph.experimental.do_not_convert
 def to_ragged(x: Tensor) -> tf.RaggedTensor:
-    """A RaggedTensor of any depth. The Dims with lengths come first, each after those that its lengths vary along.
+    """Convert a padded Tensor, in any axis order, to a `tf.RaggedTensor` of any depth.
 
-    The valid rows are copied once, or not at all if there is no padding.
+    The Dims with lengths come first, each after those that its lengths vary along. The data is copied once, or not at
+    all if lengths on the host show that there is no padding. Both converters pass gradients on, and work inside
+    `tf.function`.
 
-    >>> to_ragged(rfx.from_list([[1, 2], [], [3]]))
+    >>> import rfx_tf
+    >>> rfx_tf.to_ragged(rfx.from_list([[1, 2], [], [3]]))
     <tf.RaggedTensor [[1, 2], [], [3]]>
     """
     ragged, levels = ragged_layouts.to_levels("to_ragged", x, TF, nested=True)
@@ -34,12 +37,14 @@ def to_ragged(x: Tensor) -> tf.RaggedTensor:
 @tf.autograph.experimental.do_not_convert
 @checked
 def from_ragged(ragged: tf.RaggedTensor, *, dims: Sequence[Dim] | None = None) -> Tensor:
-    """A RaggedTensor as a padded Tensor, with the same axes.
+    """Convert a `tf.RaggedTensor` to a padded Tensor with the same axes.
 
-    The Dims are new, and named as by ``from_padded``; nested levels are ``time1``, ``time2``, ... ``dims`` gives
-    existing ones for the first axes instead, and their sizes are checked.
+    The Dims are new, and named as by `from_padded`. Nested levels are `time1`, `time2` and so on, and a uniform level
+    becomes a static Dim. To combine the result with other Tensors, pass their Dims for the first axes as `dims`, whose
+    lengths are checked.
 
-    >>> from_ragged(tf.ragged.constant([[[1, 2], []], [[3]]])).dims
+    >>> import tensorflow as tf, rfx_tf
+    >>> rfx_tf.from_ragged(tf.ragged.constant([[[1, 2], []], [[3]]])).dims
     (Dim(batch=2), Dim(time1=[2,1]), Dim(time2=[[2,0],[1]]))
     """
     if not isinstance(ragged, tf.RaggedTensor):

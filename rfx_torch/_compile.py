@@ -34,13 +34,36 @@ def compile(fn: None = None, /, **options: Any) -> Callable[[Wrapped], Wrapped]:
 @overload
 def compile(fn: Wrapped, /, **options: Any) -> Wrapped: ...
 def compile(fn: Any = None, /, **options: Any) -> Any:
-    """``torch.compile`` for a function, method or module that takes and returns Tensors, Dims and nests of them.
+    """`torch.compile` for a function, method or module that takes or returns Tensors and Dims.
 
-    Batch size, width and lengths may change from call to call: one graph serves them all, and a second one those
-    with an extent of 0 or 1. Dynamic Dims must be passed, not captured. ``options`` go to ``torch.compile``. A
-    compiled module shares all its state with the original, under the same ``state_dict`` keys.
+    It also works as a decorator, and `options` go to `torch.compile`. It needs torch 2.10. A function of raw arrays
+    that calls `from_padded` inside needs only plain `torch.compile`. A compiled module shares its parameters, buffers,
+    hooks and training flag with the original, and has the same `state_dict` keys.
 
-    >>> @compile(backend="eager")
+    **Arguments and results** may be Tensors, Dims, TensorDicts and Packings, alone or in tuples, lists, dicts, named
+    tuples and dataclasses. Every other value follows the framework's own rules.
+
+    - NumPy Tensors are converted, gradients pass through, and a Dim that goes in and comes out is your own object.
+    - A container with Tensors is rebuilt, so changing it in place does not reach the caller.
+    - Pass dynamic Dims as arguments. Using one from outside the function is a ValueError, since the graph would keep
+      its lengths as constants. Static Dims may come from outside, but name those that are also passed.
+    - A TensorDict's `meta` passes through, but reading it inside is a TypeError. Pass the value as an argument.
+
+    | A change in | Compiles again |
+    |---|---|
+    | batch size, padded length, lengths, a capacity, `meta` | no |
+    | names, dtypes, the size of a static Dim, whether a Dim has a capacity, which Dims are shared | yes |
+    | a batch size or a padded length, to 0 or 1 | once for all such batches |
+    | a size that follows from those, such as a number of windows, to 0 or 1 | once for each of the two |
+
+    Sizes of 0 and 1 take more graphs if the function branches on a size, or if its first batch is empty.
+
+    **Graph breaks** are allowed unless `fullgraph=True`. rfx's ops cause none, but torch cannot trace two operators.
+    For `x + raw` with a raw torch scalar on either side, write `x + rfx.convert_to_tensor(raw)`. For `~mask` before
+    torch 2.14, use `logical_not`.
+
+    >>> import torch, rfx_torch
+    >>> @rfx_torch.compile(backend="eager")  # leave out the backend for inductor
     ... def doubled(x):
     ...     return x * 2
     >>> x = rfx.from_list([torch.tensor([1, 2]), torch.tensor([3])])

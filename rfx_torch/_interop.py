@@ -15,11 +15,18 @@ from ._backend import TORCH
 
 
 def to_nested(x: Tensor) -> torch.Tensor:
-    """A jagged nested tensor ``[batch, time, ...]``, whatever the axis order of ``x``.
+    """Convert a padded Tensor, in any axis order, to a jagged nested tensor `[B, T, F]`.
 
-    The valid rows are copied once, or not at all if there is no padding.
+    The Dim with lengths is time, the Dim that they vary along is the batch, and the rest follow as features. The layout
+    has one level of lengths, so flatten `[batch, hyps, time]` first, with `pack_padded(x, dims=[batch, hyps])`. torch
+    takes the results of two calls to differ in shape, so convert once and derive the rest from that.
 
-    >>> [row.tolist() for row in to_nested(rfx.from_list([[1, 2], [], [3]])).unbind()]
+    The data is copied once, or not at all if lengths on the host show that there is no padding. Data in another axis
+    order, or not contiguous, may take one more copy. Like the other converters, it passes gradients on and is for eager
+    mode: it reads the lengths, and so waits for a GPU that has them.
+
+    >>> import rfx_torch
+    >>> [row.tolist() for row in rfx_torch.to_nested(rfx.from_list([[1, 2], [], [3]])).unbind()]
     [[1, 2], [], [3]]
     """
     rows, [(_, lengths)] = ragged_layouts.to_levels("to_nested", x, TORCH, nested=False)
@@ -30,13 +37,15 @@ def to_nested(x: Tensor) -> torch.Tensor:
 
 
 def from_nested(nested: torch.Tensor, *, dims: Sequence[Dim] | None = None) -> Tensor:
-    """A jagged nested tensor as a padded Tensor ``[batch, time, ...]``. The ragged axis comes second, wherever it was.
+    """Convert a jagged nested tensor to a padded Tensor `[B, T, F]`.
 
-    The Dims are new, and named as by ``from_padded``. ``dims`` gives existing ones for the first axes instead, and
-    their sizes are checked.
+    It may be transposed, or have holes as from `torch.nested.narrow`. The data is copied as by `to_nested`. The Dims
+    are new, and named as by `from_padded`. To combine the result with other Tensors, pass their Dims for the first axes
+    as `dims`, whose lengths are checked.
 
+    >>> import rfx_torch
     >>> x = rfx.from_list([[1, 2], [3]])
-    >>> (x + from_nested(to_nested(x) * 10, dims=x.dims)).to_list()
+    >>> (x + rfx_torch.from_nested(rfx_torch.to_nested(x) * 10, dims=x.dims)).to_list()
     [[11, 22], [33]]
     """
     op = "from_nested"
@@ -55,11 +64,13 @@ def from_nested(nested: torch.Tensor, *, dims: Sequence[Dim] | None = None) -> T
 
 
 def to_packed_sequence(x: Tensor) -> PackedSequence:
-    """The input of ``nn.LSTM`` and its kin, whatever the axis order of ``x`` and the order of its sequences.
+    """Convert a padded Tensor to the `PackedSequence` that `nn.LSTM` and its kin take.
 
-    torch cannot represent an empty sequence, so that is a ValueError.
+    The Dims are found as by `to_nested`, and the sequences need not be sorted. The data is copied once. A
+    `PackedSequence` cannot have an empty sequence, so that is a ValueError.
 
-    >>> to_packed_sequence(rfx.from_list([[1], [2, 3]])).data
+    >>> import rfx_torch
+    >>> rfx_torch.to_packed_sequence(rfx.from_list([[1], [2, 3]])).data
     tensor([2, 1, 3])
     """
     rows, counts, order = ragged_layouts.to_time_major("to_packed_sequence", x, TORCH)
@@ -67,10 +78,13 @@ def to_packed_sequence(x: Tensor) -> PackedSequence:
 
 
 def from_packed_sequence(packed: PackedSequence, *, dims: Sequence[Dim] | None = None) -> Tensor:
-    """A PackedSequence as a padded Tensor ``[batch, time, ...]``, in the original order. ``dims`` is as in
-    :func:`from_nested`.
+    """Convert a `PackedSequence` to a padded Tensor `[B, T, F]`, with the sequences in their original order.
 
-    >>> from_packed_sequence(to_packed_sequence(rfx.from_list([[1], [2, 3]]))).to_list()
+    The data is copied once. `dims` is as in `from_nested`.
+
+    >>> import rfx_torch
+    >>> packed = rfx_torch.to_packed_sequence(rfx.from_list([[1], [2, 3]]))
+    >>> rfx_torch.from_packed_sequence(packed).to_list()
     [[1], [2, 3]]
     """
     op = "from_packed_sequence"

@@ -13,13 +13,19 @@ _BLOCK = 128  # flex_attention's own default, for which its kernels are tuned
 
 
 def block_mask(packing: rfx.Packing, *, causal: bool, device: Any = None) -> BlockMask:
-    """The ``block_mask`` for ``flex_attention`` on ``[1, heads, N, size]``, where N is the extent of ``packing.dim``.
+    """The `BlockMask` with which `flex_attention` keeps the sequences of a Packing apart.
 
-    A position attends to its own sequence: to all of it, or if ``causal`` up to itself. The unused tail of a Packing
-    with a capacity attends to nothing, and gets zeros. The mask lies on ``device``, by default beside ``cu_seqlens``.
-    It is made from the offsets, with one entry for each pair of blocks of 128 positions, and nothing of size N x N.
+    It is for queries, keys and values of the shape `[1, heads, N, size]`, where N is the number of packed rows. Each
+    position attends to its own sequence: to all of it, or with `causal=True` up to itself. The unused rows of a Packing
+    with a capacity attend to nothing, and get zeros.
 
-    >>> mask = block_mask(rfx.Packing(rfx.from_list([[1] * 256, [2] * 100]).dims), causal=True)
+    The mask has one entry for each pair of blocks of 128 positions, so nothing of the size N x N is built. It is on the
+    device of the lengths, so pass `device` if those are on the host and the data is not. Wrap `flex_attention` in
+    `torch.compile`, or it computes all pairs regardless. On a CPU it has no gradient.
+
+    >>> import rfx_torch
+    >>> packing = rfx.Packing(rfx.from_list([[1] * 256, [2] * 100]).dims)
+    >>> mask = rfx_torch.block_mask(packing, causal=True)
     >>> mask.shape, mask.to_dense()[0, 0].tolist()
     ((1, 1, 356, 356), [[1, 0, 0], [1, 1, 0], [0, 0, 1]])
     """

@@ -22,21 +22,48 @@ def transformers_inputs(
     causal: bool | None = None,
     ignore: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """All that ``model(**inputs)`` needs to keep the sequences of a batch apart, on the batch's device.
+    """The keyword arguments with which a model of transformers keeps the packed sequences of a batch apart.
 
-    A batch from ``collate`` becomes one row without padding, and one from ``collate_rows`` keeps its rows. It must have
-    ``input_ids``. ``labels``, ``token_type_ids`` and ``pixel_values`` are passed on, a ``completion_mask`` or
-    ``assistant_masks`` shapes the labels, and ``seq_lengths`` divides a sample into sequences. Any other array is an
-    error, unless ``ignore`` names it. Texts and single numbers are left out.
+    A batch from `collate_rows` keeps its rows. One from `collate` or `from_attention_mask` becomes a single row without
+    padding, whose length varies. Some models mix the sequences all the same, without an error, so check yours with
+    `assert_packing_safe`. RoBERTa and its kin need `position_ids_start=model.config.pad_token_id + 1`.
 
-    Labels are -100 in a row's tail. For a ``causal`` loss they are so at each sequence's start too, which the token
-    before it must not learn to predict. That is the default, if no label at a start differs from its token. RoBERTa
-    and its kin count positions from ``position_ids_start=model.config.pad_token_id + 1``.
+    **The batch** must have `input_ids`. Every array in it either takes effect or is an error:
 
-    Some models mix the sequences all the same, without an error: check yours with :func:`assert_packing_safe`.
+    | Entry | Effect |
+    |---|---|
+    | `input_ids`, `labels`, `token_type_ids` | One integer for each token. They are passed on. |
+    | `completion_mask`, `assistant_masks` | A 0 for a token makes its label -100. Labels default to the tokens then. |
+    | `seq_lengths` | The lengths of the sequences that a sample consists of. Each is kept apart from the others. |
+    | `pixel_values` | A sample's image, or its images `[images, channels, height, width]`, all of one size. |
+    | `attention_mask`, `position_ids` | An error, unless they are all 1, and count from 0 in each sequence. |
+    | texts, single numbers, `special_tokens_mask`, `offset_mapping`, `length` | They are left out. |
+    | any other array, also in `meta` | An error, unless `ignore` names the key. |
 
-    >>> batch = rfx.data.collate([{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [7, 8], "labels": [7, 8]}])
-    >>> inputs = transformers_inputs(batch)
+    `seq_lengths` and `pixel_values` do not run along the tokens. So give `RowPacker` the option
+    `length_key="input_ids"`, and name them in the `meta_keys` of `collate_rows`.
+
+    **The result** is on the batch's device. Do not add an `attention_mask` or turn the cache on: with either,
+    transformers ignores that the positions restart.
+
+    | Key | Value |
+    |---|---|
+    | `input_ids`, and any `token_type_ids` | int64 `[rows, length]` |
+    | `labels`, if there are labels or a mask for them | Not shifted, and -100 in the unused end of a row. |
+    | `pixel_values`, if there are any | All images in the order of their tokens, as Llava takes them. |
+    | `position_ids` | From `position_ids_start` in each sequence. Eager and sdpa attention go by them. |
+    | `cu_seq_lens_q`, `cu_seq_lens_k` | int32 offsets for flash attention. A row's unused end counts as a sequence. |
+    | `max_length_q`, `max_length_k` | The longest length, as an int. |
+    | `seq_idx` | int32 `[rows, length]`: the number of each position's sequence, for recurrent layers. |
+    | `use_cache` | False |
+
+    **The first label of a sequence** would be predicted by the previous sequence's last token in a causal loss, so
+    `causal=True` makes it -100. An encoder's loss does not shift its labels, and `causal=False` keeps it. By default it
+    becomes -100 if it is the token itself, as in a causal model's data, and any other label there is an error.
+
+    >>> import rfx_torch
+    >>> samples = [{"input_ids": [5, 6], "labels": [5, 6]}, {"input_ids": [7, 8], "labels": [7, 8]}]
+    >>> inputs = rfx_torch.transformers_inputs(rfx.data.collate(samples))
     >>> [inputs[key].tolist() for key in ("input_ids", "position_ids", "labels", "cu_seq_lens_q")]
     [[[5, 6, 7, 8]], [[0, 1, 0, 1]], [[-100, 6, -100, 8]], [0, 2, 4]]
     """

@@ -26,15 +26,33 @@ Rows = Sequence[Sequence[list[int]]]
 
 
 def assert_packing_safe(model: Any, *, position_ids_start: int | None = 0, row_length: int | None = None) -> None:
-    """Raise an AssertionError unless ``model(**transformers_inputs(batch))`` gives what each sequence gives alone.
+    """Check that a model of transformers, given `transformers_inputs`, computes each sequence as it would alone.
 
-    It runs a few dozen tokens, in one row and in two, and then two rows of ``row_length``, or of up to 128. No result
-    may change with the neighbours in its row, and each must equal that of the sequence alone, up to rounding. Check the
-    model as you will train it: the answer depends on its attention implementation, its device and the version of
-    transformers. The model is left as it was.
+    It runs a few dozen tokens in one row and in two, and then two full rows of `row_length`, by default of up to 128.
+    It raises an AssertionError if a sequence's result changes with its neighbours, or differs from that of the sequence
+    alone by more than rounding. The model gets no images, and is left as it was.
 
-    Pass the ``position_ids_start`` that you give to :func:`transformers_inputs`. A model whose config says that it
-    computes otherwise beyond some length passes only with a ``row_length`` within that.
+    The answer depends on the attention implementation, the device and the version of transformers, so check the model
+    as you will train it. Pass the `position_ids_start` that you give to `transformers_inputs`. If the model needs
+    another, the error names it. For batches from `collate`, `row_length` is the most tokens that a batch can have.
+
+    | Model, with its own attention | With transformers 5.27, on a CPU |
+    |---|---|
+    | Llama, Qwen3, Mixtral, GPT-2, BERT | pass |
+    | XLM-R, and RoBERTa's other kin | pass with `position_ids_start=model.config.pad_token_id + 1` |
+    | Llama 4 | passes with a `row_length` below its `floor_scale` |
+    | Phi-3, and others with longrope | pass with a `row_length` of up to `original_max_position_embeddings` |
+    | models with dynamic rope | pass with a `row_length` of up to `max_position_embeddings` |
+    | DistilBERT, ModernBERT, MPNet, DeBERTa-v2, ALBERT, BLOOM, Mamba | mix the sequences |
+    | a head with one result for each row, or an encoder with a decoder | are refused |
+
+    In 16-bit floats a mixture of experts may fail by rounding alone, so check it in float32. Its router's balancing
+    loss, if you turn that on, counts the unused end of a row as tokens. A batch from `collate` has no such end.
+
+    >>> import rfx_torch
+    >>> from transformers import AutoConfig, AutoModel
+    >>> config = AutoConfig.for_model("gpt2", vocab_size=64, n_embd=16, n_layer=1, n_head=2)
+    >>> rfx_torch.assert_packing_safe(AutoModel.from_config(config))
     """
     start = check_int(_OP, "position_ids_start", position_ids_start or 0, 0)
     row_length = None if row_length is None else check_int(_OP, "row_length", row_length)

@@ -24,16 +24,62 @@ _COMPUTING = ("forward", "__call__", "_call_impl", "_conv_forward", "_sa_block",
 def call(
     module: nn.Module, x: rfx.Tensor, *, axis: rfx.Dim | rfx.Packing | None = None, causal: bool = False
 ) -> rfx.Tensor:
-    """A stock torch module on ``[batch, time, feature]``, in any axis order, with the result of each sequence alone.
+    """Run a stock torch module on a batch, so that each sequence gets the result that it would get alone.
 
-    Each layer sees the layout that it is made for, and skips the padding where it can. BatchNorm counts all valid
-    frames. The result is ``[batch, time, feature]``. Its feature Dim keeps its name, and its time Dim is the same
-    object if the lengths are, so residuals add. ``axis`` says which Dim is time if several have lengths, or is the
-    Packing of packed rows. With ``causal``, attention layers see no later frame.
+    `x` is `[batch, time, feature]` in any axis order, and the result has this order. Each layer sees the layout that it
+    is made for, also within a Sequential, so write no transposes and no masks. `batch_first` makes no difference. The
+    layers skip the padding where they can.
 
-    >>> import torch
-    >>> x = rfx.from_list([torch.ones(9, 4), torch.ones(4, 4)])
-    >>> call(nn.Sequential(nn.Conv1d(4, 8, 3, stride=2), nn.ReLU(), nn.Linear(8, 2)), x).dims
+    - The features are a static Dim: `x.feature_dim`, or else the last one. Integers have none. Further Dims count as
+      batch Dims.
+    - The feature Dim keeps its name, and the time Dim stays the same object if the module leaves the lengths as they
+      were, so residuals add. Two calls that each change the lengths, such as two strided branches, give two time Dims.
+      Join them with `replace_dim`.
+    - `axis` says which Dim is time, if several have lengths or none has. For packed rows it is their `Packing`, and the
+      result is packed too unless the lengths change. Layers on the features need no `axis` there.
+    - With `causal=True`, attention layers see no later frame. It is an error if the module has none.
+
+    | Layers | Notes |
+    |---|---|
+    | Linear, Embedding, LayerNorm, RMSNorm, PReLU | They see the valid frames. A run of them packs once. |
+    | GLU, Softmax, LogSoftmax, Softmin | The same. Their `dim` must be -1. |
+    | the other activations, Dropout, AlphaDropout, Identity | |
+    | Conv1d, ConvTranspose1d, Dropout1d | Every padding mode acts at each sequence's own ends. |
+    | Conv2d | It takes and returns `[batch, time, static, channel]`. |
+    | MaxPool1d, AvgPool1d, LPPool1d, the adaptive 1-d pools | An adaptive pool gives a static time Dim. |
+    | BatchNorm1d, SyncBatchNorm | The statistics count each valid frame of the batch once. |
+    | InstanceNorm1d, GroupNorm | The statistics are each sequence's own. |
+    | RNN, GRU, LSTM | Their output, from a state of zeros. The second direction starts at each sequence's own end. |
+    | MultiheadAttention | Self-attention. For cross-attention, use `rfx.attention`. |
+    | TransformerEncoderLayer, TransformerEncoder | |
+    | Sequential | Of any of these. |
+
+    A sequence that is shorter than a kernel becomes empty. As in torch, one that is too short for `reflect` or
+    `circular` padding is an error. If a Conv2d comes first, its channels are the Dim that has the size `in_channels`,
+    or the features if both have.
+
+    The module changes only as by its own `forward`, as in its running statistics. Weight norm, autocast and
+    checkpointing work. Compiled layers skip the padding only with a `Dim.total`. `torch.compile` does not trace
+    recurrent layers, so a call with one breaks the graph and runs eagerly.
+
+    **Hooks** run once for the batch. On a layer that works along time they see the padded array in that layer's layout,
+    and on the others the valid frames. So a hook may change values frame by frame, but must not mix frames, which rfx
+    cannot detect. One on MultiheadAttention gets None for the weights.
+
+    **Any other module** is a TypeError, and so is a subclass with a `forward` of its own. Write that `forward` with
+    `call`, or use `apply`. These are a ValueError that says what to do instead:
+
+    - `return_indices`, `add_bias_kv`, `add_zero_attn`, `kdim`, `vdim`, and LPPool1d with an infinite power;
+    - a LayerNorm or RMSNorm over more than two axes, and LazyConv2d before its first call;
+    - a transformer layer whose activation is a function of yours, and not a module or one of torch's;
+    - a hook that changes a shape or adds arguments, or is from `register_backward_hook`;
+    - SyncBatchNorm in training, or `scale_grad_by_freq`, where the number of frames is traced or only on a device;
+    - a recurrent layer with hooks or with ReLU, where the lengths are traced or in a CUDA graph.
+
+    >>> import torch, rfx_torch
+    >>> from torch import nn
+    >>> layers = nn.Sequential(nn.Conv1d(4, 8, 3, stride=2), nn.ReLU(), nn.Linear(8, 2))
+    >>> rfx_torch.call(layers, rfx.from_list([torch.ones(9, 4), torch.ones(4, 4)])).dims
     (Dim(batch=2), Dim(time=[4,1]), Dim(feature=2))
     """
     if not isinstance(x, rfx.Tensor) or x._backend.name != "torch":

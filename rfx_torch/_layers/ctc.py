@@ -18,15 +18,17 @@ Tensor = torch.Tensor
 
 @checked
 def ctc_loss(log_probs: rfx.Tensor, labels: rfx.Tensor, *, blank: int = 0, zero_infinity: bool = False) -> rfx.Tensor:
-    """torch's CTC loss of each sequence, with the lengths from the Dims: ``[B, T, V]`` and ``[B, U] -> [B]``.
+    """torch's CTC loss of each sequence, with the lengths from the Dims: `[B, T, V]` and `[B, U] -> [B]`.
 
-    ``log_probs`` is the result of a log-softmax over the vocabulary, as torch's gradient takes for granted. A label
-    must be in the vocabulary, and not ``blank``. Where the frames are too few for the labels, the loss is inf, or with
-    ``zero_infinity`` 0.
+    `log_probs` must be the result of a `log_softmax` over the vocabulary, which torch's gradient takes for granted. The
+    two Tensors must share their batch Dim. A label that is `blank` or outside the vocabulary is an error. Where the
+    frames are too few for the labels, the loss is inf, or 0 with `zero_infinity=True`. Unlike torch's own, this loss
+    compiles.
 
+    >>> import torch, rfx_torch
     >>> log_probs = rfx.from_list([torch.full((2, 2), 0.5).log(), torch.full((1, 2), 0.5).log()])
     >>> labels = rfx.from_list([[1], []], batch=log_probs.dim("batch"), time_name="words")
-    >>> rfx.exp(-ctc_loss(log_probs, labels)).to_list()
+    >>> rfx.exp(-rfx_torch.ctc_loss(log_probs, labels)).to_list()
     [0.75, 0.5]
     """
 

@@ -9,10 +9,11 @@ from .base import Batch, Loader
 
 
 def for_lightning(loader: Loader[Batch], trainer: Any) -> Loader[Batch]:
-    """`loader`, told of the Lightning `trainer` that it is to train with: `trainer.fit(module, for_lightning(...))`.
+    """Tell a loader without a `len()` which Lightning trainer it serves, and return it.
 
-    Only a loader without a `len()` needs this, to resume at the start of an epoch. Lightning takes a batch from such a
-    loader before it sets the epoch, so the loader has to look that up.
+    Use it as `trainer.fit(module, for_lightning(loader, trainer))`. Lightning takes the first batch of such a loader
+    before it sets the epoch, so the loader has to look the epoch up. Without this call it still trains, and resumes
+    within an epoch, but resuming at the end of one is an error.
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"for_lightning: expected what rfx_torch.data_loader returns, got a {type(loader).__name__}.")

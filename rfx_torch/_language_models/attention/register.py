@@ -11,55 +11,58 @@ _WHY = 'attn_implementation="rfx" reads the lengths of the sequences on the host
 
 
 def register_attention() -> None:
-    """Make ``attn_implementation="rfx"`` known to transformers: attention within each sequence of a packed row.
+    """Add `attn_implementation="rfx"` to transformers: attention within each sequence of a packed row.
 
-    Pass that name when you load a model, or to ``model.set_attn_implementation``. Each sequence gets the values and
+    Pass that name when you load a model, or to `model.set_attn_implementation`. Each sequence gets the values and
     gradients that it has alone. No mask over the whole row is built, so memory grows linearly with the row's length.
     This call imports transformers, and may be repeated.
 
-    The sequences are those of ``cu_seq_lens_q``, which :func:`transformers_inputs` gives, or else of ``seq_idx``.
-    Without either, one starts wherever the ``position_ids`` start again, as with ``DataCollatorWithFlattening``. Unlike
-    with sdpa, that also holds with ``use_cache=True`` or an ``attention_mask``. But some models keep their
-    ``position_ids`` from the attention, among them DistilBERT, ModernBERT, and with a cache Llama 4 and GPTBigCode.
-    Those mix the sequences unless the batch has the offsets: give that collator ``return_flash_attn_kwargs=True``.
+    **The sequences** are those of `cu_seq_lens_q`, which `transformers_inputs` gives, or else of `seq_idx`. Without
+    either, one starts wherever the `position_ids` start again, as with `DataCollatorWithFlattening`. Unlike with sdpa,
+    that is also so with `use_cache=True` or an `attention_mask`. But some models do not pass their `position_ids` to
+    the attention, among them DistilBERT, ModernBERT and Splinter, and with a cache Llama 4 and GPTBigCode. Those mix
+    the sequences unless the batch has the offsets, so give that collator `return_flash_attn_kwargs=True`. An image
+    encoder is not divided by the boundaries of the text.
 
-    An image encoder is not divided by the boundaries of the text.
+    **Padded batches** and `generate` still work, with the padding on either side. The results at a causal model's
+    padded positions differ from those of sdpa.
 
-    Padding may be on either side of a row. The results at a causal model's padded positions differ from those of sdpa.
-    The direction and the window are those of the model's mask. A layer that gets no mask goes by the keywords
-    ``is_causal`` and ``sliding_window``, or by its own ``is_causal``.
-
-    :func:`rfx.attention` computes causal and bidirectional attention, with grouped keys, sliding windows, chunks,
-    dropout and the model's own scale. Gradient checkpointing and autocast work. ``torch.compile`` leaves the attention
-    out of its graphs, so ``fullgraph=True`` is an error. On a GPU, torch's kernel for packed rows needs 16-bit floats
-    and no attention dropout. Without it, the sequences are padded to the longest one.
+    `rfx.attention` computes causal and bidirectional attention, with grouped keys, sliding windows, chunks, dropout and
+    the model's own scale. The direction and the window are those of the model's mask. A layer that gets no mask goes by
+    the keywords `is_causal` and `sliding_window`, or by its own `is_causal`. Gradient checkpointing and autocast work.
+    `torch.compile` leaves the attention out of its graphs, so `fullgraph=True` is an error. On a GPU, torch's kernel
+    for packed rows needs 16-bit floats and no attention dropout. Without it, the sequences are padded to the longest
+    one.
 
     These are computed with an explicit mask, in packed rows with one for each sequence:
 
     - a soft cap (Gemma 2), sinks (gpt-oss), a position bias (T5), and blocks of tokens that see each other;
-    - a cache, as in ``generate``, cross-attention, an encoder's padded batch, and an ``attention_mask`` with holes;
-    - a 4-D mask, of bools or of floats to add. ``position_ids`` do not divide its rows; ``cu_seq_lens_q`` does.
+    - a cache, as in `generate`, cross-attention, an encoder's padded batch, and an `attention_mask` with holes;
+    - a 4-D mask, of bools or of floats to add. `position_ids` do not divide its rows, but `cu_seq_lens_q` does.
 
     These are a ValueError:
 
-    - ``output_attentions=True`` (GPT-2 withholds it, and returns no weights), and any other keyword that reaches the
+    - `output_attentions=True` (GPT-2 withholds it, and returns no weights), and any other keyword that reaches the
       attention, is not None and is not known to be harmless;
-    - an ``is_causal`` or ``sliding_window`` keyword that contradicts the model's mask;
-    - packed rows with a static or filled cache, or with a model's own ``or_mask_function`` or ``and_mask_function``,
-      such as Gemma 3's for image tokens. Padded batches work with both;
+    - an `is_causal` or `sliding_window` keyword that contradicts the model's mask;
+    - packed rows with a static or filled cache, or with a model's own `or_mask_function` or `and_mask_function`, such
+      as Gemma 3's for image tokens. Padded batches work with both;
     - cross-attention that gets the offsets of packed rows. One that gets none, as in GPT-2, sees its row's keys;
-    - a model that computes with the mask itself, such as BLOOM. Some raise an AttributeError with the same message.
+    - a model that computes with the mask itself, such as BLOOM, MPT or MPNet. Some raise an AttributeError with the
+      same message.
 
-    Do not continue from the cache of a packed row: it does not record the boundaries. Layers other than attention can
-    still mix sequences, so check a model with :func:`assert_packing_safe`.
+    Do not continue from the cache of a packed row, since it does not record the boundaries. Layers other than attention
+    can still mix sequences, and so does a model with an attention of its own, such as DeBERTa-v2. So check a model with
+    `assert_packing_safe`.
 
+    >>> import torch, rfx_torch
     >>> from transformers import AutoConfig, AutoModel
-    >>> register_attention()
+    >>> rfx_torch.register_attention()
     >>> config = AutoConfig.for_model("gpt2", vocab_size=16, n_embd=8, n_layer=1, n_head=2)
     >>> model = AutoModel.from_config(config, attn_implementation="rfx").eval()
     >>> batch = rfx.data.collate([{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9]}])
-    >>> packed, alone = model(**transformers_inputs(batch))[0], model(torch.tensor([[8, 9]]))[0]
-    >>> torch.allclose(packed[:, 3:], alone, atol=1e-5)
+    >>> packed = model(**rfx_torch.transformers_inputs(batch))[0]
+    >>> torch.allclose(packed[:, 3:], model(torch.tensor([[8, 9]]))[0], atol=1e-5)
     True
     """
     from transformers import AttentionInterface, AttentionMaskInterface

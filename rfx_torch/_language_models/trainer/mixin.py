@@ -23,58 +23,58 @@ _Trainer: Any = object  # the real one comes with the user's class
 class PackedTrainer(_Trainer):
     """A mixin with which the Trainer of transformers trains and evaluates on packed rows, after checking the model.
 
-    Write ``class T(PackedTrainer, Trainer)``. ``T`` takes the Trainer's arguments, and these:
+    Write `class T(PackedTrainer, Trainer)`. `T` takes the Trainer's arguments, and these:
 
-    - ``row_length``: the most tokens in a row. ``per_device_train_batch_size`` and ``per_device_eval_batch_size`` count
-      rows, not samples, and both are 8 unless you set them.
-    - ``overlong``: what becomes of a longer sample: ``"error"``, ``"truncate"``, ``"split"`` or ``"drop"``.
-    - ``max_seqs``: the most samples in a row.
-    - ``ignore``: keys of the samples to leave out.
-    - ``keep_attention``: True leaves a model with sdpa on it, which is slower on long rows.
+    - `row_length`: the most tokens in a row. `per_device_train_batch_size` and `per_device_eval_batch_size` count rows,
+      not samples, and both are 8 unless you set them.
+    - `overlong`: what becomes of a longer sample: `"error"`, `"truncate"`, `"split"` or `"drop"`.
+    - `max_seqs`: the most samples in a row.
+    - `ignore`: keys of the samples to leave out.
+    - `keep_attention`: True leaves a model with sdpa on it, which is slower on long rows.
 
-    **Samples** are dicts with ``input_ids``, without padding. They may have ``labels`` (not shifted, and -100 where
-    there is nothing to learn), a ``completion_mask``, and all else that :func:`transformers_inputs` reads, whatever
-    ``remove_unused_columns`` says. Without labels or a mask, a causal model learns every token. Texts are left out, and
-    so are single numbers unless ``remove_unused_columns=False``. Any other array, and any other key that the model's
-    ``forward`` names, is an error unless it is in ``ignore``.
+    **Samples** are dicts with `input_ids`, without padding. They may have `labels` (not shifted, and -100 where there
+    is nothing to learn), a `completion_mask`, and all else that `transformers_inputs` reads, whatever
+    `remove_unused_columns` says. Without labels or a mask, a causal model learns every token. Texts are left out, and
+    so are single numbers unless `remove_unused_columns=False`. Any other array, and any other key that the model's
+    `forward` names, is an error unless it is in `ignore`.
 
-    A dataset with an index is read once for its lengths, and shuffled in each epoch by ``data_seed`` or ``seed``. A
-    stream needs ``max_steps``, and at most one worker. Every rank reads all of it, so do not split it by rank, and seed
-    its order. Resuming reads it again up to where it stood. A stream to evaluate is read into memory.
+    A dataset with an index is read once for its lengths, and shuffled in each epoch by `data_seed` or `seed`. A stream
+    needs `max_steps`, and at most one worker. Every rank reads all of it, so do not split it by rank, and seed its
+    order. Resuming reads it again up to where it stood. A stream to evaluate is read into memory.
 
     **The model** needs a loss over tokens, as a causal or masked language model or a token classifier has. The
-    constructor raises the AssertionError of :func:`assert_packing_safe` if it mixes packed sequences; that check costs
-    about as much as a step on two rows. RoBERTa's first position is found by the check. During a step, and only then,
-    the attention of :func:`register_attention` stands in for sdpa, if the check shows that they agree. So the model and
-    its checkpoints stay as they would be without rfx. Any other attention implementation is kept.
+    constructor raises the AssertionError of `assert_packing_safe` if it mixes packed sequences; that check costs about
+    as much as a step on two rows. RoBERTa's first position is found by the check. During a step, and only then, the
+    attention of `register_attention` stands in for sdpa, if the check shows that they agree. So the model and its
+    checkpoints stay as they would be without rfx. Any other attention implementation is kept.
 
     **The loss** is the mean over the labels of a whole update, on all ranks. Labels at the start of a sequence do not
-    count for a causal model, and a batch without labels adds zero. Where the model takes ``logits_to_keep``, its head
-    runs only at positions with a label. Label smoothing, a ``compute_loss_func`` and a ``compute_loss`` of your own get
-    all logits, as ``[rows, width, classes]``. The last two must divide by ``num_items_in_batch`` as with the Trainer,
-    and a loss for each sample has to find the samples in the rows. A batch is cut to its fullest row, so widths vary.
+    count for a causal model, and a batch without labels adds zero. Where the model takes `logits_to_keep`, its head
+    runs only at positions with a label. Label smoothing, a `compute_loss_func` and a `compute_loss` of your own get all
+    logits, as `[rows, width, classes]`. The last two must divide by `num_items_in_batch` as with the Trainer, and a
+    loss for each sample has to find the samples in the rows. A batch is cut to its fullest row, so widths vary.
 
     The stock Trainer's loss can differ from that mean. For GPT-2 it also counts each sample's first label, and for
-    models that do not divide by ``num_items_in_batch``, such as BERT, it does not weigh accumulated batches by labels.
+    models that do not divide by `num_items_in_batch`, such as BERT, it does not weigh accumulated batches by labels.
 
-    **Evaluation** gives ``eval_loss`` as the mean over all labels. ``predict``, ``compute_metrics`` and
-    ``preprocess_logits_for_metrics`` get ``[samples, longest, ...]``, padded on the right with -100: each sample once,
-    in the dataset's order, on any number of ranks. That holds whatever ``dataloader_in_order`` says, and an overlong
-    sample can only be truncated for them. On a rank that has run out of samples,
-    ``preprocess_logits_for_metrics`` gets an empty batch.
+    **Evaluation** gives `eval_loss` as the mean over all labels. `predict`, `compute_metrics` and
+    `preprocess_logits_for_metrics` get `[samples, longest, ...]`, padded on the right with -100: each sample once, in
+    the dataset's order, on any number of ranks. That holds whatever `dataloader_in_order` says, and an overlong sample
+    can only be truncated for them. On a rank that has run out of samples, `preprocess_logits_for_metrics` gets an empty
+    batch.
 
-    **A ValueError** names each setting that cannot take effect: a ``data_collator``, ``dataloader_drop_last``, a
-    ``train_sampling_strategy`` that goes by length, ``neftune_noise_alpha``, other ``label_names``, ``"loss"`` in
-    ``include_for_metrics``, ``dispatch_batches``, ``split_batches``, several GPUs in one process, tensor, context or
-    sequence parallelism, and a router's balancing loss with several rows in a batch. A base class with its own loaders
-    or ``prediction_step``, such as Seq2SeqTrainer, is a TypeError. FSDP and DeepSpeed are not tested.
+    **A ValueError** names each setting that cannot take effect: a `data_collator`, `dataloader_drop_last`, a
+    `train_sampling_strategy` that goes by length, `neftune_noise_alpha`, other `label_names`, `"loss"` in
+    `include_for_metrics`, `dispatch_batches`, `split_batches`, several GPUs in one process, tensor, context or sequence
+    parallelism, and a router's balancing loss with several rows in a batch. A base class with its own loaders or
+    `prediction_step`, such as Seq2SeqTrainer, is a TypeError. FSDP and DeepSpeed are not tested.
 
-    The Trainer estimates ``eval_steps_per_second``, and with ``max_steps`` also ``train_samples_per_second``, as if a
-    row were a sample. ``include_num_input_tokens_seen="non_padding"`` counts the samples' tokens exactly.
+    The Trainer estimates `eval_steps_per_second`, and with `max_steps` also `train_samples_per_second`, as if a row
+    were a sample. `include_num_input_tokens_seen="non_padding"` counts the samples' tokens exactly.
 
-    >>> import tempfile
+    >>> import tempfile, rfx_torch
     >>> from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
-    >>> class Packed(PackedTrainer, Trainer): ...
+    >>> class Packed(rfx_torch.PackedTrainer, Trainer): ...
     >>> config = AutoConfig.for_model("gpt2", vocab_size=16, n_embd=8, n_layer=1, n_head=2)
     >>> samples = [{"input_ids": [5, 6, 7], "completion_mask": [0, 1, 1]}, {"input_ids": [8], "completion_mask": [0]}]
     >>> with tempfile.TemporaryDirectory() as folder:
