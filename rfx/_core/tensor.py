@@ -38,7 +38,8 @@ class Tensor:
     """A NumPy, torch, TensorFlow or JAX array with one Dim for each axis.
 
     `from_padded`, `from_list` and `convert_to_tensor` are shorter ways to make one. A Tensor is immutable, and wraps
-    the array, Parameter or Variable without a copy. `dtype`, if given, must be the array's.
+    the array, Parameter or Variable without a copy. `dtype`, if given, must be the array's. A `DTensor` is a TypeError:
+    wrap its `to_local()` or its `full_tensor()`.
 
     Each axis must have its Dim's padded length. Only an axis with a length for each sequence may be wider, and is then
     cut. On NumPy and torch that gives a view. TensorFlow and JAX copy, and a TensorFlow Variable is refused.

@@ -125,10 +125,13 @@ class TensorDict(Mapping[str, Tensor]):
 
         A device alone, as in `to("cuda")`, means torch. For JAX, `device` is a name such as `"gpu:1"`, a device or a
         sharding. The entries get new dynamic Dims, which they share as they did the old ones. No gradient crosses from
-        one framework to another. To change a dtype, use `cast`.
+        one framework to another. To change a dtype, use `cast`. Moving float64 to an Apple GPU, which has none, is a
+        TypeError.
 
-        An upload to CUDA does not wait for the device, so pinned memory is first copied aside. `non_blocking=True`
-        saves that copy, and you must then leave the memory unchanged until the upload is done.
+        An upload to CUDA is first copied to pinned memory, so it does not wait for the device, and you may overwrite
+        its source at once. If the source is pinned already, `non_blocking=True` saves that copy, and you must then
+        leave it unchanged until the upload is done. An array of more than 256 MiB that is not pinned is uploaded
+        directly, which may wait.
         """
         return self._mapped(mover("TensorDict.to", backend, device, non_blocking))
 

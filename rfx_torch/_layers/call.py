@@ -26,8 +26,8 @@ def call(
 ) -> rfx.Tensor:
     """Run a stock torch module on a batch, so that each sequence gets the result that it would get alone.
 
-    `x` is `[batch, time, feature]` in any axis order, and the result has this order. Each layer sees the layout that it
-    is made for, also within a Sequential, so write no transposes and no masks. `batch_first` makes no difference. The
+    The result is `[batch, time, feature]`, and `x` has those Dims in any order. Each layer sees the layout that it is
+    made for, also within a Sequential, so write no transposes and no masks. `batch_first` makes no difference. The
     layers skip the padding where they can.
 
     - The features are a static Dim: `x.feature_dim`, or else the last one. Integers have none. Further Dims count as
@@ -43,7 +43,7 @@ def call(
     |---|---|
     | Linear, Embedding, LayerNorm, RMSNorm, PReLU | They see the valid frames. A run of them packs once. |
     | GLU, Softmax, LogSoftmax, Softmin | The same. Their `dim` must be -1. |
-    | the other activations, Dropout, AlphaDropout, Identity | |
+    | the other activations, Dropout, AlphaDropout, Identity | They work on each value. |
     | Conv1d, ConvTranspose1d, Dropout1d | Every padding mode acts at each sequence's own ends. |
     | Conv2d | It takes and returns `[batch, time, static, channel]`. |
     | MaxPool1d, AvgPool1d, LPPool1d, the adaptive 1-d pools | An adaptive pool gives a static time Dim. |
@@ -51,7 +51,7 @@ def call(
     | InstanceNorm1d, GroupNorm | The statistics are each sequence's own. |
     | RNN, GRU, LSTM | Their output, from a state of zeros. The second direction starts at each sequence's own end. |
     | MultiheadAttention | Self-attention. For cross-attention, use `rfx.attention`. |
-    | TransformerEncoderLayer, TransformerEncoder | |
+    | TransformerEncoderLayer, TransformerEncoder | They stay on the valid frames throughout. |
     | Sequential | Of any of these. |
 
     A sequence that is shorter than a kernel becomes empty. As in torch, one that is too short for `reflect` or

@@ -44,6 +44,7 @@ def data_loader(
     | Buffers, warnings and drop counts | are in the main process | are each worker's own |
     | `len()` | is the same in every epoch | is a TypeError |
     | Resuming within an epoch | works with any `num_workers` | needs the same `num_workers` |
+    | Resuming between epochs | works with any `num_workers` and any number of ranks | the same |
 
     **With lengths**, it suits the Trainer of transformers, accelerate, Lightning and Fabric. Those ask for `len()`
     once, while each new order gives a few batches more or fewer. So the loader has one length for all epochs, which may

@@ -20,6 +20,7 @@ class Arrays(ABC):
     """The abstract methods are all that a backend must have. The defaults of the others are made of those."""
 
     name: str
+    """What ``TensorDict.to`` and error messages call the backend."""
     _index = "int64"  # the dtype of indices, positions and counts: `held_dtype("int64")`, at the cost of an attribute
     _narrows = False  # `held_dtype` is overridden
 
