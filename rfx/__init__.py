@@ -52,8 +52,9 @@ from ._ops.packing.pack import masked_scatter, masked_select, pack_padded, pad_p
 from ._ops.packing.packing import Packing
 from ._ops.sequence.concat import concat
 from ._ops.sequence.derive import conv_dim, derive_dim
-from ._ops.sequence.micro_batches import Parts, split_batch
+from ._ops.sequence.micro_batches import split_batch
 from ._ops.sequence.pad import pad
+from ._ops.sequence.parts import Parts
 from ._ops.sequence.shifts import last, reverse_sequence, shift_left, shift_right
 from ._ops.sequence.slicing import slice
 from ._ops.sequence.stack import split, stack

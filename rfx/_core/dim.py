@@ -65,7 +65,7 @@ class Dim:
 
     __slots__ = (
         *"_name _size _deps _extent _static _capped _padded _backend _origin".split(),
-        *"_scope _replayed _mirror _plans _order _total _selected _doubt _shard __weakref__".split(),
+        *"_scope _replayed _mirror _plans _order _total _selected _doubt _shard _label __weakref__".split(),
     )
 
     _name: str | None
@@ -86,6 +86,7 @@ class Dim:
     _total: Size | None  # the sum of its sizes is no larger
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
     _doubt: tuple[Any, Any] | None  # a trace, and a Verdict in it that no new sizes could carry; see checked.py
+    _label: object  # or None. A Dim of a micro-batch has one, by which it is known again after a move with `to`
     _shard: tuple[Any, Any] | None  # of a batch or a packed Dim: a mesh, and its part in it; see sharding.py
 
     def __init__(
@@ -216,7 +217,7 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._padded = False
     dim._backend = backend
     dim._mirror = dim._plans = dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
-    dim._shard = None
+    dim._shard = dim._label = None
     dim._replayed = False
     dim._scope = scope.current
 
@@ -246,7 +247,7 @@ def _set_sizes(dim: Dim, name: str | None, size: Tensor, extent: Size, capped: b
     dim._name = name
     dim._size = size
     dim._mirror, dim._plans = mirror, {}
-    dim._order = dim._total = dim._selected = dim._doubt = dim._origin = dim._shard = None
+    dim._order = dim._total = dim._selected = dim._doubt = dim._origin = dim._shard = dim._label = None
     dim._replayed = size._backend._capturing(size._raw)
     dim._deps = size._dims
     dim._extent = extent
@@ -266,6 +267,12 @@ def sized_dim(op: str, size: Tensor, name: str | None, capacity: Size | None, da
 def remember_selection(dim: Dim, selected: tuple[Any, ...]) -> Dim:
     """For a Dim that is being made, and that nothing else has yet."""
     dim._selected = selected
+    return dim
+
+
+def remember_label(dim: Dim, label: object) -> Dim:
+    """For a Dim that is being made, and that nothing else has yet."""
+    dim._label = label
     return dim
 
 

@@ -11,7 +11,7 @@ from .._backends.registry import is_torch_device
 from .._engines.mirrors import Mirror
 from .._engines.portable import Engine
 from .call import Call
-from .dim import Dim, full_dim, sized_dim, trusted_dim
+from .dim import Dim, full_dim, remember_label, sized_dim, trusted_dim
 from .padding import masked
 from .rebuild import rebuilder
 from .sizes import uploaded
@@ -55,8 +55,9 @@ def replacer(op: str, backend: Backend | None, move: Callable[[Tensor], Raw]) ->
     """The same for any way to ``move`` an array. Without a backend, each stays on its own."""
 
     def new_dim(dim: Dim, size: Tensor | None) -> Dim:
-        if dim._static:
-            return dim
+        return dim if dim._static else remember_label(moved_dim(dim, size), dim._label)
+
+    def moved_dim(dim: Dim, size: Tensor | None) -> Dim:
         if dim._size is None or size is None:
             return full_dim(dim._name, dim._extent, backend or dim._backend, dim._capped)
         arrives = dim._size._view() is None and size._view() is not None

@@ -19,6 +19,7 @@ from .._ops.shape.dims import check_same_sizes, sequence_mask
 
 _OP = "to_attention_mask"
 _NO_LABEL = -100
+_HAVE_THEIR_OWN = ("labels", "attention_mask", "completion_mask", "assistant_masks")  # meaning for the padding
 
 
 def to_attention_mask(
@@ -32,8 +33,8 @@ def to_attention_mask(
     The padding is `pad_value`, and lies on the given `side`. A model's `generate` needs it on the left.
 
     A dict or a TensorDict gives a dict of arrays, whose sequences must have the same lengths, and `pad_value` may then
-    be a dict. If there are `input_ids`, a single number pads only those. Entries that get no value in this way are
-    padded with 0, except for `labels`, which get -100.
+    be a dict. A single number pads only the `input_ids` if there are any, and never labels or masks. Entries that get
+    no value in this way are padded with 0, except for `labels`, which get -100.
 
     >>> ids, mask = rfx.to_attention_mask(rfx.from_list([[7], [8, 9]]), side="left", pad_value=1)
     >>> ids.tolist(), mask.tolist()
@@ -49,7 +50,8 @@ def to_attention_mask(
 
 def _fills(entries: Entries, pad_value: Any) -> list[Any]:
     if not isinstance(pad_value, Mapping):
-        pad_value = {"input_ids": pad_value} if "input_ids" in entries else dict.fromkeys(entries, pad_value)
+        keys = ["input_ids"] if "input_ids" in entries else [key for key in entries if key not in _HAVE_THEIR_OWN]
+        pad_value = dict.fromkeys(keys, pad_value)
     for key in pad_value:
         if key not in entries:
             raise ValueError(f"{_OP}: pad_value names {key!r}, but the keys are {list(entries)}. Name one of those.")
@@ -85,6 +87,11 @@ def _batch_and_time(entries: Entries) -> tuple[Dim, Dim]:
     single = all([len([dim for dim in x._dims if dim._deps]) <= 1 for x in entries.values()])
     if varying and single and len(varying[0]._deps) == 1 and all([dim._deps == varying[0]._deps for dim in varying]):
         return varying[0]._deps[0], varying[0]
+    if [dim._name for dim in dims[:2]] == ["row", "position"]:
+        raise ValueError(
+            f"{_OP}: a mask cannot keep the samples in rows from collate_rows apart. "
+            "Use rfx_torch.transformers_inputs, or make the batch with collate."
+        )
     if not varying and len(dims) >= 2:
         return dims[0], dims[1]
     raise ValueError(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rfx
-from rfx.data import collate
+from rfx.data import collate, collate_rows
 
 
 def lists(*raws):
@@ -40,6 +40,12 @@ def test_in_a_batch_for_a_model_only_the_ids_get_the_pad_token():
     assert rfx.to_attention_mask(collate(samples), pad_value={"labels": -1})[0]["labels"].tolist() == [[5, -1], [6, 7]]
 
 
+def test_labels_and_masks_keep_their_own_padding_whatever_the_tokens_are_called():
+    samples = [dict.fromkeys(["tokens", "labels", "completion_mask"], ids) for ids in ([1], [1, 1])]
+    arrays, _ = rfx.to_attention_mask(collate(samples), pad_value=9)
+    assert [raw[0].tolist() for raw in arrays.values()] == [[1, 9], [1, -100], [1, 0]]
+
+
 def test_without_lengths_the_first_two_dims_are_batch_and_time():
     x = rfx.convert_to_tensor(np.ones((1, 2, 1)), dims=[rfx.Dim(1), rfx.Dim(2), rfx.Dim(1)])
     assert lists(*rfx.to_attention_mask(x)) == [[[[1], [1]]], [[1, 1]]]
@@ -54,6 +60,8 @@ def test_what_one_mask_cannot_describe_is_refused():
     for given in (rfx.from_list([[[1], [2, 3]]]), rfx.last(x, axis=x.dims[1])):
         with pytest.raises(ValueError, match="to_attention_mask: one mask cannot describe"):
             rfx.to_attention_mask(given)
+    with pytest.raises(ValueError, match="cannot keep the samples in rows from collate_rows apart"):
+        rfx.to_attention_mask(collate_rows([{"input_ids": [5]}], length=3))
     with pytest.raises(ValueError, match="side is 'Left'"):
         rfx.to_attention_mask(x, side="Left")
     with pytest.raises(ValueError, match="pad_value names 'z'"):

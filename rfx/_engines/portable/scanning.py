@@ -84,8 +84,10 @@ def _discounted(engine: Engine, rows: Raw, steps: Raw, width: Size, discount: fl
     steps = backend.elementwise("minimum", steps, room)
     while reach < end:
         others = backend.take_rows(rows, backend.where(steps >= reach, numbers + sign * reach, -1), True, None)
-        power = max(discount**reach, 2.0**least)  # 0 would turn an infinite value into NaN
-        rows, reach = backend.elementwise("add", rows, backend.elementwise("mul", others, power)), reach * 2
+        scaled = backend.elementwise("mul", others, discount**reach)
+        if discount**reach < 2.0**least:  # it may count as 0, which would turn an infinite value into NaN
+            scaled = backend.where(backend.elementwise("abs", backend.stop_gradient(others)) < math.inf, scaled, others)
+        rows, reach = backend.elementwise("add", rows, scaled), reach * 2
     return rows
 
 

@@ -1,4 +1,4 @@
-"""What the ops share that compute along some Dims: their recipe, and the keyword ``mask``."""
+"""What the ops share that compute along some Dims: their recipe."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..._backends.dtypes import float_dtype, reduced_dtype, sum_dtype
-from ..._core.call import call_at
 from ..._core.dim import Dim
 from ..._core.frames import Frame, frame_of
 from ..._core.recipes import recipe
@@ -56,13 +55,3 @@ def along_recipe(op: str, mode: str, x: Tensor, axis: Any) -> Along:
     order = axes_of(dims, groups + inner + dims[end:])
     sparse = x._sparse if mode in ("max", "min") else None
     return Along(site_of(op, [x]), frame_of(groups, inner), order, kept, dtype, sparse, feature_among(x, kept))
-
-
-def with_mask(op: str, x: Tensor, axis: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The Tensor where the mask is, and the checked mask. One over the Dims that ``axis`` packs is packed."""
-    if check_tensor(op, "the mask", mask)._dtype != "bool":
-        raise TypeError(f"{op}: the mask must be bool, got {mask._dtype}. Compare it, as in `mask != 0`.")
-    if without(mask._dims, check_tensor(op, "x", x)._dims):
-        mask = axis.pack(mask) if isinstance(axis, Packing) and axis._packs(mask) else mask
-        check_has(op, "x", x._dims, mask._dims, "The mask may have only Dims of x.")
-    return call_at(op, [x, mask]).bring(x), mask

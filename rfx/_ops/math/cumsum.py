@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..._backends.dtypes import as_number, float_dtype
 from ..._core.call import Call
 from ..._core.dim import Dim
@@ -47,7 +49,8 @@ def cumsum(
     if discount != 1:
         x = as_dtype(x, float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, True))
     if isinstance(along, Packing):
-        return summed_within(_OP, along._sequences(_OP), x, bool(reverse), discount)
+        y = summed_within(_OP, along._sequences(_OP), along._without_tails(x), bool(reverse), discount)
+        return along._as_given(y, x)
     site, frame, axes, _, dtype, _, _ = along_recipe(_OP, "cumsum", x, [along])
     if discount == 0:
         return masked(_OP, x, None)
@@ -57,9 +60,12 @@ def cumsum(
 
 
 def _as_discount(value: Any) -> float:
-    number = as_number(value)
+    number = as_number(value[()] if type(value) is np.ndarray else value)
     if number is None or isinstance(number, complex):
-        raise TypeError(f"{_OP}: discount must be a Python or NumPy number, got {type_name(value)}. Pass float(...).")
+        raise TypeError(
+            f"{_OP}: discount must be one Python or NumPy number, got {type_name(value)}. It cannot be traced, so "
+            "close over it in a compiled function. To end a sum early, make each episode a sequence of a Packing."
+        )
     if not 0 <= number <= 1:
         raise ValueError(f"{_OP}: discount is {number}, but must be from 0 to 1.")
     return float(number)

@@ -8,9 +8,9 @@ from typing import Any
 from ..._backends.dtypes import BITS, INT_RANGE, accumulator, as_number, float_dtype
 from ..._core.dim import Dim
 from ..._core.tensor import Tensor, check_tensor, type_name
-from ..packing.packing import Packing
+from ..packing.packing import Packing, with_mask
 from ..shape.dims import sequence_mask
-from .along import Axis, dims_along, with_mask
+from .along import Axis, dims_along
 from .elementwise import as_dtype, binary, where
 from .reduce import reduced
 

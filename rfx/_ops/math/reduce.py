@@ -13,9 +13,9 @@ from ..._engines import adjoints
 from ..._engines.portable.grouping import ordered
 from ..._engines.portable.ordering import DESCENDING, NAN_FIRST
 from ..indexing.order import first_in_order
-from ..packing.packing import Packing
+from ..packing.packing import Packing, with_mask
 from ..packing.within import reduced_within
-from .along import Axis, along_recipe, dims_along, with_mask
+from .along import Axis, along_recipe, dims_along
 from .elementwise import as_dtype
 from .functions import stop_gradient
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from ..._core.call import Call
 from ..._core.tensor import Tensor, make
 from ..._engines import adjoints
-from ..packing.packing import Packing
+from ..packing.packing import Packing, with_mask
 from ..packing.within import softmax_within
-from .along import Axis, along_recipe, with_mask
+from .along import Axis, along_recipe
 
 
 def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -> Tensor:
+    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+        return axis._as_given(_normalize(op, axis.pack(x), axis, mask, log), x)
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)
     if isinstance(axis, Packing):

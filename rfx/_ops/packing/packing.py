@@ -8,7 +8,7 @@ from typing import Any
 from ..._backends import NUMPY, Backend, Number, Raw, under_dynamo
 from ..._backends.names import Mode
 from ..._core import upward
-from ..._core.call import Call
+from ..._core.call import Call, call_at
 from ..._core.dim import Dim, trusted_dim
 from ..._core.like import Like
 from ..._core.recipes import recipe
@@ -20,11 +20,12 @@ from ..._core.structure import (
     fresh_name,
     has_padding,
     volume,
+    without,
 )
-from ..._core.tensor import Tensor, make
+from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines.choose import engine_of
 from ..._engines.plans import Lines, Packed
-from ..carry import Entries, Source, check_entries, entries_of, same_kind
+from ..carry import Source, entries_of, same_kind
 from .offsets import dims_of_offsets, dims_of_position_ids
 from .pack import pack_padded
 from .segments import as_segment_ids, dims_of_segment_ids
@@ -110,11 +111,13 @@ class Packing:
         """The Packing of the samples in rows from `collate_rows`, without the unused ends of the rows.
 
         `ids` is a Tensor or a raw array `[row, position]` that numbers each row's samples from 1, and is 0 in its
-        unused end. The sequences come row by row. An empty sample counts, unless it is the last of its row, where it
-        leaves no trace in the ids. With `max_sequences`, a bound for all rows together, no shape depends on the ids.
+        unused end. The sequences come row by row. A number that a row skips is an empty sample. Only those at the very
+        end of a batch leave no trace in the ids, and have no sequence. With `max_sequences`, a bound for all rows
+        together, no shape depends on the ids.
 
-        `Packing.pack` and the reductions also take Tensors over `[row, position]`. `Packing.pad` gives the samples as a
-        padded batch, and `packing.rows.pad` leads back to the rows.
+        `Packing.pack`, the reductions, `cumsum`, the softmaxes, the shifts, `reverse_sequence` and `last` also take
+        Tensors over `[row, position]`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads
+        back to the rows.
 
         >>> batch = rfx.data.collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
         >>> packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
@@ -162,10 +165,20 @@ class Packing:
         """A result for each sequence, to be broadcast over that sequence's packed rows."""
         return self.pack(y) if any([dim in y._dims for dim in self._selection.dims]) else y
 
+    def _is_over_the_rows(self, x: Any) -> bool:
+        """Whether this is a Tensor over the Dims of the segment ids."""
+        return self._rows is not None and isinstance(x, Tensor) and self._rows._packs(x)
+
     def _without_tails(self, x: Any) -> Any:
-        """A Tensor over the Dims of the segment ids as packed rows. Anything else stays as it is."""
-        rows = self._rows
-        return rows.pack(x) if rows is not None and isinstance(x, Tensor) and rows._packs(x) else x
+        """Such a Tensor as packed rows. Anything else stays as it is."""
+        return self.pack(x) if self._is_over_the_rows(x) else x
+
+    def _as_given(self, y: Tensor, x: Tensor) -> Tensor:
+        """A result over the packed rows, in the form that ``x`` had before ``_without_tails``."""
+        if self._rows is None or not self._is_over_the_rows(x) or self.dim not in y._dims:
+            return y
+        y = self._rows.pad(y)
+        return y._transposed("Packing", x._dims) if len(without(x._dims, y._dims)) == 0 else y
 
     @property
     def rows(self) -> Packing | None:
@@ -188,17 +201,11 @@ class Packing:
         A Tensor `[B, F]`, such as a result for each sequence, is repeated on all the rows of its sequence.
         """
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
-        if self._rows is not None:
-            return same_kind(x, self._pack_each(self._rows, entries, pad_value))
+        if self._rows is not None and any(map(self._is_over_the_rows, entries.values())):
+            packings = [self._rows if self._is_over_the_rows(y) else self for y in entries.values()]
+            return same_kind(x, [own.pack(y, pad_value=pad_value) for own, y in zip(packings, entries.values())])
         moves = moves_recipe(op, "pack", entries, selection.parts)
         return same_kind(x, selection.move(op, "pack", entries, moves, value=pad_value))
-
-    def _pack_each(self, rows: Packing, entries: Entries, pad_value: Number) -> list[Tensor]:
-        """An entry may lie over the rows, or over the samples."""
-        check_entries("Packing.pack", entries)
-        samples = object.__new__(Packing)
-        samples._selection, samples._has_sequences, samples._rows = self._selection, True, None
-        return [(rows if rows._packs(x) else samples).pack(x, pad_value=pad_value) for x in entries.values()]
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
         """`[N, F] -> [B, T, F]`, with `pad_value` at every position that was not packed."""
@@ -284,12 +291,27 @@ class Packing:
         counts = backend.reshape(lines.counts(), [volume(self._selection.groups + self._selection.dims[:-1])])
         return backend.size(backend.elementwise("maximum", backend.reduce("max", counts, 0, 0), 0))
 
-    def reduce(self, y: Tensor, mode: Mode = "sum") -> Tensor:
+    def reduce(self, y: Tensor, mode: Mode = "sum", *, mask: Tensor | None = None) -> Tensor:
         """Reduce each sequence of packed rows, without padding them first: `[N, F] -> [B, F]`.
 
-        `mode` is `"sum"`, `"mean"`, `"max"`, `"min"` or `"logsumexp"`, each like the reduction of that name.
+        `mode` is `"sum"`, `"mean"`, `"max"`, `"min"` or `"logsumexp"`, each like the reduction of that name, and with
+        its `mask`.
         """
-        return reduced_within("Packing.reduce", mode, self._sequences("reduce"), self._without_tails(y))
+        op, y = "Packing.reduce", self._without_tails(y)
+        if mask is not None:
+            y, mask = with_mask(op, y, self, mask)
+        return reduced_within(op, mode, self._sequences("reduce"), y, mask)
+
+
+def with_mask(op: str, x: Tensor, axis: Any, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The Tensor where the mask is, and the checked mask. One over the Dims that ``axis`` packs is packed."""
+    if check_tensor(op, "the mask", mask)._dtype != "bool":
+        raise TypeError(f"{op}: the mask must be bool, got {mask._dtype}. Compare it, as in `mask != 0`.")
+    if without(mask._dims, check_tensor(op, "x", x)._dims):
+        mask = axis.pack(mask) if isinstance(axis, Packing) and axis._packs(mask) else mask
+        remedy = "The mask may have only Dims of x. To make one axis of two, see collate's time_dims= and replace_dim."
+        check_has(op, "x", x._dims, mask._dims, remedy)
+    return call_at(op, [x, mask]).bring(x), mask
 
 
 def _at(selection: Selection, like: Any) -> tuple[Lines, Backend, Callable[[Raw], Raw]]:

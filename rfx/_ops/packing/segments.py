@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..._backends.dtypes import INT_RANGE
 from ..._core.call import call_at
 from ..._core.dim import Dim, as_size, full_dim, sized_dim
@@ -16,7 +18,7 @@ from ..shape.create import as_array
 def as_segment_ids(op: str, ids: Any) -> Tensor:
     """A raw matrix gets the Dims that ``collate_rows`` gives, and a vector just the second."""
     if not isinstance(ids, Tensor):
-        raw, backend = take_in(op, as_array(op, ids, "int64" if isinstance(ids, list) and not ids else None))
+        raw, backend = take_in(op, as_array(op, ids, "int64" if isinstance(ids, list) and not np.size(ids) else None))
         shape = backend.shape(raw)
         if len(shape) not in (1, 2):
             raise ValueError(f"{op}: the segment ids have the shape {shape}. Pass [rows, length].")
@@ -24,6 +26,8 @@ def as_segment_ids(op: str, ids: Any) -> Tensor:
         ids = Tensor(None, [Dim(size, name=name) for size, name in zip(shape, names)], raw_tensor=raw)
     if ids._dtype not in INT_RANGE:
         raise TypeError(f"{op}: the segment ids must be integers, got {ids._dtype}. Cast them to int64.")
+    if [dim._name for dim in ids._dims] == ["position", "row"]:
+        ids = ids._transposed(op, ids._dims[::-1])
     if not ids._dims or any([ids._dims[-1] in dim._deps for dim in ids._dims]):
         raise ValueError(f"{op}: the segment ids have the Dims {describe(ids._dims)}. The last must run along a row.")
     return ids

@@ -35,7 +35,7 @@ def collate_rows(
 
     Two int64 entries are added. `segment_ids` is k for the kth sample of a row, also if one before it is empty, and
     `position_ids` counts from 0 in each sample. In the unused end of a row both are 0, and the sequences contain
-    `pad_value`.
+    `pad_value`. An empty sample that would end its row counts for the next sample's row, also in `meta["row_idx"]`.
 
     The Dims are static, so rfx's ops see whole rows, and not the samples in them or the unused ends. For ops on each
     sample, use `Packing.from_segment_ids`.
@@ -72,7 +72,7 @@ def collate_rows(
     row_idx = keys.meta["row_idx"] if "row_idx" in keys.meta else _rows_in_order(lengths, length)
     if not all(type(row) is int and row >= 0 for row in row_idx):
         row_idx = [check_int(_OP, f"the row_idx of {keys.name(index)}", row, 0) for index, row in enumerate(row_idx)]
-    needed = max(row_idx, default=-1) + 1
+    needed, row_idx = max(row_idx, default=-1) + 1, _with_no_empty_sample_last(row_idx, lengths)
     if rows is not None and needed > rows:
         raise ValueError(
             f"{_OP}: the samples need {needed} rows, but rows={rows}. Give it the same length and rows as RowPacker."
@@ -108,6 +108,17 @@ def collate_rows(
     for key, raw in (("segment_ids", segment_ids), ("position_ids", position_ids)):
         tensors[key] = rfx.Tensor(key, dims, raw_tensor=raw)
     return rfx.TensorDict(tensors, meta={**keys.meta, "row_idx": row_idx})
+
+
+def _with_no_empty_sample_last(row_idx: list[int], lengths: list[int]) -> list[int]:
+    """It would leave no trace in the segment ids, so it goes to the row of the next sample that has a position."""
+    moved, following = list(row_idx), None
+    for index in reversed(range(len(lengths) if row_idx == sorted(row_idx) else 0)):  # else the ids lose the order
+        if lengths[index]:
+            following = row_idx[index]
+        elif following is not None:
+            moved[index] = following
+    return moved
 
 
 def _rows_in_order(lengths: list[int], length: int) -> list[int]:

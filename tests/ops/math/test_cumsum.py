@@ -78,6 +78,11 @@ def test_an_infinite_value_reaches_only_what_follows_it_and_stays_infinite(eager
         assert y.to_list() == [[1, *[math.inf] * 301], [2]]
 
 
+def test_a_huge_value_fades_to_nothing(eager):
+    x = oracle.vector(eager.array, [*[0] * 599, np.finfo(np.float32).min], "float32")
+    assert max(map(abs, rfx.cumsum(x, axis=x.dims[0], reverse=True, discount=np.array(0.5)).to_list()[:400])) < 1e-9
+
+
 @pytest.mark.parametrize(
     "dtype, plain, discounted",
     [("bool", "int64", "float32"), ("uint8", "int64", "float32"), ("bfloat16",) * 3, ("complex64",) * 3],

@@ -35,11 +35,35 @@ def test_the_sequences_are_the_samples_in_their_order(backend, max_sequences):
 
 
 def test_results_line_up_with_the_meta_of_a_row_packer():
-    dataset = [{"x": list(range(n))} for n in np.random.default_rng(0).integers(1, 9, 40)]
+    dataset = [{"x": list(range(n))} for n in np.random.default_rng(0).integers(0, 9, 80)]
     for samples in RowPacker(Source(dataset, shuffle=True), length=12, rows=3):
         batch = collate_rows(samples, length=12, rows=3)
         packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
-        assert packing.pad(packing.pack(batch["x"])).to_list() == [dataset[i]["x"] for i in batch.meta["dataset_idx"]]
+        found, given = (
+            packing.pad(packing.pack(batch["x"])).to_list(),
+            [dataset[i]["x"] for i in batch.meta["dataset_idx"]],
+        )
+        assert found == given[: len(found)] and not any(given[len(found) :])
+
+
+def test_an_empty_sample_at_the_end_of_a_row_keeps_its_place():
+    batch = collate_rows([{"x": x} for x in ([1, 1], [], [], [2, 2], [3])], length=2)
+    assert rfx.Packing.from_segment_ids(batch["segment_ids"]).reduce(batch["x"]).to_list() == [2, 0, 0, 4, 3]
+    assert batch.meta["row_idx"] == [0, 1, 1, 1, 2] and batch["segment_ids"].to_list() == [[1, 1], [3, 3], [1, 0]]
+
+
+def test_ops_that_keep_the_shape_give_rows_back(backend):
+    batch = rows(backend)
+    ids, x = [batch[key].copy_transpose(batch[key].dims[::-1]) for key in ("segment_ids", "x")]
+    packing = rfx.Packing.from_segment_ids(ids)
+    for y, expected in [
+        (rfx.cumsum(x, axis=packing), [5, 11, 7, 0]),
+        (rfx.shift_left(x, axis=packing, pad_value=-1), [6, -1, -1, 0]),
+        (rfx.softmax(x, axis=packing, mask=x > 5), [0, 1, 1, 0]),
+    ]:
+        assert y.dims == x.dims and y.copy_transpose(batch["x"].dims).to_list()[0] == expected
+    assert rfx.last(x, axis=packing).to_list() == [6, 0, 7, 2, 3]
+    assert packing.reduce(x, "max", mask=x < 9).to_list() == [6, -np.inf, 7, 8, 3]
 
 
 @pytest.mark.parametrize("ids", [[[1, 1, 2], [1, 0, 0]], np.array([[1, 1, 2], [1, 0, 0]], np.uint8), [1, 1, 2, 3, 0]])
@@ -49,7 +73,7 @@ def test_raw_ids_get_the_dims_of_collate_rows(ids):
     assert packing.rows.dims[-1] == rfx.Dim(np.shape(ids)[-1], name="position")
 
 
-@pytest.mark.parametrize("ids", [[], np.zeros((0, 4), int), np.zeros((2, 0), int), [[0, 0]]])
+@pytest.mark.parametrize("ids", [[], [[]], np.zeros((0, 4), int), np.zeros((2, 0), int), [[0, 0]]])
 def test_rows_without_samples_give_a_batch_of_0(ids):
     packing = rfx.Packing.from_segment_ids(ids)
     assert packing.cu_seqlens.tolist() == [0] and packing.reduce(packing.position_ids).to_list() == []

@@ -81,9 +81,50 @@ def test_meta_and_entries_without_the_batch_dim_are_passed_on(backend):
         (True, 2, 7),
     ]
     whole = parts.join(rfx.TensorDict(part, meta={**part.meta, "text": [text]}) for part, text in zip(parts, "ba"))
-    assert whole["scale"] is scale and whole.meta["ids"] is meta["ids"] and whole.meta["text"] == ["a", "b"]
+    assert (
+        whole["scale"] is scale and np.array_equal(whole.meta["ids"], [[7], [8]]) and whole.meta["text"] == ["a", "b"]
+    )
     with pytest.raises(ValueError, match="meta..loss.. cannot be joined"):
         parts.join(rfx.TensorDict(part, meta={"loss": 1.0}) for part in parts)
+
+
+def test_parts_that_were_moved_are_joined_over_the_dims_of_the_batch(backend):
+    x = rfx.from_list([[1, 9], [2, 3, 4], [6, 5]])
+    parts = rfx.split_batch(x, axis=x.dims[0], batch_size=3)
+    moved = [part.to("torch").to(backend) for part in parts]
+    y = parts.join(moved)
+    assert y.dims == x.dims and y.to_list() == x.to_list() and type(y.raw_tensor) is type(moved[0].raw_tensor)
+    best = parts.join(rfx.reduce_argmax(part, axis=part.dims[1]) for part in moved)
+    assert rfx.gather(x, indices=best).to_list() == [9, 4, 6]
+    with pytest.raises(ValueError, match="Keep the order"):
+        parts.join([moved[0], moved[2], moved[1]])
+
+
+def test_what_was_written_into_the_parts_is_joined_or_refused():
+    x = rfx.from_list([[1], [2, 3]])
+    parts = rfx.split_batch(rfx.TensorDict(x=x, meta={"text": ["a", "b"], "id": (7, 8)}), axis=x.dims[0], batch_size=2)
+    parts[0].meta["text"][0] = "changed"
+    assert parts[0].meta["id"] == (8,) and parts.join(parts).meta == {"text": ["a", "changed"], "id": (7, 8)}
+    parts = rfx.split_batch({"x": x}, axis=x.dims[0], batch_size=2)
+    for part in parts:
+        part["total"] = rfx.reduce_sum(part["x"], axis=part["x"].dims)
+    with pytest.raises(ValueError, match="the entry 'total' of result 0 .* added with sum"):
+        parts.join(parts)
+    with pytest.raises(ValueError, match="Parts.join: the results do not fit together"):
+        parts.join(rfx.convert_to_tensor([[1]], dims=[part["x"].dims[0], rfx.Dim(1)]) for part in parts)
+
+
+@pytest.mark.jax
+def test_with_lengths_on_the_host_it_works_inside_jit():
+    import jax
+
+    dims = rfx.from_list([[0], [0] * 3, [0] * 2]).dims
+
+    def step(raw):
+        parts = rfx.split_batch(rfx.convert_to_tensor(raw, dims=dims), axis=dims[0], batch_size=4)
+        return parts.join(rfx.cumsum(part, axis=part.dims[1]) for part in parts).copy_masked(0).raw_tensor
+
+    assert jax.jit(step)(np.ones((3, 3))).tolist() == [[1, 0, 0], [1, 2, 3], [1, 2, 0]]
 
 
 def test_a_batch_of_0_has_one_empty_part(array):
