@@ -2,6 +2,31 @@
 
 ``engine`` turns each primitive into a launch of one of the ``kernels``. ``tables`` holds the plans that those read,
 ``operands`` prepares their arrays, and ``launch`` starts them.
+
+- A plan is a table of each sequence's length and first packed row. Unless a Dim or a Packing has it ready, it takes one
+  launch, or two with a mask or more than 512 sequences. A sorted or time-major order, and more than two ragged Dims,
+  add some of torch's ops.
+- Given a plan, a call is one launch, and so is its gradient for each operand. An array that is not contiguous in the
+  order that the op needs is copied first. Rows move as bits, 16 bytes at a time if their size and address allow.
+- A kernel is compiled on first use for the dtype, the alignment and the kind of plan, but not for a length or a feature
+  width. Reductions have variants for rows of 1, up to 16, and more items. On ROCm, an array whose storage has 2 GiB or
+  more gets a variant too.
+- 16-bit floats add up in float32. Atomic sums in which more than 65,536 rows may meet add in float64, which takes a
+  float64 copy of the result.
+- An index or a number of rows on the device is checked by an assertion, as torch checks its own indices.
+
+The portable engine does the rest, with the same results:
+
+- compiled and traced code, ``torch.func``, the forward mode, code under a ``TorchDispatchMode``, and tensor subclasses;
+- tensors on another device than the current one, and complex128;
+- ``cumsum``, reductions and softmax with ``mask=``, and the positions of ``sort``, ``top_k``, argmax and argmin;
+- reductions of integers and bools, ``scatter`` by another mode than sum, and ``concat`` of more than three parts;
+- reductions over a few very long sequences, which the kernels would not spread over the device;
+- second derivatives of reductions, softmax and clipping.
+
+It also takes over for the rest of the process if Triton cannot find its driver, or compile or launch a kernel. If
+memory runs out while a kernel loads, it takes only that call. The same holds for the first 16 warnings that
+``-W error`` raises inside Triton; a further one turns the kernels off, since each costs a compilation.
 """
 
 from __future__ import annotations

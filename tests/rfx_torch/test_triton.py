@@ -18,7 +18,7 @@ DEVICE, HOST_LENGTHS = modes.TRITON
 PORTABLE = modes.Torch("torch-portable", kernels=False)
 WITH_TRITON = modes.params([DEVICE, modes.CUDA[0]])
 interpreted = pytest.mark.triton
-MANUAL = (Path(__file__).parents[2] / "docs/gpu.md").read_text("utf-8")
+LAUNCHES = Path(__file__).with_name("launches.md").read_text("utf-8")
 
 
 @interpreted
@@ -276,32 +276,32 @@ def test_a_few_very_long_sums_are_left_to_torch():
     assert DEVICE.launched == ["tabulate"]
 
 
-def in_the_manual(name):
+def in_the_table(name):
     """The cells of an everyday call in the table of launches."""
-    (row,) = [line for line in MANUAL.splitlines() if line.startswith(f"| {name} |")]
+    (row,) = [line for line in LAUNCHES.splitlines() if line.startswith(f"| {name} |")]
     return [cell.strip() for cell in row.split("|")[2:-1]]
 
 
 @interpreted
 @pytest.mark.parametrize("name", calls.CALLS)
-def test_an_everyday_call_launches_uploads_and_waits_as_the_manual_says(name):
+def test_an_everyday_call_launches_uploads_and_waits_as_the_table_says(name):
     from tests.support.counting import everyday
 
-    for lengths, cell in zip(("device", "host", "moved", "graph"), in_the_manual(name)):
+    for lengths, cell in zip(("device", "host", "moved", "graph"), in_the_table(name)):
         if (name, lengths) != (calls.WRAP, "moved"):
             launches, uploads, waits = everyday(name, lengths=lengths)[1].totals
             assert f"{launches}{', an upload' * uploads}{', a wait' * waits}" == cell, lengths
 
 
 @interpreted
-def test_the_portable_engine_launches_what_the_manual_says_beside_hand_written_code():
+def test_the_portable_engine_launches_what_the_table_says_beside_hand_written_code():
     from tests.support.counting import leanest, one_batch
 
     own = [one_batch(), one_batch()][1]  # the first batch also makes the constants
     counts = {name: (own[name], leanest(name)) for name in own}
-    assert {name: list(map(str, pair)) for name, pair in counts.items()} == {n: in_the_manual(n)[4:] for n in own}
+    assert {name: list(map(str, pair)) for name, pair in counts.items()} == {n: in_the_table(n)[4:] for n in own}
     ratio = statistics.geometric_mean([ours / by_hand for ours, by_hand in counts.values()])
-    assert f"launches {ratio:.1f} times as many ops" in MANUAL and ratio <= 3.0
+    assert f"launches {ratio:.1f} times as many ops" in LAUNCHES and ratio <= 3.0
 
 
 @pytest.mark.parametrize("mode", WITH_TRITON)
