@@ -9,6 +9,7 @@
 #   make test-gpu               the tests that need a GPU, with a CUDA build of torch
 #   make bench [ARGS=--help]    the benchmarks
 #   make bench-gpu [CELLS=models-gpu]   those for a GPU
+#   make docs                   the manual as a web site, in site/
 #   make lint                   ruff and mypy
 #   make sanitize               the kernels' tests under AddressSanitizer and UBSan (Linux, gcc)
 
@@ -26,7 +27,7 @@ KERNELS := rfx/_engines/_kernels.abi3.so
 # The shell reads the path from the environment, so it may hold spaces, quotes and dollar signs.
 export DEMO_FILE := $(value FILE)
 
-.PHONY: demo test test-slow test-oldest test-newest test-platforms test-gpu bench bench-gpu lint sanitize
+.PHONY: demo test test-slow test-oldest test-newest test-platforms test-gpu bench bench-gpu docs lint sanitize
 .NOTPARALLEL:
 
 demo: $(KERNELS)
@@ -56,6 +57,9 @@ bench-gpu:
 bench: $(KERNELS) $(VENV)/.bench
 	$(PY) -m benchmarks $(ARGS)
 
+docs: $(VENV)/.docs
+	$(PY) -m mkdocs build --strict
+
 lint: $(KERNELS) $(VENV)/.dev
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
@@ -77,6 +81,12 @@ $(VENV)/.frameworks: requirements-dev.txt $(VENV)/.created
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.frameworks
 	@$(QUIETLY) "Installing what the tests need" $(INSTALL) -r $<
+	@touch $@
+
+# The site is built from the source text, so it needs neither the frameworks nor the kernels.
+$(VENV)/.docs: requirements-dev.txt $(VENV)/.created
+	@grep -E '^(mkdocs[a-z-]*|ruff)==' $< > $(VENV)/docs.txt
+	@$(QUIETLY) "Installing MkDocs" $(INSTALL) -r $(VENV)/docs.txt
 	@touch $@
 
 $(VENV)/.bench: setup.cfg $(VENV)/.frameworks
