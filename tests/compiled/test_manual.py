@@ -1,4 +1,4 @@
-"""The claims of docs/compiling.md that no other test holds. The rest:
+"""What the manual claims about compiled code and waiting, where no other test holds it. The rest:
 
 | Claim | Held by |
 |---|---|
@@ -157,7 +157,7 @@ def test_with_fullgraph_plain_compile_needs_no_capacity():
 def test_the_manual_has_the_signature_of_dataset():
     import rfx_tf
 
-    page = (Path(__file__).parents[2] / "docs" / "compiling.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "jax-and-tensorflow.md").read_text(encoding="utf-8")
     written = re.search(r"`rfx_tf\.dataset\((.*?)\)`", page)[1]
     assert re.findall(r"(?:^|, )(\w+)", written) == list(inspect.signature(rfx_tf.dataset).parameters)
 
@@ -221,7 +221,7 @@ def test_a_failed_check_on_tensorflow(fn, bad, error, tmp_path):
             traced(raw, bad)
 
 
-# When a GPU synchronises. The meta device has no values, so whatever would wait raises an error.
+# When rfx waits for the GPU. The meta device has no values, so whatever would wait raises an error.
 
 
 def _on_meta(capacity=3):

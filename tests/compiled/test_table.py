@@ -13,7 +13,11 @@ def test_the_manual_shows_the_table_that_the_tests_run():
     section = page.split("## What runs where\n")[1].split("\n## ")[0]
     lines = [line for line in section.splitlines() if line.startswith("|")]
     header, _, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
-    assert header[1:-1] == list(table.OPS)
-    assert {row[0]: row[1:-1] for row in rows} == {
-        mode: [table.cell(mode, op) for op in table.OPS] for mode in table.MODES
-    }
+    assert header == ["Modes", "Packing, selecting, repeating", "Other ops"]
+    sized = {"pack, pad", "select, scatter, repeat", "`Packing`"}
+    shown = [
+        (mode, [packing if op in sized else other for op in table.OPS])
+        for modes, packing, other in rows
+        for mode in modes.split(", ")
+    ]
+    assert sorted(shown) == sorted((mode, [table.cell(mode, op) for op in table.OPS]) for mode in table.MODES)
