@@ -58,7 +58,7 @@ bench: $(KERNELS) $(VENV)/.bench
 	$(PY) -m benchmarks $(ARGS)
 
 docs: $(VENV)/.docs
-	$(PY) -m mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(PY) -m mkdocs build --strict
 
 lint: $(KERNELS) $(VENV)/.dev
 	$(PY) -m ruff check

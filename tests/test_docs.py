@@ -13,7 +13,7 @@ import pytest
 import rfx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 
 
@@ -41,8 +41,9 @@ def prose(page):
 
 
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)", prose(page), re.M)
-    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+    """Those of the headings, and of the docstrings that the site puts in the place of a line ``::: name``."""
+    titles, names = [re.findall(rf"^{start} (.*)", prose(page), re.M) for start in ("#+", ":::")]
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles} | set(names)
 
 
 def links(page):
@@ -77,9 +78,18 @@ def test_the_readme_links_to_every_page():
     assert {ROOT / link.partition("#")[0] for link in links(PAGES[0])} >= set(PAGES[1:])
 
 
-def test_the_op_reference_covers_every_public_name():
-    text = (ROOT / "docs/ops.md").read_text("utf-8")
-    assert [name for name in rfx.__all__ if not re.search(rf"`{name}[(`]", text)] == []
+def test_some_page_links_to_every_example_and_picture():
+    linked = {(page.parent / link.partition("#")[0]).resolve() for page in PAGES for link in links(page)}
+    files = {*ROOT.glob("examples/*.py"), *ROOT.glob("docs/**/*.svg")} - {ROOT / "examples/demo.py"}  # `make demo`
+    assert {path.resolve() for path in files} - linked == set()
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md"])
+def test_the_first_pages_import_only_rfx_and_torch(name):
+    code = "\n".join(code for code, _ in examples(ROOT / name))
+    imports = re.findall(r"^(?:>>> )? *(?:from (\S+) import .*|import (.*))", code, re.M)
+    packages = {module.partition(".")[0] for found in imports for module in "".join(found).split(", ")}
+    assert packages - sys.stdlib_module_names == {"rfx", "rfx_torch", "torch"}
 
 
 @pytest.mark.parametrize("block", ["assert x == 2", ">>> x\n2"])
@@ -95,3 +105,9 @@ def test_a_broken_link_is_noticed(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `b`\n[1](page.md#a-b) [2](#c) ![3](d.svg) [4](https://example.org) `x[0](y)`\n")
     assert list(broken_links(page)) == ["#c", "d.svg"]
+
+
+def test_a_link_to_a_name_that_the_page_does_not_list_is_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("::: rfx.pad\n[1](#rfx.pad) [2](#rfx.slice)\n")
+    assert list(broken_links(page)) == ["#rfx.slice"]
