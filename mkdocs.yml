@@ -80,7 +80,7 @@ plugins:
             merge_init_into_class: true
             members_order: source
             group_by_category: false
-            filters: ["!^_", "!^(is_nested|flatten|unflatten)$"]
+            filters: ["!^_", "!^(backward|is_nested|flatten|unflatten)$"]
 
 markdown_extensions:
   - tables

@@ -24,6 +24,16 @@ packed, rows = rfx.pack_padded(x, dims=x.dims)
 y = rfx.pad_packed(packed * 10, in_dim=rows, dims=x.dims)
 assert y.to_list() == [[40, 50], [], [60]] and rfx.reduce_mean(y, axis=x.dims[1]).to_list() == [45, 0, 60]
 """
+MANUAL = f"""
+import pathlib, runpy
+import rfx, rfx_torch
+
+root = pathlib.Path({str(ROOT)!r})
+run_examples = runpy.run_path(root / "tests/test_docs.py")["run_examples"]
+for page in ("README.md", "docs/tutorial.md"):
+    run_examples(root / page, {{"__name__": "manual"}})
+assert not rfx_torch.__file__.startswith(str(root))
+"""
 NO_TORCH = "Triton kernels: off (torch is not loaded)"
 
 
@@ -64,9 +74,9 @@ def install(source, folder, **variables):
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (site / part.name).symlink_to(part)
 
-    def python(code, **variables):
+    def python(code, *, alone=True, **variables):
         code += f"\nassert rfx.__file__.startswith({str(site)!r})"
-        return run(sys.executable, "-S", "-c", code, cwd=folder, PYTHONPATH=str(site), **variables)
+        return run(sys.executable, *["-S"] * alone, "-c", code, cwd=folder, PYTHONPATH=str(site), **variables)
 
     return python
 
@@ -76,6 +86,8 @@ def install(source, folder, **variables):
 def test_a_source_install_runs_an_example_on_the_kernels(kind, built, repository, tmp_path):
     python = install(f"git+{repository.as_uri()}" if kind == "git" else built[kind], tmp_path)
     assert "native kernels: on" in python(EXAMPLE + "rfx.show_config()")
+    if kind == "git":
+        python(MANUAL, alone=False)
 
 
 @pytest.mark.slow
@@ -86,6 +98,7 @@ def test_the_wheel_runs_an_example_with_the_kernels_on_and_off(built, tmp_path):
     )
     assert python(code).endswith(f"jax not installed\nrecipe cache: on\nnative kernels: on\n{NO_TORCH}\nTrue\n")
     assert python(code, RFX_NATIVE="0").endswith(f"native kernels: off (RFX_NATIVE=0)\n{NO_TORCH}\nFalse\n")
+    python(MANUAL, alone=False)
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ CLASSES = {
     "Dim": "capacity dimension dyn_size_ext get_dim_value get_size_tensor name total",
     "Tensor": """
         copy_masked copy_transpose device dim dims dims_set dtype feature_dim name raw_tensor sparse_dim
-        to to_list to_raw item shape unbind flatten is_nested unflatten
+        to to_list to_raw item shape unbind backward flatten is_nested unflatten
     """,
     "TensorDict": "get items keys meta pin_memory to values",
     "Packing": """

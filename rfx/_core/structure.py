@@ -35,7 +35,8 @@ def _twice(op: str, a: Dim, b: Dim) -> ValueError:
         return ValueError(f"{op}: the Dim {describe([a])} occurs twice. Give each axis its own Dim.")
     return ValueError(
         f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. "
-        "If they are the same axis, or one needs another name, use rfx.replace_dim."
+        "Wrap arrays of one batch with the same Dims, as by batch= or dims=. "
+        "To make one axis of the two, or to rename one, use rfx.replace_dim."
     )
 
 

@@ -161,6 +161,11 @@ class Tensor:
 
     flatten = unflatten = is_nested
 
+    @property
+    def backward(self) -> NoReturn:
+        """Not a part of rfx's Tensors, since gradients are the framework's."""
+        raise _NoSuchAttribute("backward: an rfx.Tensor has none. Call loss.raw_tensor.backward().")
+
     def dim(self, name: str = _ASKED_BY_TORCH) -> Dim:
         """The Dim of that name. If there is none, that is a ValueError."""
         if name is _ASKED_BY_TORCH:

@@ -171,3 +171,10 @@ def test_a_recorded_gradient_is_shown_and_is_not_lost_to_numpy():
     assert "grad" not in repr(rfx.stop_gradient(x))
     with pytest.raises(TypeError, match="gradient of the Tensor would be lost"):
         np.asarray(x)
+
+
+def test_backward_names_the_raw_tensor():
+    loss = Tensor(None, [], raw_tensor=np.ones(()))
+    assert not hasattr(loss, "backward")
+    with pytest.raises(AttributeError, match="raw_tensor.backward"):
+        loss.backward()

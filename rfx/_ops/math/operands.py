@@ -52,7 +52,7 @@ def joint_dims(op: str, tensors: Sequence[Tensor], allow_broadcast_all_sources: 
         if any([(dim._name or "").startswith("packed") for dim in dims]):
             remedy = f"To give packed rows a value for each sequence, pack that too. {remedy}"
         held = ", ".join([describe(x._dims) for x in tensors])
-        raise ValueError(f"{op}: no operand holds all the Dims of the others: {held}. {remedy}")
+        raise ValueError(f"{op}: no operand has all the Dims of the others: {held}. {remedy}")
     return dims
 
 

@@ -126,7 +126,7 @@ def _recipe(parts: list[Operand], given: list[Any]) -> _Join | tuple[tuple[Dim, 
     rest = check_dims(op, union(*others))
     if not any([len(dims) == len(rest) for dims in others]) or without(rest, axes) != rest:
         raise ValueError(
-            f"{op}: no source holds all the other Dims of the rest: {', '.join(map(describe, others))}. "
+            f"{op}: no source has all the other Dims of the rest: {', '.join(map(describe, others))}. "
             "Sources may differ only in the Dim that they are joined along."
         )
     check_closed(op, rest)

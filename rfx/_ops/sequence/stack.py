@@ -54,9 +54,7 @@ def _recipe(sources: Sequence[Tensor]) -> tuple[Joint, str]:
     dtype, dims = joint_dtype("stack", sources), union(*[x._dims for x in sources])
     if not any([len(x._dims) == len(dims) for x in sources]):
         held = ", ".join([describe(x._dims) for x in sources])
-        raise ValueError(
-            f"stack: no source holds all the Dims of the others: {held}. Only Dims with lengths may differ."
-        )
+        raise ValueError(f"stack: no source has all the Dims of the others: {held}. Only Dims with lengths may differ.")
     return joint_of("stack", sources, dtype, False), dtype
 
 

@@ -13,6 +13,9 @@ def lists(batch):
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.lists(st.integers(1, 9), max_size=4)), min_size=1, max_size=5))
 def test_each_row_holds_its_samples_end_to_end(placed):
+    given = [{"x": x, "row_idx": row} for row, x in placed]
+    if placed == sorted(placed, key=lambda pair: pair[0]):  # an empty sample goes with the next that is not
+        placed = [(next((later for later, y in placed[i:] if y), row), x) for i, (row, x) in enumerate(placed)]
     expected = {"x": [], "segment_ids": [], "position_ids": []}
     for row in range(4):
         sequences = [x for index, x in placed if index == row]
@@ -20,7 +23,7 @@ def test_each_row_holds_its_samples_end_to_end(placed):
         expected["x"].append([token for x in sequences for token in x] + [-1] * tail)
         expected["segment_ids"].append([number for number, x in enumerate(sequences, 1) for _ in x] + [0] * tail)
         expected["position_ids"].append([position for x in sequences for position in range(len(x))] + [0] * tail)
-    batch = collate_rows([{"x": x, "row_idx": row} for row, x in placed], length=20, rows=4, pad_value=-1)
+    batch = collate_rows(given, length=20, rows=4, pad_value=-1)
     assert lists(batch) == expected
     assert batch.meta["row_idx"] == [row for row, _ in placed]
 

@@ -457,7 +457,7 @@ def test_an_entry_with_a_time_dim_of_its_own_is_refused(pack):
     packing = rfx.Packing(batch["ids"].dims)
     repeated = rfx.gather(batch["labels"], indices=packing.coords(batch["ids"].dims[0]))  # the remedy
     assert repeated.to_list() == [[3, 4], [3, 4], [6]]
-    with pytest.raises(ValueError, match="no operand holds all.*time_dims="):
+    with pytest.raises(ValueError, match="no operand has all.*time_dims="):
         batch["ids"] + batch["labels"]
     shared = rfx.data.collate(samples, time_dims={"ids": "time", "labels": "time"})
     assert pack(shared, shared["ids"].dims)["labels"].to_list() == [3, 4, 6]

@@ -125,7 +125,7 @@ def test_sequence_ops_refuse_bounds_that_make_no_sense(array):
         (ValueError, "shift_left: amount", lambda: rfx.shift_left(x, axis=time, pad_value=0, amount=-1)),
         (TypeError, "shift_right: the number 0.5", lambda: rfx.shift_right(x, axis=time, pad_value=0.5)),
         (TypeError, "concat: expected pairs", lambda: rfx.concat(x, x)),
-        (ValueError, "concat: no source holds", lambda: rfx.concat((wide, wide.dim("other")), (tall, None))),
+        (ValueError, "concat: no source has", lambda: rfx.concat((wide, wide.dim("other")), (tall, None))),
         (ValueError, "concat: the sizes of", lambda: rfx.concat((x, batch), (1, None))),
     ]:
         with pytest.raises(error, match=message):

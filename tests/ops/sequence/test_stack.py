@@ -112,7 +112,7 @@ def test_bad_arguments_are_refused(array):
         (ValueError, "stack: the list is empty", lambda: rfx.stack([])),
         (TypeError, "stack: expected a list", lambda: rfx.stack(x)),
         (TypeError, "stack: a source must be", lambda: rfx.stack([x, 1])),
-        (ValueError, "stack: no source holds", lambda: rfx.stack([x, y])),
+        (ValueError, "stack: no source has", lambda: rfx.stack([x, y])),
         (ValueError, "concat: two different Dims", lambda: rfx.concat((x, batch), (y, y.dims[0]))),
         (ValueError, "concat: .* do not pair up", lambda: rfx.concat((x, batch), (time.dyn_size_ext, batch))),
         (ValueError, "split: the sizes .* add up to 3", lambda: rfx.split(x, axis=feature, out_dims=[1, 2])),
