@@ -21,7 +21,7 @@ OPS = [name for name in rfx.__all__ if hasattr(getattr(rfx, name), "__wrapped__"
 
 def test_every_function_of_tensors_is_wrapped():
     functions = {name for name in rfx.__all__ if inspect.isfunction(getattr(rfx, name))}
-    assert functions - set(OPS) == {"register_backend", "show_config"}
+    assert functions - set(OPS) == {"register_backend", "show_config", "to_attention_mask"}  # this wraps its work
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -68,3 +68,13 @@ def test_what_one_mask_cannot_describe_is_refused():
         rfx.to_attention_mask({"x": x}, pad_value={"z": 1})
     with pytest.raises(TypeError, match="must be a number, got NoneType"):
         rfx.to_attention_mask(x, pad_value=None)
+
+
+@pytest.mark.jax
+def test_a_failed_check_reaches_both_arrays():
+    import jax
+
+    step = jax.jit(lambda raw, lengths: rfx.to_attention_mask(rfx.from_padded(raw, lengths), side="left"))
+    given = np.ones((1, 2), np.float32), np.array([3], np.int32)
+    values, mask = jax.export.export(step)(*given).call(*given)
+    assert np.isnan(values).all() and (mask == 2**31 - 1).all()

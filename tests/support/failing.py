@@ -263,11 +263,6 @@ def more_samples_than_max_sequences(values, ids):
     return samples_of(values, ids)
 
 
-@case([3, 1], [4, 1], "from_padded: a size of 'time' is negative or above its capacity")
-def arrays_for_a_model_from_a_bad_length(values, lengths):
-    return whole(rfx.to_attention_mask(ragged(values, lengths), side="left")[0])
-
-
 @case([3, 2], [3, 1], "conv_dim: the sizes of ")
 def an_out_dim_of_other_sizes(values, lengths):
     other = ragged(values, lengths // 3 + 2, "out")

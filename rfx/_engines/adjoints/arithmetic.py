@@ -105,7 +105,7 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: S
     first, second = a if type(a) is float else None, b if type(b) is float else None  # the adjoint must hold no array
     raws = [a, b] if first is None and second is None else [a] if first is None else [b]
     shapes = backend.shape(a) if lacking[0] else (), backend.shape(b) if lacking[1] else ()
-    square, lean = a is b and op == "mul", type(engine) is Engine  # there, zeros in the padding would take a pass
+    square, lean = a is b and op == "mul", backend.tracing()  # in a graph, zeros in the padding would take a pass
 
     def forward(*raws: Raw) -> Raw:
         a, b = raws[0] if first is None else first, raws[-1] if second is None else second

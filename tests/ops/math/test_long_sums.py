@@ -55,6 +55,7 @@ STATIC_GRAPH, INDUCTOR = StaticGraph("tf-function"), Inductor("inductor")
 ROWS = 200_000  # added up one after the other in float32, so many tenths are wrong in the third digit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", modes.params([modes.JAX_JIT, XLA, TORCH_FUNC]))
 @pytest.mark.parametrize("columns", [(), (2,)])
 def test_two_million_tenths(mode, columns):
@@ -200,7 +201,8 @@ SPREADS += "scatter scatter_max log_softmax ties packed_ties scattered_ties".spl
 @pytest.mark.parametrize(
     "mode",
     [
-        *modes.params([modes.JAX_JIT, TORCH_FUNC, modes.TORCH, modes.TF]),
+        *modes.params([TORCH_FUNC, modes.TORCH, modes.TF]),
+        pytest.param(modes.JAX_JIT, id="jax-jit", marks=[pytest.mark.jax, pytest.mark.slow]),
         *[pytest.param(mode, id=mode.name, marks=[pytest.mark.tf, pytest.mark.slow]) for mode in (XLA, STATIC_GRAPH)],
     ],
 )
