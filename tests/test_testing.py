@@ -327,3 +327,9 @@ def test_a_check_of_gradients_that_could_not_fail_is_refused(on, weight):
         assert_padding_invariant(abs, ragged(), gradients=True)
     with pytest.raises(ValueError, match="no gradients to compare"):
         assert_backends_agree(abs, x, backends=["numpy", "torch"], gradients=True)
+
+
+def test_a_function_that_draws_numbers_is_not_said_to_leak():
+    random = np.random.default_rng(0)
+    with pytest.raises(AssertionError, match="two results for the same inputs. Turn dropout off"):
+        assert_padding_invariant(lambda x: x * random.random(), rfx.from_list([[1.0, 2.0], [3.0]]))

@@ -33,6 +33,11 @@ def check_dims(op: str, dims: Dim | Iterable[Dim]) -> tuple[Dim, ...]:
 def _twice(op: str, a: Dim, b: Dim) -> ValueError:
     if a == b:
         return ValueError(f"{op}: the Dim {describe([a])} occurs twice. Give each axis its own Dim.")
+    if a._static and b._static and (a._extent == 1) != (b._extent == 1):
+        return ValueError(
+            f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. A Dim of size 1 is not "
+            "broadcast, so drop it with rfx.reduce_sum. To keep both, rename one with rfx.replace_dim."
+        )
     return ValueError(
         f"{op}: two different Dims share the name {a._name!r}: {describe([a, b])}. "
         "Wrap arrays of one batch with the same Dims, as by batch= or dims=. "
@@ -80,6 +85,17 @@ def check_has(
             namesake = dim._name is not None and dim._name in [other._name for other in dims]
             remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else remedy
             raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
+
+
+def check_one_time_dim(op: str, what: str, dims: Sequence[Dim], others: Sequence[Dim], along: Sequence[Dim]) -> None:
+    """An operand may lack the op's axis. But a Dim with lengths in its place, which ``others`` lack, is a mistake."""
+    lacking = [dim for dim in without(along, dims) if dim._deps]
+    own = [dim for dim in without(dims, others) if dim._deps]
+    if lacking and own:
+        raise ValueError(
+            f"{op}: {what} has {describe(own)} in place of {describe(lacking)}, so each position of one would meet all "
+            "of the other. If these are one axis, share its Dim by collate's time_dims= or replace_dim."
+        )
 
 
 def axes_of(have: Sequence[Dim], wanted: Sequence[Dim]) -> Axes:

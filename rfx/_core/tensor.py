@@ -371,9 +371,9 @@ assigned_by(_assign, Tensor)
 
 def check_tensor(op: str, what: str, x: object) -> Tensor:
     if not isinstance(x, Tensor):
-        raise TypeError(
-            f"{op}: {what} must be an rfx.Tensor, got {type_name(x)}. Use convert_to_tensor or from_padded."
-        )
+        paired = isinstance(x, tuple) and len(x) > 1 and isinstance(x[0], Tensor) and isinstance(x[-1], Dim)
+        remedy = "That is an op's Tensor and Dim: take [0]." if paired else "Use convert_to_tensor or from_padded."
+        raise TypeError(f"{op}: {what} must be an rfx.Tensor, got {type_name(x)}. {remedy}")
     return x
 
 

@@ -264,7 +264,7 @@ def _inner_of(op: str, x: Tensor, others: tuple[Dim, ...], count: int, channels:
         wanted = "a static Dim and one of channels" if count == 2 else "a Dim of features"
         raise ValueError(
             f"{op}: x has the Dims {describe(x._dims)}, but needs {wanted} beside batch and time. "
-            'For a single channel, add one by rfx.stack([x], name="channel").'
+            'For a single channel, add one by rfx.stack([x], name="feature")[0].'
         )
     fitting = [dim for dim in free if channels is not None and dim._extent == channels] or free
     feature = x._feature if x._feature is not None and x._feature in fitting else fitting[-1]

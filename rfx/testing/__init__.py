@@ -130,6 +130,9 @@ def assert_padding_invariant(
 ) -> None:
     """Check that the result of `fn` does not depend on the padding, and that no sequence's depends on the others.
 
+    `fn` gets a list of `inputs` as its arguments, and a dict as its keywords if it takes all of those. Put a module in
+    `eval()` mode: dropout fails the check, and BatchNorm would learn from it.
+
     It compares the result on your inputs with:
 
     1. Three runs with more padding, which contains NaN (1 for integers), the dtype's largest value, and its smallest.
@@ -172,6 +175,9 @@ def assert_padding_invariant(
         result = results_of(op, result)
         for path in expected | result:
             if problem := comparison.difference(expected.get(path), result.get(path), path):
+                again = results_of(op, call(op, fn, inputs, "on the inputs as given"))
+                if comparison.difference(expected.get(path), again.get(path), path):
+                    raise AssertionError(f"{op}: fn gives two results for the same inputs. Turn dropout off.")
                 raise AssertionError(f"{op}: padding leaks. Between the inputs as given and {case}, {problem}")
     count = int(batch.get_size_tensor()) if alone and batch is not None else 0
     for i in range(count):

@@ -65,6 +65,8 @@ def call(op: str, fn: Callable[..., Any], inputs: Any, case: str) -> Any:
         result = fn(*args, **kwargs)
     except Exception as error:
         error.add_note(f"{op} called fn {case}.")
+        if isinstance(inputs, Mapping) and args and isinstance(error, TypeError):
+            error.add_note(f"fn got the whole dict, since it does not take the keywords {list(inputs)}.")
         raise
     if result is None:
         raise TypeError(f"{op}: fn returned None, so there is nothing to compare. Return its result.")

@@ -84,7 +84,12 @@ def call(
     """
     if not isinstance(x, rfx.Tensor) or x._backend.name != "torch":
         given = f"one on {x._backend.name}" if isinstance(x, rfx.Tensor) else type_name(x)
-        raise TypeError(f'{OP}: x must be an rfx.Tensor on torch, got {given}. Use rfx.from_padded, or x.to("torch").')
+        remedy = (
+            "If an op gave a Tensor and its Dim, take [0]."
+            if isinstance(x, tuple)
+            else 'Use rfx.from_padded, or x.to("torch").'
+        )
+        raise TypeError(f"{OP}: x must be an rfx.Tensor on torch, got {given}. {remedy}")
     met: list[nn.Module] = []
     step = _step(module, bool(causal), met, within=None)
     if causal and not any([isinstance(layer, nn.MultiheadAttention) for layer in met]):

@@ -19,7 +19,7 @@ BATCH_FIRST, TIME_FIRST, CHANNELS_FIRST = range(3)
 
 
 def refused(module: nn.Module, option: str, remedy: str = "") -> ValueError:
-    remedy = remedy or "Use rfx.apply, which runs any function on each sequence alone."
+    remedy = remedy or "Use rfx.apply, with the Dims that the function works along as in_dims."
     return ValueError(f"{OP}: {type(module).__name__} with {option}. {remedy}")
 
 

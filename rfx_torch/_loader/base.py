@@ -51,6 +51,7 @@ class Loader(DataLoader[Batch]):
     dataset: Any
     #: The private DataLoader, if it has persistent workers.
     _kept: DataLoader | None = None
+    _passes = 0
 
     @property
     def epoch(self) -> int:
@@ -94,12 +95,24 @@ class Loader(DataLoader[Batch]):
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS if hasattr(self, name)}
 
+    def _seeding(self, pipeline: Pipeline) -> torch.Generator:
+        """What the workers' seeds are drawn from. They follow `torch.manual_seed`, and differ from pass to pass.
+
+        A draw from torch's own generator would change dropout in a resumed run, which starts one pass more.
+        """
+        if self.generator is not None:
+            return self.generator
+        self._passes += 1
+        copy = torch.Generator().set_state(torch.get_rng_state())
+        drawn = int(torch.randint(2**62, (), generator=copy, device="cpu"))
+        return torch.Generator().manual_seed(hash((drawn, pipeline.epoch, self._passes)))
+
     def _map(self, function: Callable[[Any], Any], tasks: Iterator[Any], pipeline: Pipeline) -> Iterator[Any]:
         """`map(function, tasks)`, by the workers in turn. Persistent ones keep their first function."""
         keep = self.persistent_workers and pipeline is self.dataset.pipeline  # a twin runs beside the loader's pass
         loader: Any = self._kept if keep else None
         if loader is None:
-            options = {**self._options(), "persistent_workers": keep}
+            options = {**self._options(), "persistent_workers": keep, "generator": self._seeding(pipeline)}
             loader = DataLoader(_Calls(function), batch_size=None, sampler=_Tasks(), collate_fn=unchanged, **options)
         if keep:
             self._kept = loader

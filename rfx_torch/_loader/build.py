@@ -31,7 +31,8 @@ def data_loader(
     """A torch `DataLoader` that yields the batches of a pipeline, as TensorDicts on torch.
 
     `options` are the DataLoader's own, such as `num_workers`, `persistent_workers` and `pin_memory`. Those that order
-    or batch samples are refused. After an exception in reading or collating, you can go on with `next`.
+    or batch samples are refused. After an exception in reading or collating, you can go on with `next`. The loader
+    takes no number from torch's generator, so a run that restores that generator resumes with the same dropout.
 
     The loader has `epoch`, `set_epoch`, `state_dict` and `load_state_dict`, which work as a pipeline's do: see
     `Batcher.epoch` and `Batcher.state_dict`. It also takes `set_epoch(0)`, as one more epoch with an order of its own,
@@ -81,6 +82,9 @@ def data_loader(
     for name in ("batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"):
         if name in options:
             raise TypeError(f"data_loader: {name} has no meaning here. The pipeline orders and batches the samples.")
+    for name in ("time_dims", "pad_value", "pad_to_multiple", "meta_keys"):
+        if name in options:
+            raise TypeError(f"data_loader: {name} is collate's. Pass collate_fn=partial(collate, {name}=...).")
     pipeline, snapshot_every_n_steps = pipeline_of(batches, "data_loader"), options.pop("snapshot_every_n_steps", None)
     if pipeline.planned:
         return planned_loader(pipeline, collate_fn, **options)

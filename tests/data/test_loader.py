@@ -604,3 +604,27 @@ def test_stages_may_follow_a_shard_in_a_plain_loop(shuffle, rank, last):
     loader.dataset.set_epoch(0)  # as a trainer does
     with pytest.raises(ValueError, match="Put Shard last"):
         list(loader)
+
+
+def _noise(samples):
+    return torch.rand(()).item()
+
+
+@pytest.mark.parametrize("lengths", [None, [1, 1]])
+def test_it_leaves_torchs_generator_alone_and_yet_seeds_each_pass_anew(lengths):
+    def passes(seed):
+        before = torch.manual_seed(seed).get_state()
+        batches = Batcher(Source([{"x": [1]}, {"x": [2]}], lengths=lengths), max_seqs=1)
+        loader = data_loader(batches, collate_fn=_noise, num_workers=1)
+        noise = [*loader, *loader]
+        assert torch.equal(torch.get_rng_state(), before)
+        return noise
+
+    with torch.random.fork_rng([]):
+        first = passes(0)
+        assert len(set(first)) == 4 and passes(0) == first and passes(1) != first
+
+
+def test_an_option_of_collate_is_refused_with_the_way_to_pass_it():
+    with pytest.raises(TypeError, match="time_dims is collate's. Pass collate_fn="):
+        data_loader(Batcher([{"x": [1]}], max_seqs=1), time_dims={"x": "time"})

@@ -50,6 +50,9 @@ def apply(
 ) -> Any:
     """Call a function or a layer of raw arrays so that it sees no padding: `[N, *in_dims] -> [N, *out_dims]`.
 
+    `in_dims` must name every Dim that `fn` works along. Without any, it gets all values of the batch as one vector, so
+    it must be elementwise.
+
     The other Dims of `x` are folded into N, and come first in the result. `fn` gets a copy, which it may overwrite, and
     must return exactly the sizes of `out_dims`. `conv_dim` and `derive_dim` give the Dim for lengths that change. For
     torch's stock layers, `rfx_torch.call` is shorter and faster, and compiles.

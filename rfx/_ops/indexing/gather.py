@@ -193,7 +193,7 @@ def as_integers(op: str, what: str, value: Any) -> Tensor | int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value if abs(value) < 2**62 else 2**62 if value > 0 else -(2**62)  # as far out of range, and int64
     given = value._dtype if isinstance(value, Tensor) else type(value).__name__
-    remedy = "For a mask, use masked_select." if given == "bool" else "Round it, and cast it with rfx.cast."
+    remedy = "For a mask, use masked_select." if given == "bool" else 'To round it, use rfx.cast(x + 0.5, "int64").'
     raise TypeError(f"{op}: {what} must be an int or an integer Tensor, got {given}. {remedy}")
 
 

@@ -10,7 +10,7 @@ from ..._core.call import Call
 from ..._core.dim import MAX_EXTENT, Dim, as_size, sized_dim
 from ..._core.recipes import recipe
 from ..._core.site import Site, site_of
-from ..._core.structure import check_dims, check_has, extents, union, volume, without
+from ..._core.structure import check_dims, check_has, check_one_time_dim, extents, union, volume, without
 from ..._core.tensor import Tensor, check_tensor
 from ..._engines.plans import CLIP
 from ..._engines.rules import Rule
@@ -65,6 +65,8 @@ def repeat(
 def _recipe(x: Tensor, axis: Dim, repeats: Tensor | int) -> tuple[Site, tuple[Dim, ...], tuple[Dim, ...], str | None]:
     check_has(_OP, "x", check_tensor(_OP, "x", x)._dims, check_dims(_OP, [axis]))
     tensors = [repeats] if isinstance(repeats, Tensor) else []
+    for y in tensors:
+        check_one_time_dim(_OP, "repeats", y._dims, x._dims, [axis])
     outer = without(check_dims(_OP, union(axis._deps, *[y._dims for y in tensors])), [axis])
     check_moves_along(_OP, x, axis, outer)
     dims = union(x._dims, outer)

@@ -17,6 +17,7 @@ from ..._core.structure import (
     check_closed,
     check_dims,
     check_has,
+    check_one_time_dim,
     extents,
     outer_first,
     union,
@@ -103,6 +104,7 @@ def _recipe(
     check_dims(op, [out_dim])
     have = check_dims(op, union(x._dims, indices._dims, out_dim._deps))
     check_has(op, "indices", indices._dims, over)
+    check_one_time_dim(op, "x", x._dims, (*indices._dims, *out_dim._deps), over)
     split = min([have.index(dim) for dim in over], default=len(have))
     dims = check_dims(op, (*have[:split], out_dim, *without(have[split:], over)))
     check_closed(op, dims)

@@ -49,6 +49,9 @@ def joint_dims(op: str, tensors: Sequence[Tensor], allow_broadcast_all_sources: 
         remedy = _OUTER
         if len([dim for dim in dims if dim._deps]) > 1:
             remedy = f"To make one axis of two, see collate's time_dims= and replace_dim. {remedy}"
+        unshared = [dim for dim in dims if dim._static and not all([dim in x._dims for x in tensors])]
+        if len(unshared) == 2 and unshared[0]._extent == unshared[1]._extent:
+            remedy = f"If {describe(unshared)} are one axis, give both the same Dim with rfx.replace_dim. {remedy}"
         if any([(dim._name or "").startswith("packed") for dim in dims]):
             remedy = f"To give packed rows a value for each sequence, pack that too. {remedy}"
         held = ", ".join([describe(x._dims) for x in tensors])

@@ -56,3 +56,9 @@ def test_bad_arguments_are_refused(array):
     ]:
         with pytest.raises(error, match=f"repeat: .*{message}"):
             rfx.repeat(x, axis=x.dim("time"), **options)
+
+
+def test_durations_along_another_time_dim_are_refused():
+    batch = rfx.data.collate([{"phones": [1, 2], "durations": [2, 0]}, {"phones": [3], "durations": [1]}])
+    with pytest.raises(ValueError, match=r"repeats has \(durations_time<=2\) in place of .*time_dims="):
+        rfx.repeat(batch["phones"], axis=batch["phones"].dims[1], repeats=batch["durations"])

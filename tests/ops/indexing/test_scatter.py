@@ -82,3 +82,9 @@ def test_an_ignored_entry_does_not_count_in_a_mean(eager):
     assert rfx.scatter(x, indices=words, mode="mean", **options).to_list() == [[1.5, 0, 8]]
     with pytest.raises(IndexError, match="the index 4 at batch 0, time 3"):
         rfx.scatter(x, indices=words * abs(words), **options)
+
+
+def test_values_along_another_time_dim_than_the_indices_are_refused():
+    batch = rfx.data.collate([{"pitch": [1.0, 2.0], "phone": [0, 0]}, {"pitch": [3.0], "phone": [0]}])
+    with pytest.raises(ValueError, match=r"x has \(pitch_time<=2\) in place of .*time_dims="):
+        rfx.scatter(batch["pitch"], indices=batch["phone"], indices_dim=batch["phone"].dims[1], out_dim=rfx.Dim(1))

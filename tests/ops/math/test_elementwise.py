@@ -222,3 +222,15 @@ def test_numpy_operands_mix_with_either_framework(array):
     x, host = vector(array, [1, 2], "float32"), vector(np.array, [10, 20], "float32")
     for y in (x + host, host + x, np.float32(0) + x + np.array(0, np.float32) + host):
         assert holds(y, array, "float32") and type(y.raw_tensor) is type(x.raw_tensor) and y.to_list() == [11, 22]
+
+
+def test_the_errors_of_a_first_model_name_their_usual_remedy():
+    def ones(size, name):
+        return rfx.convert_to_tensor(np.ones(size), dims=[rfx.Dim(size, name=name)])
+
+    with pytest.raises(ValueError, match=r"If \(feature=2, mel=2\) are one axis, .* rfx.replace_dim"):
+        ones(2, "feature") - ones(2, "mel")
+    with pytest.raises(ValueError, match="size 1 is not broadcast, so drop it with rfx.reduce_sum"):
+        ones(2, "feature") * ones(1, "feature")
+    with pytest.raises(TypeError, match=r"an op's Tensor and Dim: take \[0\]"):
+        rfx.exp(rfx.stack([ones(2, "feature")]))
