@@ -96,7 +96,7 @@ def _check(model: Any, start: int, row_length: int | None) -> None:
     _check_limits(name, config, start, row_length)
     rows, others = _sequences(config)
     watched = [ids for row in rows for ids in row[1::2]]
-    alone = torch.cat([_result(model, {"input_ids": torch.tensor([ids])})[0].cpu().double() for ids in watched])
+    alone = torch.cat([_alone(model, ids).cpu().double() for ids in watched])
     if not alone.isfinite().all():
         raise ValueError(f"{_OP}: {name} gives NaN or inf for a single sequence. Check its weights and its dtype.")
     eps = _precision(model)
@@ -207,8 +207,11 @@ def _in_a_full_row(model: Any, config: Any, start: int, length: int) -> tuple[to
     result, _ = _packed(model, [[*before, *watched], [ids]], start, length)
     packed = result[0, -2 * _END :].cpu().double()
     del result  # a row of logits can take gigabytes
-    alone = [_result(model, {"input_ids": torch.tensor([each])})[0, -_END:].cpu().double() for each in watched]
-    return packed, torch.cat(alone)
+    return packed, torch.cat([_alone(model, each)[-_END:].cpu().double() for each in watched])
+
+
+def _alone(model: Any, ids: list[int]) -> torch.Tensor:
+    return _result(model, {"input_ids": torch.tensor([ids], device="cpu")})[0]
 
 
 def _packed(model: Any, rows: Rows, start: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:

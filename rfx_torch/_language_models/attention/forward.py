@@ -9,6 +9,7 @@ import torch
 
 import rfx
 
+from .calls import call_around, note_division
 from .explicit import Scoring, by_sequence, entries_of, on_whole_rows
 from .keywords import check_agreement, checked_keywords
 from .mask import OP, OTHERWISE, Mask, mask_of_flags
@@ -35,6 +36,8 @@ def attend(
     how = Scoring(scale, dropout, keywords.get("softcap"), keywords.get("s_aux"), keywords.get("position_bias"))
     operands = _as_autocast_says([query, key, value])
     mask = attention_mask
+    if isinstance(mask, Mask) and mask.call is None:
+        mask.call = call_around(module)
     if mask is None:
         causal = keywords.get("is_causal", getattr(module, "is_causal", False))
         mask = mask_of_flags(query, key, causal=causal, window=keywords.get("sliding_window"))
@@ -52,7 +55,9 @@ def attend(
 
 
 def _within_sequences(operands: Operands, mask: Mask, keywords: Mapping[str, Any], how: Scoring) -> torch.Tensor:
-    rule, (lengths, packing) = mask.rule, sequences_of(mask, keywords)
+    rule, (lengths, packing, several) = mask.rule, sequences_of(mask, keywords)
+    if several:
+        note_division()
     if packing is not None and how.softcap is None and how.sinks is None and how.bias is None:
         return _on_packed_rows(operands, packing, rule, how)
     if packing is not None:
@@ -106,6 +111,7 @@ def _with_an_array(operands: Operands, mask: Any, keywords: Mapping[str, Any], h
         return on_whole_rows(operands, mask, how)
     if operands[1].shape[2] != length:
         raise _other_keys()
+    note_division()
     return by_sequence(operands, lengths_of(starts), entries_of(mask, rows, length), how)
 
 

@@ -6,10 +6,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from .calls import Call
 from .rule import MaskFunction, rule_of
 
 OP = 'attn_implementation="rfx"'
 OTHERWISE = 'Use attn_implementation="eager" or "sdpa" for this.'
+NO_GRAPH = f"{OP} reads the lengths of the sequences on the host. Compile without fullgraph=True."
 _READS_IT = f"{OP}: this model computes with the attention mask itself, and rfx builds none. {OTHERWISE}"
 
 
@@ -35,6 +37,8 @@ class Mask:
             self.valid = torch.nn.functional.pad(padding.bool(), (0, missing))[:, past : past + queries]
         #: The sequences as the last layer found them, after the keywords that it found them from.
         self.found: tuple[list[Any], Any] | None = None
+        #: The call of the model that it is for. It is kept, since checkpointing runs the layers again afterwards.
+        self.call: Call | None = None
         # A static cache moves its offset in place, before the attention runs.
         self._arguments = arguments | {"q_offset": past, "kv_offset": int(arguments.get("kv_offset", 0))}
         self._padding = padding

@@ -5,9 +5,7 @@ from __future__ import annotations
 import torch
 
 from .forward import attend
-from .mask import make_mask
-
-_WHY = 'attn_implementation="rfx" reads the lengths of the sequences on the host. Compile without fullgraph=True.'
+from .mask import NO_GRAPH, make_mask
 
 
 def register_attention() -> None:
@@ -17,19 +15,30 @@ def register_attention() -> None:
     gradients that it has alone. No mask over the whole row is built, so memory grows linearly with the row's length.
     This call imports transformers, and may be repeated.
 
-    **The sequences** are those of `cu_seq_lens_q`, which `transformers_inputs` gives, or else of `seq_idx`. Without
-    either, one starts wherever the `position_ids` start again, as with `DataCollatorWithFlattening`. Unlike with sdpa,
-    that is also so with `use_cache=True` or an `attention_mask`. But some models do not pass their `position_ids` to
-    the attention, among them DistilBERT, ModernBERT and Splinter, and with a cache Llama 4 and GPTBigCode. Those mix
-    the sequences unless the batch has the offsets, so give that collator `return_flash_attn_kwargs=True`. An image
-    encoder is not divided by the boundaries of the text.
+    **The sequences** are those of `cu_seq_lens_q`, which `transformers_inputs` gives, or else of `seq_idx`, with or
+    without an `attention_mask`. An image encoder is not divided by them. Without either, the `position_ids` of a row's
+    tokens decide, apart from those of padding:
+
+    | `position_ids` | Without an `attention_mask` | With a 2-D one |
+    |---|---|---|
+    | count up, and start again from their lowest, as with `DataCollatorWithFlattening` | packed sequences | an error |
+    | never fall, such as `[0, 0, 1, 1, 2]` or `[0, 1, 5]` | one sequence | one sequence |
+    | any others | an error | an error |
+
+    But where transformers divides a row itself, that holds: in most models, if there is neither a mask nor a cache, a
+    sequence starts wherever a position is not the previous one plus 1.
+
+    Some models, such as ModernBERT, do not pass their `position_ids` to the attention, and none passes its cache. So a
+    model gets two forward hooks for as long as it uses `"rfx"`. To add them, this call wraps
+    `PreTrainedModel.get_correct_attn_implementation`. Call a model as `model(...)`, since `forward` runs no hooks.
 
     **Padded batches** and `generate` still work, with the padding on either side. The results at a causal model's
     padded positions differ from those of sdpa.
 
     `rfx.attention` computes causal and bidirectional attention, with grouped keys, sliding windows, chunks, dropout and
     the model's own scale. The direction and the window are those of the model's mask. A layer that gets no mask goes by
-    the keywords `is_causal` and `sliding_window`, or by its own `is_causal`. Gradient checkpointing and autocast work.
+    the keywords `is_causal` and `sliding_window`, or by its own `is_causal`. Gradient checkpointing and autocast work,
+    and so do `torch.func.grad` and `vmap`, over the tokens and the padding but not over the positions or the offsets.
     `torch.compile` leaves the attention out of its graphs, so `fullgraph=True` is an error. On a GPU, torch's kernel
     for packed rows needs 16-bit floats and no attention dropout. Without it, the sequences are padded to the longest
     one.
@@ -47,13 +56,13 @@ def register_attention() -> None:
     - an `is_causal` or `sliding_window` keyword that contradicts the model's mask;
     - packed rows with a static or filled cache, or with a model's own `or_mask_function` or `and_mask_function`, such
       as Gemma 3's for image tokens. Padded batches work with both;
+    - continuing from a cache that packed rows have filled;
+    - packed rows in a model none of whose layers attends by sequence, such as DeBERTa-v2;
     - cross-attention that gets the offsets of packed rows. One that gets none, as in GPT-2, sees its row's keys;
     - a model that computes with the mask itself, such as BLOOM, MPT or MPNet. Some raise an AttributeError with the
       same message.
 
-    Do not continue from the cache of a packed row, since it does not record the boundaries. Layers other than attention
-    can still mix sequences, and so does a model with an attention of its own, such as DeBERTa-v2. So check a model with
-    `assert_packing_safe`.
+    Layers other than attention can still mix sequences, so check a model with `assert_packing_safe`.
 
     >>> import torch, rfx_torch
     >>> from transformers import AutoConfig, AutoModel
@@ -67,6 +76,9 @@ def register_attention() -> None:
     """
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    AttentionInterface.register("rfx", torch.compiler.disable(attend, reason=_WHY))
+    from .hooks import hook_models_that_choose_rfx
+
+    AttentionInterface.register("rfx", torch.compiler.disable(attend, reason=NO_GRAPH))
     # An implementation without a mask function gets no mask at all, not even that of the padding.
-    AttentionMaskInterface.register("rfx", torch.compiler.disable(make_mask, reason=_WHY))
+    AttentionMaskInterface.register("rfx", torch.compiler.disable(make_mask, reason=NO_GRAPH))
+    hook_models_that_choose_rfx()

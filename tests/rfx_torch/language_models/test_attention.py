@@ -1,5 +1,8 @@
 """attn_implementation="rfx" against eager attention on each sequence alone."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -58,7 +61,7 @@ def _padded(side="left"):
 
 def _masked_tails():
     inputs, used = _rows()
-    return {"input_ids": inputs["input_ids"], "position_ids": inputs["position_ids"], "attention_mask": used}, used
+    return inputs | {"attention_mask": used}, used
 
 
 def _with_gradients(model, states):
@@ -86,10 +89,7 @@ def test_values_and_gradients_are_those_of_each_sequence_alone(family):
     expected = _alone(model)
     model.set_attn_implementation("rfx")
     assert model.config._attn_implementation == "rfx"
-    batches = [_one_row(), _rows(), _padded("left"), _padded("right")]
-    if family not in ("llama4_text", "modernbert"):  # which keep their position_ids from the attention
-        batches += [_flattened(), _masked_tails()]
-    for batch in batches:
+    for batch in [_one_row(), _rows(), _padded("left"), _padded("right"), _flattened(), _masked_tails()]:
         _assert_close(_together(model, *batch), expected)
 
 
@@ -296,3 +296,128 @@ def test_packed_rows_are_refused_after_a_cache_and_in_cross_attention():
 def test_a_model_that_reads_the_mask_itself_is_refused(family):
     with pytest.raises((ValueError, AttributeError), match="computes with the attention mask itself"):
         _model(family)(torch.tensor([SEQUENCES[0]]))
+
+
+def _row(positions, **more):
+    return {"input_ids": torch.arange(5, 5 + len(positions))[None], "position_ids": torch.tensor([positions]), **more}
+
+
+@pytest.mark.parametrize("positions", [[0, 0, 1, 1, 2], [0, 1, 5, 6, 9], [3, 4, 4, 4, 5]])
+@pytest.mark.parametrize("more", [{"attention_mask": torch.ones(1, 5)}, {}, {"use_cache": False}])
+def test_positions_that_never_fall_mean_what_they_do_in_eager_attention(positions, more):
+    _assert_close(*[_model("llama", each)(**_row(positions, **more))[0] for each in ("rfx", "eager")])
+
+
+@pytest.mark.parametrize("family", ["llama", "modernbert"])
+def test_positions_that_may_or_may_not_be_packed_are_refused_until_seq_idx_decides(family):
+    model, eager, ones = _model(family), _model(family, "eager"), torch.ones(1, 5)
+    for inputs, message in [
+        (_row([0, 1, 2, 0, 1], attention_mask=ones), "with an attention_mask"),
+        (_row([4, 5, 2, 3, 0], attention_mask=ones), "do not count up"),
+        (_row([4, 5, 2, 3, 0]), "do not count up"),
+    ]:
+        with pytest.raises(ValueError, match=f"{message}.*seq_idx"):
+            model(**inputs)
+        whole = model(**inputs, seq_idx=torch.zeros_like(inputs["input_ids"]))
+        _assert_close(whole[0], eager(**inputs | {"attention_mask": ones})[0])
+
+
+@pytest.mark.parametrize("family", ["distilbert", "splinter", "gpt_bigcode", "opt"])
+def test_positions_count_although_the_model_withholds_them_or_adds_a_mask(family):
+    sizes = {"ffn_dim": 32, "word_embed_proj_dim": 32, "hidden_dim": 32}
+    expected = _alone(_model(family, "eager", **sizes))
+    _assert_close(_together(_model(family, **sizes), *_flattened()), expected)
+
+
+def test_withheld_positions_count_in_copies_under_checkpointing_and_as_a_positional_argument():
+    model, (inputs, used) = _model("modernbert"), _flattened()
+    expected = _alone(_model("modernbert", "eager"))
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        _assert_close([each(inputs["input_ids"], None, inputs["position_ids"])[0][used]], expected[:1])
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    _assert_close(_together(model.train(), inputs, used), expected)
+
+
+def test_only_a_model_that_uses_rfx_has_hooks():
+    def hooks():
+        return sum(len(part._forward_hooks) + len(part._forward_pre_hooks) for part in model.modules())
+
+    model = _model("llama", "sdpa", transformers.AutoModelForCausalLM)
+    rfx_torch.register_attention()
+    assert hooks() == 0
+    model.set_attn_implementation("rfx")
+    assert hooks() == 4
+    model = copy.deepcopy(model)
+    model.set_attn_implementation("sdpa")
+    assert hooks() == 0 and b"_rfx" not in pickle.dumps(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_packed_rows_are_refused_in_a_model_with_an_attention_of_its_own():
+    model = _model("deberta-v2")
+    model(**_padded("right")[0])
+    for inputs, _ in (_flattened(), _one_row()):
+        with pytest.raises(ValueError, match="DebertaV2Model has mixed them"):
+            model(**inputs)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_bigcode"])
+@torch.no_grad()
+def test_the_cache_of_packed_rows_is_refused_until_it_is_reset(family):
+    model, new = _model(family, auto=transformers.AutoModelForCausalLM), torch.tensor([[4]])
+    given = transformers.DynamicCache(config=model.config)
+    model(**_one_row()[0] | {"use_cache": True}, cache=given)
+    made = model(**_flattened()[0], return_dict=False)[2]
+    for cache in (given, made, copy.deepcopy(made)):
+        with pytest.raises(ValueError, match="cache was filled from rows with several sequences"):
+            model(new, cache=cache)
+    given.reset()
+    model(torch.tensor([[5, 6]]), cache=given)
+    _assert_close(model(new, cache=given)[0], model(torch.tensor([[5, 6, 4]]))[0][:, 2:])
+
+
+def test_an_interrupted_call_leaves_nothing_behind():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, ids = _model("modernbert"), _flattened()[0]["input_ids"]
+    expected = model(ids)[0]
+    with model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(**_flattened()[0])
+    _assert_close([model(ids)[0], model.forward(ids)[0]], [expected] * 2)
+
+
+def _gradient(model):
+    def loss(weights, inputs):
+        states = torch.func.functional_call(model, weights, (), inputs)[0]
+        return (states.cos().sum(2) * inputs.get("attention_mask", 1)).sum()
+
+    return lambda inputs: torch.func.grad(loss)(dict(model.named_parameters()), inputs)["embed_tokens.weight"]
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_grad_and_vmap_of_torch_func(family):
+    own, eager = _gradient(_model(family)), _gradient(_model(family, "eager"))
+    packed, padded = _one_row()[0], {key: x[:, None] for key, x in _padded("right")[0].items()}
+    for inputs in (packed, _padded()[0], {"input_ids": packed["input_ids"]}):
+        _assert_close([own(inputs)], [eager(inputs)])
+    tokens = torch.stack([packed["input_ids"], packed["input_ids"] + 1])
+    _assert_close(*[torch.func.vmap(lambda ids, f=f: f(packed | {"input_ids": ids}))(tokens) for f in (own, eager)])
+    with pytest.raises(ValueError, match="position_ids, which cannot be read under a vmap"):
+        torch.func.vmap(own)(padded)
+    del padded["position_ids"]
+    _assert_close(*[torch.func.vmap(f)(padded) for f in (own, eager)])
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text", "bert"])
+def test_the_default_device_does_not_matter(family):
+    model = _model(family, use_cache=False)  # a sliding cache of transformers does go by the default device
+    for make in (_one_row, _rows, _flattened, _padded):
+        inputs = make()[0]
+        expected = model(**inputs)[0]
+        with torch.device("meta"):
+            found = model(**(make()[0] if make in (_one_row, _rows) else inputs))[0]
+        torch.testing.assert_close(found, expected)
+    with torch.device("meta"):
+        rfx_torch.assert_packing_safe(model)
