@@ -64,6 +64,15 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
     return Entries(tokens, segments.long(), samples)
 
 
+def is_unknown(key: str, ignore: Collection[str] = ()) -> bool:
+    """Whether a key neither takes effect nor is to be left out. An array under it is an error."""
+    return _counts(key, ignore) and key not in PER_TOKEN and key not in PER_SAMPLE
+
+
+def is_array(value: Any) -> bool:
+    return is_sequence(value) and len(value) > 0
+
+
 def _counts(key: str, ignore: Collection[str]) -> bool:
     return key not in ignore and key not in NOT_FOR_MODELS
 
@@ -86,8 +95,8 @@ def _check_keys(tensors: Mapping[str, rfx.Tensor], meta: Mapping[str, Any], in_r
                 f"{OP}: {key!r} lies in the rows as if it were tokens. Name it in collate_rows' meta_keys."
             )
     # A model takes any keyword, and says nothing of one that it does not use. So passing these on would hide them too.
-    arrays = [key for key, entries in meta.items() if _holds_arrays(entries)]
-    if unknown := [key for key in (*tensors, *arrays) if key not in (*PER_TOKEN, *PER_SAMPLE)]:
+    arrays = [key for key, entries in meta.items() if isinstance(entries, list) and any(map(is_array, entries))]
+    if unknown := [key for key in (*tensors, *arrays) if is_unknown(key)]:
         raise ValueError(
             f"{OP}: it does not know what {unknown} would mean for packed sequences. If the model is not to get them, "
             f"pass ignore={unknown}. To keep tokens out of the loss, give 'labels' or a 'completion_mask'. "
@@ -103,10 +112,6 @@ def _on_torch(key: str, entry: Any) -> torch.Tensor:
     if key not in alone:
         raise TypeError(f"{OP}: a sample's {key!r} is a {type(entry).__name__}. Give an array of numbers.")
     return alone[key].to("torch").raw_tensor[0]
-
-
-def _holds_arrays(entries: Any) -> bool:
-    return isinstance(entries, list) and any(is_sequence(entry) and len(entry) for entry in entries)
 
 
 def _checked(key: str, x: rfx.Tensor) -> rfx.Tensor:

@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from rfx._frameworks import METADATA_KEYS, is_sequence
 from rfx.data import collate_rows
 
-from ..entries import LOSS_MASKS, NOT_FOR_MODELS, PER_SAMPLE, PER_TOKEN
+from ..entries import LOSS_MASKS, PER_SAMPLE
 from ..inputs import NO_LABEL, transformers_inputs
-from .probing import Traits
-from .settings import OP
+from .samples import Rules
+from .settings import OP, in_own_name
 
 #: The key of ``[rows, width]``, True where a row holds a sample. No model gets it.
 USED = "rfx_used"
 #: The key of the model's inputs in a batch for evaluation.
 ROWS = "rfx_rows"
-_READ = (*PER_TOKEN, *PER_SAMPLE)
-_STAMPS = METADATA_KEYS | {"row_idx"}
 
 
 @dataclass(frozen=True)
 class Collator:
-    traits: Traits
-    ignore: frozenset[str]
-    removes_unused: bool
+    rules: Rules
     needs_labels: bool
     marks_tails: bool
 
@@ -39,8 +36,8 @@ class Collator:
     def for_evaluation(self, samples: Any) -> dict[str, Any]:
         """A padded batch, which is what the Trainer's loop hands to metrics, with the rows for the model inside."""
         inputs, used, labels = self._in_rows(samples)
-        lengths = torch.tensor([len(sample["input_ids"]) for sample in samples], dtype=torch.int64)
-        valid = torch.arange(max([1, *lengths.tolist()])) < lengths[:, None]
+        lengths = np.array([len(sample["input_ids"]) for sample in samples], np.int64)
+        valid = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
         batch: dict[str, Any] = {
             "input_ids": padded(inputs["input_ids"], used, valid),
             "attention_mask": valid,
@@ -60,43 +57,27 @@ class Collator:
         for sample in kept:
             fills[sample["row_idx"]] = fills.get(sample["row_idx"], 0) + len(sample["input_ids"])
         beside = kept[0].keys() & {*PER_SAMPLE, "position_ids"}
-        batch = collate_rows(kept, length=max(2, *fills.values()), meta_keys=beside)
-        inputs = transformers_inputs(batch, position_ids_start=self.traits.first_position, causal=False)
+        traits = self.rules.traits
+        with in_own_name(f"in the batch of the samples {[sample['dataset_idx'] for sample in kept]!s:.80}, "):
+            batch = collate_rows(kept, length=max(2, *fills.values()), meta_keys=beside)
+            inputs = transformers_inputs(batch, position_ids_start=traits.first_position, causal=False)
         used = torch.from_numpy(batch["segment_ids"].raw_tensor > 0) & bool(samples)
         labels = inputs.get("labels")
         if labels is not None:
-            starts = inputs["position_ids"] == self.traits.first_position
-            inputs["labels"] = labels.masked_fill(~used | (starts & self.traits.causal), NO_LABEL)
+            starts = inputs["position_ids"] == traits.first_position
+            inputs["labels"] = labels.masked_fill(~used | (starts & traits.causal), NO_LABEL)
         return inputs, used, labels
 
     def _read(self, sample: Mapping[str, Any]) -> dict[str, Any]:
-        for key in sample.keys() - {*_READ, *_STAMPS, *NOT_FOR_MODELS} - self.ignore:
-            self._check_unused(key, sample[key])
-        kept = {
-            key: sample[key] for key in (*_READ, "row_idx", "dataset_idx") if key in sample and key not in self.ignore
-        }
+        kept = {key: sample[key] for key in (*self.rules.keys_of(sample), "row_idx", "dataset_idx")}
         if self.needs_labels and not kept.keys() & {"labels", *LOSS_MASKS}:
-            if not self.traits.causal:
+            if not self.rules.traits.causal:
                 raise ValueError(
                     f"{OP}: sample {sample['dataset_idx']} has no 'labels', and the model does not predict the next "
                     "token. Give one label for each token, and -100 where there is nothing to learn."
                 )
             kept["labels"] = kept["input_ids"]
         return kept
-
-    def _check_unused(self, key: str, value: Any) -> None:
-        if key in self.traits.parameters:
-            reason = "the model's forward takes it"
-        elif is_sequence(value) and len(value):
-            reason = "such an array could be a mask or weights"
-        elif not self.removes_unused and not isinstance(value, str | None):
-            reason = "remove_unused_columns=False asks for that"
-        else:
-            return
-        raise ValueError(
-            f"{OP}: it cannot give the samples' {key!r} to the model in packed rows, although {reason}. If it is not "
-            f"needed, pass ignore=[{key!r}]. To keep tokens out of the loss, give 'labels' or a 'completion_mask'."
-        )
 
 
 def padded(rows: torch.Tensor, used: torch.Tensor, valid: torch.Tensor) -> torch.Tensor:
@@ -122,3 +103,33 @@ def predictions_in(outputs: Any, ignore_keys: list[str], used: torch.Tensor, val
     named = outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs)
     parts = [by_sample(name, x) for name, x in named if name not in ignore_keys and getattr(x, "ndim", None) != 0]
     return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def each_alone(preprocess: Callable[[Any, Any], Any], logits: Any, labels: Any, lengths: list[int]) -> Any:
+    """`preprocess` of each sample without its padding, as one batch. Nothing else tells which results are padding."""
+    if not lengths:
+        return _mapped(_joined, preprocess(logits, labels))
+    results = []
+    for index, length in enumerate(lengths):
+        own = (slice(index, index + 1), slice(length))
+        results.append(preprocess(*_mapped(operator.itemgetter(own), (logits, labels))))
+    return _mapped(_joined, *results)
+
+
+def _mapped(function: Callable[..., torch.Tensor], *nests: Any) -> Any:
+    """`function` of the tensors that lie at the same place in all nests."""
+    first = nests[0]
+    if isinstance(first, Mapping):
+        return {key: _mapped(function, *[nest[key] for nest in nests]) for key in first}
+    if isinstance(first, tuple | list):
+        return getattr(first, "_make", type(first))(_mapped(function, *parts) for parts in zip(*nests, strict=True))
+    return None if first is None else function(*nests)
+
+
+def _joined(*parts: torch.Tensor) -> torch.Tensor:
+    if parts[0].ndim < 2:
+        return torch.cat([part.reshape(-1) for part in parts])
+    dtype = parts[0].dtype if parts[0].dtype.is_signed else torch.int64  # it has to hold -100
+    width, ends = max(part.shape[1] for part in parts), (0, 0) * (parts[0].ndim - 2)
+    pad = torch.nn.functional.pad
+    return torch.cat([pad(part.to(dtype), (*ends, 0, width - part.shape[1]), value=NO_LABEL) for part in parts])

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from rfx._frameworks import by_rows, is_instance
+from rfx._frameworks import by_rows
 from rfx.data import RowPacker, Shard, Source
 
 from ..._loader import data_loader
-from .settings import OP
+from .reading import check_labels, is_stream, streamed, surveyed
+from .samples import Rules
+from .settings import OP, in_own_name
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,23 @@ class Layout:
     overlong: str
     max_seqs: int | None
 
-    def for_training(self, dataset: Any, rows: int, args: Any) -> RowPacker:
+    def for_training(self, dataset: Any, rules: Rules, rows: int, args: Any) -> RowPacker:
         shuffles = args.train_sampling_strategy == "random"
         if is_stream(dataset):
-            source = Source(dataset)
+            source = streamed(dataset, rules)
         else:
-            lengths = self.lengths_in(dataset, "train_dataset")
+            dataset, lengths = surveyed(dataset, rules, "train_dataset")
             if not (lengths <= self.row_length if self.overlong == "drop" else lengths >= 0).any():
                 raise ValueError(f"{OP}: the train_dataset has no sample for rows of {self.row_length} tokens.")
+            check_labels(dataset, rules)
             source = Source(dataset, shuffle=shuffles, seed=seed_in(args), lengths=lengths)
         return self.packer(source, rows=rows, max_seqs=self.max_seqs, **({} if shuffles else {"buffer_size": 1}))
 
-    def for_evaluation(self, dataset: Any, rows: int, predicts: bool) -> RowPacker:
+    def for_evaluation(self, dataset: Any, rules: Rules, rows: int, predicts: bool) -> RowPacker:
         """In the dataset's order. The ranks take the batches in turn, so what is gathered has that order too."""
         dataset = list(by_rows(dataset)) if is_stream(dataset) else dataset  # the ranks must know the last batch
-        lengths, max_seqs = self.lengths_in(dataset, "dataset to evaluate"), self.max_seqs
-        longest = int(lengths.max(initial=1))
+        dataset, lengths = surveyed(dataset, rules, "dataset to evaluate")
+        longest, max_seqs = int(lengths.max(initial=1)), self.max_seqs
         if predicts and longest > self.row_length and self.overlong != "truncate":
             raise ValueError(
                 f"{OP}: predictions are one for each sample, but sample {lengths.argmax()} has {longest} tokens, and "
@@ -50,45 +52,12 @@ class Layout:
         return self.packer(Source(dataset, lengths=lengths), rows=rows, max_seqs=max_seqs, buffer_size=1)
 
     def packer(self, source: Any, **options: Any) -> RowPacker:
-        return RowPacker(source, length=self.row_length, overlong=self.overlong, length_key="input_ids", **options)
-
-    def lengths_in(self, dataset: Any, name: str) -> np.ndarray:
-        lengths = _lengths(by_rows(dataset), name)
-        if self.overlong == "error" and (long := np.flatnonzero(lengths > self.row_length)).size:
-            raise ValueError(
-                f"{OP}: {len(long)} sample(s) of the {name} are longer than row_length={self.row_length}, such as "
-                f"sample {long[0]} with {lengths[long[0]]} tokens. Pass overlong='truncate', 'split' or 'drop', or a "
-                f"row_length of at least {lengths.max()}."
-            )
-        return lengths
-
-
-def is_stream(dataset: Any) -> bool:
-    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    return not indexed or any(cls.__name__ == "IterableDataset" for cls in type(dataset).__mro__)
+        with in_own_name():
+            return RowPacker(source, length=self.row_length, overlong=self.overlong, length_key="input_ids", **options)
 
 
 def seed_in(args: Any) -> int:
     return args.seed if args.data_seed is None else args.data_seed
-
-
-def _lengths(dataset: Any, name: str) -> np.ndarray:
-    if isinstance(dataset, Mapping):
-        raise TypeError(f"{OP}: the {name} is a {type(dataset).__name__}. Pass one split, or a list of samples.")
-    if len(dataset) and not (isinstance(first := dataset[0], Mapping) and "input_ids" in first):
-        found = f"the keys {list(first)}" if isinstance(first, Mapping) else f"the type {type(first).__name__}"
-        raise ValueError(f"{OP}: the samples of the {name} have {found}. Tokenize them, into dicts with 'input_ids'.")
-    if is_instance(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom" and len(dataset):
-        # Arrow knows the lengths, and reading the samples takes 200 times as long.
-        tables = dataset.with_format("arrow", columns=["input_ids"]).iter(10_000)
-        return np.concatenate([_arrow_lengths(table["input_ids"]) for table in tables])
-    return np.array([len(dataset[index]["input_ids"]) for index in range(len(dataset))], np.int64)
-
-
-def _arrow_lengths(column: Any) -> np.ndarray:
-    from pyarrow.compute import list_value_length  # type: ignore[import-untyped]
-
-    return list_value_length(column).to_numpy()
 
 
 def loader_of(batches: RowPacker, collate_fn: Callable[[Any], Any], args: Any, **options: Any) -> Any:

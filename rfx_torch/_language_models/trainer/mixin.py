@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from rfx._frameworks import check_int
 
 from ..inputs import NO_LABEL
 from ..packing_safe import text_config
-from .collating import ROWS, USED, Collator, predictions_in
-from .loading import Layout, Replaying, is_stream, loader_of, seed_in
+from .collating import ROWS, USED, Collator, each_alone, predictions_in
+from .loading import Layout, Replaying, loader_of, seed_in
 from .probing import Traits, attending, only_labelled, traits_of
+from .reading import is_stream
+from .samples import Rules
 from .settings import OP, check_balancing_loss, check_settings, no_collator, stock_trainer
 
 _Trainer: Any = object  # the real one comes with the user's class
@@ -38,9 +41,14 @@ class PackedTrainer(_Trainer):
     so are single numbers unless `remove_unused_columns=False`. Any other array, and any other key that the model's
     `forward` names, is an error unless it is in `ignore`.
 
-    A dataset with an index is read once for its lengths, and shuffled in each epoch by `data_seed` or `seed`. A stream
-    needs `max_steps`, and at most one worker. Every rank reads all of it, so do not split it by rank, and seed its
-    order. Resuming reads it again up to where it stood. A stream to evaluate is read into memory.
+    All samples of a dataset have the same of these keys, and none is longer than the model's table of positions, if it
+    has one, as GPT-2 and BERT do.
+
+    A dataset with an index is read and checked before the first step, and shuffled in each epoch by `data_seed` or
+    `seed`. Its samples must keep their lengths from read to read, so give random crops as a stream. It is an error if
+    it has no label to train on, also if `overlong` cuts off all that it has. A stream's samples are checked as they
+    come. It needs `max_steps`, and at most one worker. Every rank reads all of it, so do not split it by rank, and seed
+    its order. Resuming reads it again up to where it stood. A stream to evaluate is read into memory.
 
     **The model** needs a loss over tokens, as a causal or masked language model or a token classifier has. The
     constructor raises the AssertionError of `assert_packing_safe` if it mixes packed sequences; that check costs about
@@ -57,11 +65,12 @@ class PackedTrainer(_Trainer):
     The stock Trainer's loss can differ from that mean. For GPT-2 it also counts each sample's first label, and for
     models that do not divide by `num_items_in_batch`, such as BERT, it does not weigh accumulated batches by labels.
 
-    **Evaluation** gives `eval_loss` as the mean over all labels. `predict`, `compute_metrics` and
-    `preprocess_logits_for_metrics` get `[samples, longest, ...]`, padded on the right with -100: each sample once, in
-    the dataset's order, on any number of ranks. That holds whatever `dataloader_in_order` says, and an overlong sample
-    can only be truncated for them. On a rank that has run out of samples, `preprocess_logits_for_metrics` gets an empty
-    batch.
+    **Evaluation** gives `eval_loss` as the mean over all labels. `predict` and `compute_metrics` get
+    `[samples, longest, ...]`, padded on the right with -100: each sample once, in the dataset's order, on any number of
+    ranks. That holds whatever `dataloader_in_order` says, and an overlong sample can only be truncated for them.
+    `preprocess_logits_for_metrics` gets one sample at a time, as `[1, length, ...]` without padding. Its results are
+    padded with -100 in their second axis, for which bools and unsigned integers become int64. On a rank that has run
+    out of samples, it gets an empty batch.
 
     **A ValueError** names each setting that cannot take effect: a `data_collator`, `dataloader_drop_last`, a
     `train_sampling_strategy` that goes by length, `neftune_noise_alpha`, other `label_names`, `"loss"` in
@@ -108,6 +117,7 @@ class PackedTrainer(_Trainer):
         self._probed: tuple[Any, Traits] | None = None
         self._persistent: dict[tuple[int, bool, bool], tuple[Any, Any]] = {}
         self._sums: list[torch.Tensor] = []
+        self._lengths: list[int] = []  # of the samples that were last predicted
         if any(each is not None for each in (*arguments[2:3], options.get("data_collator"))):
             raise no_collator()
 
@@ -125,13 +135,17 @@ class PackedTrainer(_Trainer):
             self._probed = model, traits_of(model, self._layout.row_length, self._keep_attention)
         return self._probed[1]
 
+    def _rules(self) -> Rules:
+        layout = self._layout
+        return Rules(self._traits(), layout.row_length, layout.overlong, self._ignore, self.args.remove_unused_columns)
+
     def _collator(self, rows: int, needs_labels: bool = True) -> Collator:
         check_settings(self)
         if self.data_collator is not self._unused_collator:
             raise no_collator()
-        traits, counts = self._traits(), self.args.include_num_input_tokens_seen == "non_padding"
+        rules, counts = self._rules(), self.args.include_num_input_tokens_seen == "non_padding"
         check_balancing_loss(text_config(self.model), rows)
-        return Collator(traits, self._ignore, self.args.remove_unused_columns, needs_labels, marks_tails=counts)
+        return Collator(rules, needs_labels, marks_tails=counts)
 
     def get_train_dataloader(self) -> Any:
         """This rank's batches of the `train_dataset`, as the model's keyword arguments."""
@@ -140,7 +154,8 @@ class PackedTrainer(_Trainer):
             raise ValueError(f"{OP}: there is nothing to train on. Pass a train_dataset.")
         if args.use_liger_kernel:  # train() has just replaced parts of the model
             self._probed = None
-        collate_fn, batches = self._collator(rows).for_training, self._layout.for_training(dataset, rows, args)
+        collate_fn = self._collator(rows).for_training
+        batches = self._layout.for_training(dataset, self._rules(), rows, args)
         if args.eval_strategy != "no":
             self._check_evaluation()
         if not is_stream(dataset):
@@ -154,7 +169,7 @@ class PackedTrainer(_Trainer):
         check_balancing_loss(text_config(self.model), self.args.eval_batch_size)
         for dataset in self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]:
             if not is_stream(dataset):
-                self._layout.for_evaluation(dataset, 1, self._has_metrics())
+                self._layout.for_evaluation(dataset, self._rules(), 1, self._has_metrics())
 
     def _has_metrics(self) -> bool:
         return self.compute_metrics is not None and not self.args.prediction_loss_only
@@ -183,7 +198,7 @@ class PackedTrainer(_Trainer):
         collate_fn = self._collator(rows, needs_labels).for_evaluation
         if key in self._persistent:
             return self._persistent[key][1]
-        batches = self._layout.for_evaluation(dataset, rows, predicts)
+        batches = self._layout.for_evaluation(dataset, self._rules(), rows, predicts)
         loader = self.accelerator.prepare(loader_of(batches, collate_fn, self.args))
         if self.args.dataloader_persistent_workers:  # accelerate keeps each loader, so new ones would pile up workers
             self._persistent[key] = dataset, loader
@@ -208,9 +223,9 @@ class PackedTrainer(_Trainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         count = self._count(inputs["labels"])
         # A mean of nothing is NaN, and a rank must not skip a backward pass. So one label stands in, with no weight.
-        inputs = {**inputs, "labels": inputs["labels"].clone()}
-        inputs["labels"][-1, -1] *= count > 0
-        weight = count > 0
+        has_labels, labels = count > 0, inputs["labels"].clone()
+        labels[-1, -1] = torch.where(has_labels, labels[-1, -1], 0)
+        inputs, weight = {**inputs, "labels": labels}, has_labels
         if not self._inherits_loss or self.compute_loss_func is not None:
             result = super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         else:
@@ -250,7 +265,12 @@ class PackedTrainer(_Trainer):
             return loss, None, None
         if ignore_keys is None:
             ignore_keys = getattr(self.model.config, "keys_to_ignore_at_inference", [])
+        self._lengths = inputs["attention_mask"].sum(1).tolist()
         return loss, predictions_in(outputs, ignore_keys, inputs[USED], inputs["attention_mask"]), inputs.get("labels")
+
+    def _preprocessed(self, preprocess: Any, logits: Any, labels: Any) -> Any:
+        results = each_alone(preprocess, logits, labels, self._lengths)
+        return self.accelerator.pad_across_processes(results, dim=1, pad_index=NO_LABEL)
 
     def evaluation_loop(
         self,
@@ -262,7 +282,15 @@ class PackedTrainer(_Trainer):
     ) -> Any:
         """The Trainer's loop, with the mean over labels in place of its mean over batches."""
         self._sums = []
-        output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        preprocess: Any = self.preprocess_logits_for_metrics
+        if preprocess is not None:
+            self.preprocess_logits_for_metrics: Any = partial(self._preprocessed, preprocess)
+        try:
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        finally:
+            self.preprocess_logits_for_metrics = preprocess
         if self._sums:
             loss, count = self.accelerator.gather(torch.stack(self._sums)).cpu().double().sum(0).tolist()
             if not count:

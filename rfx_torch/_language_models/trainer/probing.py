@@ -22,6 +22,7 @@ _SHORT_ROW = 32
 
 class Traits(NamedTuple):
     first_position: int
+    positions: int | None  # the longest sequence, if the model looks its positions up in a table
     causal: bool  # whether the loss shifts the labels
     switches_attention: bool  # whether "rfx" stands in for the model's own attention
     skips_logits: bool  # whether it takes the arguments of `only_labelled`
@@ -39,7 +40,8 @@ def traits_of(model: Any, row_length: int, keep_attention: bool) -> Traits:
         causal = _shifts_labels(model)
         skips = causal and _skips_logits(model, first)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # as PEFT's wrappers have it
-    return Traits(first, causal, switches, skips, frozenset(inspect.signature(inner.forward).parameters))
+    parameters = frozenset(inspect.signature(inner.forward).parameters)
+    return Traits(first, _positions(model, first), causal, switches, skips, parameters)
 
 
 @contextmanager
@@ -75,6 +77,19 @@ def _first_position(model: Any, length: int) -> int:
                 return pad + 1
         raise
     return 0
+
+
+def _positions(model: Any, first: int) -> int | None:
+    """Rotary positions go on beyond the config's limit. Trying it out would end the process on a GPU."""
+    config = text_config(model)
+    count = getattr(config, "max_position_embeddings", None)
+    if not isinstance(count, int) or any(getattr(config, name, None) for name in ("rope_parameters", "rope_theta")):
+        return None
+    tokens = model.get_input_embeddings() if hasattr(model, "get_input_embeddings") else None
+    tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding) and each is not tokens]
+    learned = any(0 <= table.num_embeddings - count <= 2 for table in tables)  # OPT and BART skip two entries
+    fixed = any(buffer.ndim == 2 and len(buffer) == count for buffer in model.buffers())
+    return count - first if learned or fixed else None
 
 
 class _Switching(torch.nn.Module):
@@ -116,10 +131,17 @@ def _loss_and_logits(model: Any, inputs: Mapping[str, Any]) -> tuple[torch.Tenso
 
 
 def _shifts_labels(model: Any) -> bool:
-    """Such a loss is a mean of nothing if only first tokens have labels. No model is sure of two classes at once."""
-    ids = torch.tensor([plain_tokens(text_config(model))[:2]] * 2)
-    loss, _ = _loss_and_logits(model, {"input_ids": ids, "labels": torch.tensor([[0, NO_LABEL], [1, NO_LABEL]])})
-    return not loss > 0
+    """Such a loss is the same with labels on first tokens only as with none: NaN, 0, or an auxiliary term.
+
+    Any other loss grows with these labels, since no model is sure of two classes at once.
+    """
+    ids = torch.tensor([plain_tokens(text_config(model))[:2]] * 2, device="cpu")
+    labels = ids.new_tensor([[0, NO_LABEL], [1, NO_LABEL]])
+    loss, _ = _loss_and_logits(model, {"input_ids": ids, "labels": labels})
+    if loss.isnan():
+        return True
+    without, _ = _loss_and_logits(model, {"input_ids": ids, "labels": torch.full_like(labels, NO_LABEL)})
+    return bool(torch.isclose(loss, without, rtol=1e-3))
 
 
 def _skips_logits(model: Any, first: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 OP = "PackedTrainer"
@@ -27,6 +28,18 @@ def stock_trainer(cls: type, mixin: type) -> Any:
                 f"Write class {cls.__name__}({OP}, Trainer), and put methods of your own into that class."
             )
     return stock
+
+
+@contextmanager
+def in_own_name(where: str = "") -> Iterator[None]:
+    """For errors of the parts of rfx that PackedTrainer calls, and its user has not."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        caller, _, message = str(error).partition(": ")
+        if caller in ("RowPacker", "collate", "collate_rows", "transformers_inputs"):
+            error.args = (f"{OP}: {where}{message}",)
+        raise
 
 
 def no_collator() -> ValueError:

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -205,13 +206,9 @@ def test_a_causal_model_learns_every_token_if_there_are_no_labels(tmp_path):
 
 
 def test_padded_logits_are_no_larger_than_the_rows(tmp_path):
-    samples, shapes = [{"input_ids": [5] * length} for length in [12, *[2] * 30]], []
-
-    def preprocess(logits, labels):
-        shapes.append(logits.shape[:2].numel())
-        return logits
-
-    assert len(make(tmp_path, preprocess_logits_for_metrics=preprocess).predict(samples).predictions) == 31
+    trainer = make(tmp_path)
+    loader = trainer.get_test_dataloader([{"input_ids": [5] * length} for length in [12, *[2] * 30]])
+    shapes = [trainer.prediction_step(trainer.model, batch, False)[1].shape[:2].numel() for batch in loader]
     assert max(shapes) == 2 * ROW
 
 
@@ -253,7 +250,7 @@ def test_an_overlong_sample_is_an_error_before_the_first_step(tmp_path):
         with pytest.raises(ValueError, match="sample 1 with 30 tokens.*overlong="):
             trainer.train()
         assert trainer.state.global_step == 0
-    with pytest.raises(ValueError, match="has the length 30"):
+    with pytest.raises(ValueError, match="PackedTrainer: sample 1 of the train_dataset has 30 tokens"):
         make(tmp_path, settings={"max_steps": 1}, train_dataset=Stream(LONG)).train()
 
 
@@ -290,7 +287,7 @@ def test_a_key_that_cannot_take_effect_is_an_error_unless_it_is_ignored(extra, s
     "options, message",
     [
         ({"data_collator": pad}, "data_collator would have no effect"),
-        ({"overlong": "cut"}, "overlong must be one of"),
+        ({"overlong": "cut"}, "PackedTrainer: overlong must be one of"),
         ({"max_seqs": 0}, "max_seqs must be at least 1"),
         ({"row_length": 1}, "row_length must be at least 2"),
         ({"settings": {"train_sampling_strategy": "group_by_length"}}, "train_sampling_strategy"),
@@ -318,6 +315,132 @@ def test_what_is_wrong_at_training_time_is_named(tmp_path):
     trainer.args._n_gpu = 2
     with pytest.raises(ValueError, match="DataParallel"):
         trainer.train()
+
+
+PLAIN = {"input_ids": [5, 6, 7], "labels": [5, 6, 7]}
+
+
+@pytest.mark.parametrize(
+    "sample, message",
+    [
+        (PLAIN | {"input_ids": torch.tensor([[5, 6, 7]])}, r"shape \[1, 3\] in sample 20 .*Take \[0\]"),
+        (PLAIN | {"input_ids": [[5, 6], [7, 8]]}, r"shape \[2, 2\] in sample 20"),
+        (PLAIN | {"labels": [6, 7]}, "sample 20 .* 3 'input_ids', but 2 entries in 'labels'"),
+        (PLAIN | {"labels": None}, "'labels' is None in sample 20"),
+        (PLAIN | {"labels": 1}, "no list of numbers in sample 20"),
+        (PLAIN | {"completion_mask": [0, 1, 1]}, "sample 20 .* has 'completion_mask', but sample 0 has not"),
+        ({"input_ids": [5]}, "sample 0 has 'labels', but sample 20 .* has not"),
+        (PLAIN | {"weights": [1, 1, 1]}, "'weights' to the model"),
+    ],
+)
+def test_a_bad_sample_is_named_before_the_first_step_or_when_a_stream_gives_it(sample, message, tmp_path):
+    samples, trainer = [*[PLAIN] * 20, sample], make(tmp_path)
+    in_arrow = sample.keys() == PLAIN.keys() and sample["labels"] in ([6, 7], None)
+    for dataset in (samples, *([datasets.Dataset.from_list(samples)] if in_arrow else [])):
+        trainer.train_dataset = dataset
+        with pytest.raises(ValueError, match=f"^PackedTrainer: .*{message}"):
+            trainer.get_train_dataloader()
+    trainer.train_dataset = Stream(samples)
+    with pytest.raises(ValueError, match=f"^PackedTrainer: .*{message}"):
+        rows_in(trainer)
+
+
+def test_an_error_about_a_batch_names_the_trainer_and_the_samples(tmp_path):
+    with pytest.raises(ValueError, match=r"^PackedTrainer: in the batch of the samples \[0\], the attention_mask"):
+        make(tmp_path).evaluate([PLAIN | {"attention_mask": [1, 1, 0]}])
+
+
+def test_a_key_that_the_loader_sets_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="^PackedTrainer: .* 'epoch'.* Rename"):
+        make(tmp_path).evaluate([PLAIN | {"epoch": 3}])
+
+
+def test_lengths_that_change_are_refused_and_work_in_a_stream(tmp_path):
+    class Cropped:
+        def __init__(self, lengths):
+            self.lengths = lengths
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return {"input_ids": [5] * next(self.lengths)}
+
+        def set_epoch(self, epoch):
+            self.lengths = itertools.repeat(4)
+
+    message = "^PackedTrainer: sample . .* had 2 tokens .* IterableDataset"
+    trainer = make(tmp_path, train_dataset=Cropped(itertools.count(2)))
+    with pytest.raises(ValueError, match=message):
+        trainer.get_train_dataloader()
+    trainer.train_dataset = Cropped(itertools.repeat(2))
+    with pytest.raises(ValueError, match=message):
+        rows_in(trainer)
+    trainer.train_dataset = Stream({"input_ids": [5] * length} for length in (2, 3))
+    assert rows_in(trainer) == [[[5] * 5]]
+
+
+@pytest.mark.parametrize(
+    "family, limit", [("gpt2", 16), ("opt", 16), ("xlm-roberta", 14), ("gptj", 16), ("llama", None)]
+)
+def test_a_sample_must_fit_the_models_table_of_positions(family, limit, tmp_path):
+    auto = AutoModelForMaskedLM if family == "xlm-roberta" else transformers.AutoModelForCausalLM
+    model = tiny(family, auto, {"max_position_embeddings": 16, "ffn_dim": 32, "rotary_dim": 8})
+    trainer = make(tmp_path, model, keep_attention=True)
+    fits, long = [{"input_ids": [5] * length, "labels": [5] * length} for length in (limit or 20, (limit or 20) + 1)]
+    assert trainer.evaluate([fits])["eval_loss"] > 0
+    assert trainer.evaluate([long | {"seq_lengths": [2, len(long["labels"]) - 2]}])["eval_loss"] > 0
+    for dataset in ([fits, long], datasets.Dataset.from_list([fits, long])) if limit else ():
+        trainer.train_dataset = dataset
+        with pytest.raises(ValueError, match=f"sample 1 .* positions for {limit}.*row_length={limit}"):
+            trainer.get_train_dataloader()
+
+
+@pytest.mark.parametrize(
+    "overlong, sample",
+    [
+        ("truncate", {"input_ids": [5] * 30, "completion_mask": [0] * ROW + [1] * 6}),
+        ("drop", {"input_ids": [5] * 30, "completion_mask": [1] * 30}),
+        ("split", {"input_ids": [5] * 25, "completion_mask": [0] * ROW + [1]}),
+        ("error", {"input_ids": [5, 6], "completion_mask": [1, 0]}),
+    ],
+)
+def test_a_training_set_without_a_label_is_refused(overlong, sample, tmp_path):
+    samples = [sample, {"input_ids": [5, 6], "completion_mask": [0, 0]}]
+    trainer = make(tmp_path, train_dataset=samples, overlong=overlong)
+    with pytest.raises(ValueError, match="no token of the train_dataset.* has a label"):
+        trainer.train()
+    samples.append({"input_ids": [5, 6], "completion_mask": [0, 1]})
+    assert rows_in(trainer)
+
+
+def test_all_padding_of_preprocessed_logits_is_minus_100(tmp_path):
+    def preprocess(logits, labels):
+        best = logits.argmax(2)
+        return best, {"hits": best[:, :-1] == labels[:, 1:], "first": logits[:, 0, :5], "sum": logits.sum((1, 2))}
+
+    samples = [{"input_ids": [5] * length, "labels": [5] * length} for length in (5, 1, 3, 4, 2, 12, 2)]
+    trainer = make(tmp_path, preprocess_logits_for_metrics=preprocess, max_seqs=1)
+    best, others = trainer.predict(samples).predictions
+    assert trainer.preprocess_logits_for_metrics is preprocess
+    for index, logits in enumerate(alone(trainer.model, samples)[0]):
+        padding = [-100] * (12 - len(logits))
+        assert best[index].tolist() == logits.argmax(1).tolist() + padding
+        assert others["hits"][index].tolist() == (logits.argmax(1)[:-1] == 5).tolist() + padding
+        assert_same(torch.tensor(others["first"][index]), logits[0, :5])
+        assert_same(torch.tensor(others["sum"][index]), logits.sum())
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_an_auxiliary_loss_does_not_hide_whether_labels_are_shifted(causal, tmp_path):
+    def add_a_term(_, __, output):
+        if output.loss is not None:
+            output.loss = output.loss.nan_to_num() + 0.5
+
+    model = llama() if causal else tiny("bert", AutoModelForMaskedLM)
+    model.register_forward_hook(add_a_term)
+    (batch,) = make(tmp_path, model, train_dataset=[PLAIN, PLAIN]).get_train_dataloader()
+    assert batch["labels"].tolist() == [[-100 if causal else 5, 6, 7] * 2]
 
 
 def test_importing_the_mixin_does_not_import_transformers():

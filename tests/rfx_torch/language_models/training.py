@@ -191,7 +191,7 @@ def metrics_get_each_sample_once_also_batch_by_batch(folder):
         assert (len(calls) > 1) == ("batch_eval_metrics" in settings)
         rows = [pair for _, predictions, labels in calls for pair in zip(predictions, labels, strict=True)]
         for (best, labels), logits, sample in zip(rows, alone(trainer.model, samples)[0], samples, strict=True):
-            assert best[: len(logits)].tolist() == logits.argmax(1).tolist()
+            assert best.tolist() == logits.argmax(1).tolist() + [-100] * (len(best) - len(logits))
             assert labels[: len(logits)].tolist() == sample["labels"]
 
 
