@@ -42,6 +42,8 @@ def read(batch: Mapping[str, rfx.Tensor], ignore: Collection[str]) -> Entries:
     if "input_ids" not in tensors:
         raise ValueError(f"{OP}: the batch has no 'input_ids', only {list(batch)}. Put the tokens under that key.")
     in_rows = "segment_ids" in batch and all(dim.dimension is not None for dim in batch["input_ids"].dims)
+    if not in_rows and [dim.name for dim in batch["input_ids"].dims] == ["row", "position"]:
+        raise ValueError(f"{OP}: these are rows from collate_rows, which its 'segment_ids' divide. Pass those too.")
     if in_rows:
         tensors.pop("segment_ids", None)  # collate_rows' own, which count even if the samples' are ignored
     _check_keys(tensors, meta, in_rows)

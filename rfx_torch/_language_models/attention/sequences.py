@@ -65,7 +65,7 @@ def _find(mask: Mask, keywords: Mapping[str, Any]) -> Sequences:
 def is_packed(arguments: Mapping[str, Any]) -> bool:
     """Whether the arguments of a model say that a row holds several sequences."""
     tokens, mask = arguments.get("input_ids"), arguments.get("attention_mask")
-    shape = getattr(arguments.get("inputs_embeds"), "shape", ())[:-1] if tokens is None else tokens.shape
+    shape: Any = getattr(arguments.get("inputs_embeds"), "shape", ())[:-1] if tokens is None else tokens.shape
     if len(shape) != 2 or shape[1] < 2:
         return False
     starts = stated_starts(arguments, shape[0], shape[1])

@@ -290,3 +290,9 @@ def test_an_encoders_first_labels_are_kept_or_asked_about():
         transformers_inputs(batch)
     assert transformers_inputs(batch, causal=False)["labels"].tolist() == [[1, 2, 0, -100]]
     assert transformers_inputs(batch, causal=True)["labels"].tolist() == [[-100, 2, -100, -100]]
+
+
+def test_rows_without_their_segment_ids_are_refused():
+    batch = collate_rows([{"input_ids": [5]}, {"input_ids": [6, 7]}], length=4)
+    with pytest.raises(ValueError, match="rows from collate_rows, which its 'segment_ids' divide"):
+        transformers_inputs({"input_ids": batch["input_ids"]})
