@@ -35,7 +35,8 @@ def pytest_collection_finish():
     gc.freeze()  # or each collection would go through the millions of objects that the frameworks have made
 
 
-_DEAR = ("torch-triton", "torch-triton-host-lengths", "tf-function", "jax-x64")
+_PROGRAMS = ("tests/examples/", "tests/test_benchmarks.py")  # whole programs, whose parts have their own tests
+_DEAR = ("torch-triton", "torch-triton-host-lengths", "tf-function", "tf-portable", "jax-x64")
 
 
 def _is_a_dear_repeat(item):
@@ -48,7 +49,7 @@ def _is_a_dear_repeat(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("dynamo") or _is_a_dear_repeat(item):
+        if item.get_closest_marker("dynamo") or _is_a_dear_repeat(item) or item.nodeid.startswith(_PROGRAMS):
             item.add_marker("slow")
     for marker, available in [("cuda", _has_cuda), ("triton", lambda: sys.platform == "linux")]:
         needy = [item for item in items if item.get_closest_marker(marker)]
