@@ -38,12 +38,14 @@ def called(key: Any) -> str:
     return "the source" if key is None else f"the entry {key!r}"
 
 
-def same_kind(source: Any, results: list[Tensor]) -> Any:
-    """The results of a source's entries, as the source holds those."""
+def same_kind(source: Any, results: list[Tensor], meta: Mapping[str, Any] | None = None) -> Any:
+    """The results of a source's entries, as the source holds those: by default with its own ``meta``."""
     if isinstance(source, Tensor):
         return results[0]
     entries = dict(zip(source, results))
-    return TensorDict(entries, meta=source.meta) if isinstance(source, TensorDict) else entries
+    if not isinstance(source, TensorDict):
+        return entries
+    return TensorDict(entries, meta=source.meta if meta is None else meta)
 
 
 def carried_by(x: Tensor, handled: Sequence[Dim]) -> tuple[Dim, ...]:

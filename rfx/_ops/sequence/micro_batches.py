@@ -13,12 +13,12 @@ from ..._core.sizes import uploaded
 from ..._core.structure import check_dims, check_has, describe, outer_first, union
 from ..._core.tensor import Tensor, make
 from ..._engines.plans import STRICT
-from ..carry import Source, check_entries, entries_of, with_dims
+from ..carry import Source, check_entries, entries_of, same_kind, with_dims
 from ..indexing.gather import taken
 from ..shape.unbind import lengths_on_the_host
 from .budgets import Budget, grouped
 from .pairing import relabelled
-from .parts import Parts, Split, count_of, items_at, like, meta_of
+from .parts import Parts, Split, count_of, items_at, meta_of
 
 _OP = "split_batch"
 
@@ -61,7 +61,7 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     new = [_dims_of_a_part(old, lengths, group) for group in groups]
     for group, own in zip(groups, new):
         values = [_part(y, old, own, group) if axis in y._dims else y for y in entries.values()]
-        parts.append(like(x, values, {key: _of_a_part(value, group, count) for key, value in meta_of(x).items()}))
+        parts.append(same_kind(x, values, {key: _of_a_part(value, group, count) for key, value in meta_of(x).items()}))
     return Parts(parts, Split(old, new, groups, dict(entries), meta_of(x)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Generic, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..._core.structure import describe, fresh_name, outer_first
 from ..._core.tensor import Tensor, make
 from ..._core.tensor_dict import TensorDict
 from ..._engines.plans import STRICT
-from ..carry import Entries, Source, called, check_entries, entries_of
+from ..carry import Entries, Source, called, check_entries, entries_of, same_kind
 from ..indexing.gather import taken
 from ..shape.dims import replace_dim
 from .concat import concat
@@ -71,12 +71,16 @@ class Parts(tuple[Source, ...], Generic[Source]):
             joined.append(tensors[0] if shared else _joined(key, tensors, order, known))
         metas: list[Any] = [meta_of(result) for result in results]
         meta = {key: _joined_meta(key, [own.get(key) for own in metas], order, split) for key in ChainMap(*metas)}
-        return like(results[0], joined, meta)
+        return same_kind(results[0], joined, meta)
+
+
+def _same(dim: Dim, other: Dim | None) -> bool:
+    """Whether the other is this Dim, or what a move has made of it."""
+    return other is dim or (other is not None and dim._label is not None and other._label is dim._label)
 
 
 def _found(dim: Dim, x: Tensor) -> Dim | None:
-    """The Dim in a Tensor, or what a move has made of it."""
-    return next((own for own in x._dims if own is dim or (own._label is not None and own._label is dim._label)), None)
+    return next((own for own in x._dims if _same(dim, own)), None)
 
 
 def _joined(key: Any, results: list[Tensor], order: Array, known: Known) -> Tensor:
@@ -105,12 +109,9 @@ def _joined(key: Any, results: list[Tensor], order: Array, known: Known) -> Tens
                 y = replace_dim(y, in_dim=y._dims[place], out_dim=same[0])[0]
             else:
                 known.append(([_namesake(dim, result) for result in results], y._dims[place]))
-    sparse = next((new for own, new in known[1:] if all(map(_is_sparse_dim, own, results))), y._sparse)
+    sparse_dims = [result._sparse for result in results]
+    sparse = next((new for own, new in known[1:] if all(map(_same, own, sparse_dims))), y._sparse)
     return make(y._raw, y._dims, y._backend, y._dtype, name=first._name, sparse=sparse, feature=y._feature)
-
-
-def _is_sparse_dim(dim: Dim, x: Tensor) -> bool:
-    return x._sparse is dim or (x._sparse is not None and dim._label is not None and x._sparse._label is dim._label)
 
 
 def _namesake(dim: Dim, x: Tensor) -> Dim:
@@ -147,11 +148,3 @@ def items_at(value: Any, numbers: Array) -> Any:
     index = backend.convert(numbers, value if backend.on_device(value) else None)
     rows = backend.take_rows(backend.reshape(value, [count, math.prod(row)]), index, False, None)
     return backend.reshape(rows, [len(numbers), *row])
-
-
-def like(model: Any, values: Sequence[Tensor], meta: Mapping[str, Any]) -> Any:
-    """The values as ``model`` holds its own."""
-    if isinstance(model, Tensor):
-        return values[0]
-    entries: Entries = dict(zip(model, values))
-    return TensorDict(entries, meta=meta) if isinstance(model, TensorDict) else entries
