@@ -230,7 +230,8 @@ class TorchArrays(Backend):
         return not self.tracing() and self.lend(raw) is not None and raw.dtype not in STORAGE_ONLY
 
     def scatter_rows(self, op: str, rows: Raw, index: Raw, size: Size, identity: Number) -> Raw:
-        result, index = scalar(self, identity, rows).expand(size, rows.shape[1]), _savable(index)
+        # Not an expanded scalar, though that would save a launch: inductor writes into it in place.
+        result, index = rows.new_full((size, rows.shape[1]), identity), _savable(index)
         if op == "sum" and rows.dtype == torch.float32 and not self.on_device(rows):  # it adds one row after the other
             return result.double().index_add(0, index, rows.double()).float()
         if op == "sum":
