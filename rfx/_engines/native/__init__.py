@@ -12,8 +12,9 @@ on the sequence's own length, and not on padding, strides or threads. With GCC 1
 are compiled for AVX2 too, and the exponential for AVX-512.
 
 On a large batch, memory takes more time than arithmetic. So on Linux a torch result of 4 MiB or more gets huge pages,
-and its memory is kept for the next result when it is freed. On x86-64 Linux, a result of 16 MiB or more is written past
-the processor's caches, and so is long padding in one of 4 MiB or more. See ``csrc/memory.h``.
+and its memory is kept for the next result when it is freed. On x86-64 Linux, such a result's long padding is written
+past the processor's caches. So is all of it from half the size of the last cache on, or from 16 MiB if that is less.
+See ``csrc/memory.h``.
 
 A large call releases the GIL, and uses as many threads as the framework is set to use, which is one for NumPy. A
 reduction is shared by sequences and by columns, so one sequence of narrow rows gets one thread. On torch the kernels

@@ -96,9 +96,16 @@ static void deallocate(Memory memory) { free(memory.start); }
  * takes half the time where the caches are too small anyway. Padding is seldom read again, so its zeros stream sooner.
  */
 
-#define STREAMED_BYTES (1 << 24)
 #define STREAMED_ZEROS (1 << 22)
 #define LONG_STRETCH (1 << 14) /* to change between the two ways more often than this is slower than either */
+
+static int64_t streamed_bytes = 1 << 24;
+
+/* A result streams if it does not fit the last cache together with an operand of its size. */
+static void measure_the_cache(void) {
+    int64_t half = last_cache_bytes() / 2;
+    if (half > 0 && half < streamed_bytes) streamed_bytes = half;
+}
 
 /* How to write one result. */
 typedef struct {
@@ -108,7 +115,7 @@ typedef struct {
 
 static Writer writer_for(int64_t bytes, int zeroed) {
     int large = bytes >= STREAMED_ZEROS && can_stream();
-    return (Writer){zeroed, large && bytes >= STREAMED_BYTES, large};
+    return (Writer){zeroed, large && bytes >= streamed_bytes, large};
 }
 
 /* Only whole cache lines stream. That pays unless many are shared with what is written before and after. */

@@ -37,7 +37,7 @@ static PyMethodDef methods[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, 0, methods, NULL, NULL, NULL, NULL};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    watch_for_forks();
+    watch_for_forks(), measure_the_cache();
     table_name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     is_neg_name = PyUnicode_InternFromString("is_neg"), is_conj_name = PyUnicode_InternFromString("is_conj");
     is_cpu_name = PyUnicode_InternFromString("is_cpu");

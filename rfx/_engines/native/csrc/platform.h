@@ -74,6 +74,16 @@ static int64_t product(int64_t a, int64_t b) {
  * `end_streams`. */
 #ifdef WITH_AVX
 #include <immintrin.h>
+#include <stdio.h>
+
+/* 0 if it is not known. In a virtual machine, sysconf may give that of all the host's cores. */
+static int64_t last_cache_bytes(void) {
+    int kibibytes = 0;
+    FILE *file = fopen("/sys/devices/system/cpu/cpu0/cache/index3/size", "re");
+    if (file && fscanf(file, "%dK", &kibibytes) != 1) kibibytes = 0;
+    if (file) fclose(file);
+    return kibibytes * INT64_C(1024);
+}
 
 static int can_stream(void) { return __builtin_cpu_supports("avx"); }
 
@@ -85,6 +95,8 @@ __attribute__((target("avx"))) static void stream(char *to, const char *from, in
 
 static void end_streams(void) { _mm_sfence(); }
 #else
+static int64_t last_cache_bytes(void) { return 0; }
+
 static int can_stream(void) { return 0; }
 
 static void stream(char *to, const char *from, int64_t bytes) {}
