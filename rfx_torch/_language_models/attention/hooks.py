@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -54,6 +54,36 @@ def _set_hooks(model: Any, wanted: bool) -> None:
             model.register_forward_pre_hook(_before, with_kwargs=True),
             model.register_forward_hook(_after, with_kwargs=True, always_call=True),
         )
+        if not hasattr(type(model).forward, _HANDLES):
+            type(model).forward = _with_hooks(type(model).forward)
+
+
+def _with_hooks(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """The ``forward`` of a class, for wrappers such as PEFT's that call it directly, and so run no hooks."""
+
+    @functools.wraps(forward)
+    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(model, _HANDLES):
+            return forward(model, *args, **kwargs)
+        is_direct = not _is_running(model)
+        if is_direct:
+            _before(model, args, kwargs)
+        try:
+            output = forward(model, *args, **kwargs)
+        except BaseException:
+            _end_call(model)
+            raise
+        if is_direct:
+            _after(model, args, kwargs, output)
+        return output
+
+    setattr(call, _HANDLES, True)
+    return call
+
+
+@torch.compiler.disable(reason=NO_GRAPH)
+def _is_running(model: Any) -> bool:
+    return any(call.model_id == id(model) for call in RUNNING.get())
 
 
 @torch.compiler.disable(reason=NO_GRAPH)

@@ -30,7 +30,8 @@ def register_attention() -> None:
 
     Some models, such as ModernBERT, do not pass their `position_ids` to the attention, and none passes its cache. So a
     model gets two forward hooks for as long as it uses `"rfx"`. To add them, this call wraps
-    `PreTrainedModel.get_correct_attn_implementation`. Call a model as `model(...)`, since `forward` runs no hooks.
+    `PreTrainedModel.get_correct_attn_implementation`. The `forward` of such a model's class is wrapped too, so that
+    calling it directly gives the same result.
 
     **Padded batches** and `generate` still work, with the padding on either side. The results at a causal model's
     padded positions differ from those of sdpa.

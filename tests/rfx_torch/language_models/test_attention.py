@@ -384,7 +384,18 @@ def test_an_interrupted_call_leaves_nothing_behind():
     expected = model(ids)[0]
     with model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(**_flattened()[0])
-    _assert_close([model(ids)[0], model.forward(ids)[0]], [expected] * 2)
+    _assert_close([model.forward(ids)[0], model(ids)[0]], [expected] * 2)
+
+
+@torch.no_grad()
+def test_a_direct_call_of_forward_keeps_the_sequences_apart():
+    inputs, used = _flattened()
+    expected = torch.cat([_model("modernbert", "eager")(torch.tensor([ids]))[0][0] for ids in SEQUENCES])
+    _assert_close(_model("modernbert").forward(**inputs)[0][used], expected)
+    model = _model("llama")
+    cache = model.forward(**inputs, use_cache=True)[1]
+    with pytest.raises(ValueError, match="cache was filled from rows with several sequences"):
+        model.forward(torch.tensor([[4]]), cache=cache)
 
 
 def _gradient(model):
