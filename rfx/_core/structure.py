@@ -87,14 +87,16 @@ def check_has(
             raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
 
 
-def check_one_time_dim(op: str, what: str, dims: Sequence[Dim], others: Sequence[Dim], along: Sequence[Dim]) -> None:
+def check_one_time_dim(
+    op: str, what: str, dims: Sequence[Dim], others: Sequence[Dim], along: Sequence[Dim], *, remedy: str = ""
+) -> None:
     """An operand may lack the op's axis. But a Dim with lengths in its place, which ``others`` lack, is a mistake."""
     lacking = [dim for dim in without(along, dims) if dim._deps]
     own = [dim for dim in without(dims, others) if dim._deps]
     if lacking and own:
         raise ValueError(
             f"{op}: {what} has {describe(own)} in place of {describe(lacking)}, so each position of one would meet all "
-            "of the other. If these are one axis, share its Dim by collate's time_dims= or replace_dim."
+            f"of the other. If these are one axis, share its Dim by collate's time_dims= or replace_dim.{remedy}"
         )
 
 

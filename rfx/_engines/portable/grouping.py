@@ -194,10 +194,10 @@ class Padded(Grouping):
     def combine(self, mode: str, raw: Raw, start: Number) -> Raw:
         backend, reduced, shape = self.backend, self._reduced, self._shape
         if mode != "sum" and len(reduced) > 1:  # in one step, so that all tied values share the gradient equally
-            kept = [axis for axis in range(len(shape)) if axis not in reduced]
-            sizes = [*[shape[axis] for axis in kept], product([shape[axis] for axis in reduced])]
-            raw = backend.reshape(arranged(backend, raw, (*kept, *reduced)), sizes)
-            return backend.reduce(mode, raw, len(kept), start)
+            staying = [axis for axis in range(len(shape)) if axis not in reduced]
+            sizes = [*[shape[axis] for axis in staying], product([shape[axis] for axis in reduced])]
+            raw = backend.reshape(arranged(backend, raw, (*staying, *reduced)), sizes)
+            return backend.reduce(mode, raw, len(staying), start)
         for axis in reversed(reduced):
             raw = backend.reduce(mode, raw, axis, start)
         return raw

@@ -62,6 +62,8 @@ def top_k(
     op = "top_k"
     k = as_count(op, "k", k)
     indices: list[Tensor]
+    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+        return axis._via_packed_rows(x, lambda x: top_k(x, axis=axis, k=k, name=name, out_dim=out_dim))
     if isinstance(axis, Packing):
         others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
         best = chosen_name(op, name, out_dim, _top_name(axis.dims[-1:], others), others)
@@ -90,6 +92,8 @@ def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[T
     [[[1, 3, 3], [4]], [[1, 0, 2], [0]]]
     """
     direction = DESCENDING if descending else ASCENDING
+    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+        return axis._via_packed_rows(x, lambda x: sort(x, axis=axis, descending=descending))
     if isinstance(axis, Packing):
         return _ordered_within("sort", x, axis, None, direction)
     return _ordered("sort", x, axis, axis, direction)

@@ -25,7 +25,7 @@ class Along(NamedTuple):
     site: Site
     frame: Frame
     axes: Axes
-    kept: tuple[Dim, ...]
+    staying: tuple[Dim, ...]
     dtype: str
     sparse: Dim | None
     feature: Dim | None
@@ -42,11 +42,11 @@ def dims_along(op: str, x: Tensor, axis: Any) -> tuple[Dim, ...]:
 def along_recipe(op: str, mode: str, x: Tensor, axis: Any) -> Along:
     """The groups are the other Dims, up to the last that has to do with padding or comes before an axis."""
     axes = dims_along(op, x, axis)
-    dims, kept = x._dims, without(x._dims, axes)
+    dims, staying = x._dims, without(x._dims, axes)
     if mode in ("softmax", "cumsum"):
         dtype = float_dtype(op, x._dtype, False) if mode == "softmax" else sum_dtype(op, x._dtype)
     else:
-        check_closed(op, kept)
+        check_closed(op, staying)
         dtype = x._dtype if mode in ("centre", "variance") else reduced_dtype(op, mode, x._dtype)
     needed = outer_first([dim for dim in dims if dim._padded or dim in axes])
     end = max([dims.index(dim) + 1 for dim in needed] + [0])
@@ -54,4 +54,4 @@ def along_recipe(op: str, mode: str, x: Tensor, axis: Any) -> Along:
     inner = tuple([dim for dim in outer_first(without(dims[:end], groups)) if dim in axes])
     order = axes_of(dims, groups + inner + dims[end:])
     sparse = x._sparse if mode in ("max", "min") else None
-    return Along(site_of(op, [x]), frame_of(groups, inner), order, kept, dtype, sparse, feature_among(x, kept))
+    return Along(site_of(op, [x]), frame_of(groups, inner), order, staying, dtype, sparse, feature_among(x, staying))

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ..._backends.dtypes import as_number, float_dtype
+from ..._backends.dtypes import as_number, float_dtype, sum_dtype
 from ..._core.call import Call
 from ..._core.dim import Dim
 from ..._core.padding import masked
 from ..._core.tensor import Tensor, check_tensor, type_name
 from ..._engines import adjoints
 from ..._engines.axes import restored
-from ..._engines.plans import Scan
+from ..._engines.plans import Lines, Packed, Scan
 from ..packing.packing import Packing
-from ..packing.within import summed_within
+from ..packing.within import rows_recipe
 from .along import along_recipe
 from .elementwise import as_dtype
 
@@ -48,14 +48,25 @@ def cumsum(
     discount = _as_discount(discount)
     if discount != 1:
         x = as_dtype(x, float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, True))
-    if isinstance(along, Packing):
-        y = summed_within(_OP, along._sequences(_OP), along._without_tails(x), bool(reverse), discount)
-        return along._as_given(y, x)
-    site, frame, axes, _, dtype, _, _ = along_recipe(_OP, "cumsum", x, [along])
-    if discount == 0:
+    if isinstance(along, Packing) and along._is_over_the_rows(x):
+        return along._via_packed_rows(x, lambda x: _summed(x, along, bool(reverse), discount))
+    return _summed(x, along, bool(reverse), discount)
+
+
+def _summed(x: Tensor, axis: Dim | Packing, backward: bool, discount: float) -> Tensor:
+    rows: Lines | Packed
+    if isinstance(axis, Packing):
+        selection = axis._sequences(_OP)
+        site, axes, carried, _ = rows_recipe(_OP, x, selection.parts)
+        dtype, x = sum_dtype(_OP, x._dtype), masked(_OP, x, None, carried) if carried else x
+        call, rows = selection.call_for(_OP, site, x._dims, dtype), selection.plan
+    else:
+        site, frame, axes, _, dtype, _, _ = along_recipe(_OP, "cumsum", x, [axis])
+        call = Call(_OP, site, x._dims, dtype)
+        rows = call.plan(frame)
+    if discount == 0:  # as a factor, it would turn an infinite sum into NaN
         return masked(_OP, x, None)
-    call = Call(_OP, site, x._dims, dtype)
-    raw = adjoints.move(call.engine, "scan", Scan(call.plan(frame), bool(reverse), discount), call.raw(x), axes=axes)
+    raw = adjoints.move(call.engine, "scan", Scan(rows, backward, discount), call.raw(x), axes=axes)
     return call.tensor(restored(call.backend, raw, axes), x._dims, dtype, feature=x._feature)
 
 

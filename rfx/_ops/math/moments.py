@@ -7,6 +7,7 @@ from typing import Any
 
 from ..._backends.dtypes import BITS, INT_RANGE, accumulator, as_number, float_dtype
 from ..._core.dim import Dim
+from ..._core.structure import check_dims, without
 from ..._core.tensor import Tensor, check_tensor, type_name
 from ..packing.packing import Packing, with_mask
 from ..shape.dims import sequence_mask
@@ -31,9 +32,9 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
     [[2.0, 0.0, 5.0], [2.0, 0.0, 0.0]]
     """
     dtype, correction = float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, False), _as_correction(correction)
-    if isinstance(axis, Packing):
-        x = axis._without_tails(x)
-    elif not isinstance(axis, Dim):
+    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+        return axis._via_packed_rows(x, lambda x: moments(x, axis=axis, mask=mask, correction=correction))
+    if not isinstance(axis, (Dim, Packing)):
         axis = dims_along(_OP, x, axis)
     if mask is not None:
         x, mask = with_mask(_OP, x, axis, mask)
@@ -42,10 +43,16 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
     mean, variance = reduced(_OP, "centre", floats, axis, mask), reduced(_OP, "variance", spread, axis, mask)
     if correction == 0:
         return mean, variance
-    counted = sequence_mask(axis.dim if isinstance(axis, Packing) else axis, like=floats)
-    counted = counted if mask is None else binary("and_", counted, mask, True)
-    count = reduced(_OP, "sum", as_dtype(counted, accumulator(_OP, dtype)), axis)
+    count = reduced(_OP, "sum", as_dtype(_counted(floats, axis, mask), accumulator(_OP, dtype)), axis)
     return mean, as_dtype(variance * where(count > correction, count / (count - correction), 0), dtype)
+
+
+def _counted(x: Tensor, axis: Axis, mask: Tensor | None) -> Tensor:
+    """Whether each position along the axis counts, apart from padding."""
+    dims = (axis.dim,) if isinstance(axis, Packing) else check_dims(_OP, axis)
+    if mask is None:
+        return sequence_mask(dims, like=x)
+    return binary("and_", sequence_mask(dims, like=x), mask, True) if without(dims, mask._dims) else mask
 
 
 def _as_correction(value: Any) -> float:

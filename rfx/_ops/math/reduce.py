@@ -22,16 +22,17 @@ from .functions import stop_gradient
 
 def reduced(op: str, mode: str, x: Tensor, axis: Any, mask: Tensor | None = None) -> Tensor:
     packed = isinstance(axis, Packing)
-    x = axis._without_tails(x) if packed else x
+    if packed and axis._is_over_the_rows(x):
+        return axis._via_packed_rows(x, lambda x: reduced(op, mode, x, axis, mask))
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)
     if packed:
         return reduced_within(op, mode, axis._sequences(op), x, mask)
-    site, frame, axes, kept, dtype, sparse, feature = along_recipe(op, mode, x, axis)
-    call = Call(op, site, kept, dtype)
+    site, frame, axes, staying, dtype, sparse, feature = along_recipe(op, mode, x, axis)
+    call = Call(op, site, staying, dtype)
     plan = call.plan(frame) if mask is None else call.engine.chosen(call.plan(frame), call.align(mask, x._dims), axes)
     raw = adjoints.reduce(call.engine, mode, plan, call.raw(x), axes)
-    return make(raw, kept, call.backend, dtype, sparse=sparse, feature=feature)
+    return make(raw, staying, call.backend, dtype, sparse=sparse, feature=feature)
 
 
 def reduce_sum(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
@@ -157,12 +158,13 @@ def _best_position(op: str, x: Tensor, axis: Axis, mask: Tensor | None, smallest
     if isinstance(axis, (set, frozenset)) and len(axis) > 1:
         raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
     axes: Any = (axis,) if isinstance(axis, (Dim, Packing)) else dims_along(op, x, axis)
-    x = axis._without_tails(x) if isinstance(axis, Packing) else x
+    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+        return axis._via_packed_rows(x, lambda x: _best_position(op, x, axis, mask, smallest))
     if mask is not None:
         x, smallest = _is_best(op, x, axis if isinstance(axis, Packing) else axes, mask, smallest), False
     if len(axes) == 1:
         return first_in_order(op, x, axes[0], NAN_FIRST if smallest else DESCENDING)
-    kept, at = along_recipe(op, "max", x, axes).kept, call_at(op, [x])
+    staying, at = along_recipe(op, "max", x, axes).staying, call_at(op, [x])
     if has_padding(axes[1:]):
         ranked = "x" if not smallest else "-x" if kind(op, x._dtype) == FLOAT else "~x"
         raise ValueError(
@@ -170,14 +172,14 @@ def _best_position(op: str, x: Tensor, axis: Axis, mask: Tensor | None, smallest
             f"{describe([dim for dim in axes[1:] if dim._padded])}. Use top_k({ranked}, axis=[...], k=1), "
             "which gives a position along each Dim."
         )
-    backend, dims, flat = at.backend, kept + axes, [*extents(kept), volume(axes)]
+    backend, dims, flat = at.backend, staying + axes, [*extents(staying), volume(axes)]
     mode = "min" if smallest else "max"
     raw, start = ordered(backend, mode, backend.stop_gradient(at.raw(x)))
     raw = at.arrange(at.masked(raw, x._dims, start), x._dims, dims)  # padding may come first, and must not win a tie
-    best = at.arrange(backend.reduce(mode, backend.reshape(raw, flat), len(kept), start), kept, dims)
+    best = at.arrange(backend.reduce(mode, backend.reshape(raw, flat), len(staying), start), staying, dims)
     best = backend.elementwise("or_", backend.elementwise("eq", raw, best), backend.elementwise("ne", raw, raw))
     best = backend.reshape(at.masked(backend.cast(best, "uint8"), dims, 0), flat)
-    return make(backend.reduce("argmax", best, len(kept), 0), kept, backend, backend._index)
+    return make(backend.reduce("argmax", best, len(staying), 0), staying, backend, backend._index)
 
 
 def _is_best(op: str, x: Tensor, axis: Any, mask: Tensor, smallest: bool) -> Tensor:

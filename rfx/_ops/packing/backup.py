@@ -114,9 +114,9 @@ class _Merger:
         op, frame, selected = self._op, sizes._dims, self._selection.selected()
         at = call_at(op, [sizes, selected, theirs])
         backend, chosen = at.backend, at.align(selected, frame)
-        given, kept = at.raw(sizes), at.arrange(at.index(theirs), theirs._dims, frame)
+        given, old_sizes = at.raw(sizes), at.arrange(at.index(theirs), theirs._dims, frame)
         if dim._name == old._name and all([a is b for a, b in zip(self.taken, self.merged)]):
-            same = at.masked(backend.where(chosen, backend.elementwise("eq", given, kept), True), frame, True)
+            same = at.masked(backend.where(chosen, backend.elementwise("eq", given, old_sizes), True), frame, True)
             values = backend.view(same)
             if values is not None and values.all():
                 return dim
@@ -126,4 +126,4 @@ class _Merger:
                 return dim
         a, b = old.capacity, dim.capacity
         capacity = None if a is None or b is None else larger(a, b)
-        return sized_dim(op, at.tensor(backend.where(chosen, given, kept), frame), dim._name, capacity)
+        return sized_dim(op, at.tensor(backend.where(chosen, given, old_sizes), frame), dim._name, capacity)

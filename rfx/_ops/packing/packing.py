@@ -115,9 +115,9 @@ class Packing:
         end of a batch leave no trace in the ids, and have no sequence. With `max_sequences`, a bound for all rows
         together, no shape depends on the ids.
 
-        `Packing.pack`, the reductions, `cumsum`, the softmaxes, the shifts, `reverse_sequence` and `last` also take
-        Tensors over `[row, position]`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads
-        back to the rows.
+        `Packing.pack` and the ops along the Packing also take Tensors over `[row, position]`, except for `attention`
+        and `rfx_torch.call`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads back to
+        the rows.
 
         >>> batch = rfx.data.collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
         >>> packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
@@ -169,16 +169,18 @@ class Packing:
         """Whether this is a Tensor over the Dims of the segment ids."""
         return self._rows is not None and isinstance(x, Tensor) and self._rows._packs(x)
 
-    def _without_tails(self, x: Any) -> Any:
-        """Such a Tensor as packed rows. Anything else stays as it is."""
-        return self.pack(x) if self._is_over_the_rows(x) else x
+    def _via_packed_rows(self, x: Tensor, op: Callable[[Tensor], Any]) -> Any:
+        """An op along this Packing, for such a Tensor. Its results over the packed rows get the Dims of ``x`` again."""
+        rows: Any = self._rows
 
-    def _as_given(self, y: Tensor, x: Tensor) -> Tensor:
-        """A result over the packed rows, in the form that ``x`` had before ``_without_tails``."""
-        if self._rows is None or not self._is_over_the_rows(x) or self.dim not in y._dims:
-            return y
-        y = self._rows.pad(y)
-        return y._transposed("Packing", x._dims) if len(without(x._dims, y._dims)) == 0 else y
+        def as_given(y: Tensor | Dim) -> Tensor | Dim:
+            if not isinstance(y, Tensor) or self.dim not in y._dims:
+                return y
+            padded = rows.pad(y)
+            return padded._transposed("Packing", x._dims) if len(without(x._dims, padded._dims)) == 0 else padded
+
+        result = op(rows.pack(x))
+        return tuple([as_given(y) for y in result]) if isinstance(result, tuple) else as_given(result)
 
     @property
     def rows(self) -> Packing | None:
@@ -297,7 +299,9 @@ class Packing:
         `mode` is `"sum"`, `"mean"`, `"max"`, `"min"` or `"logsumexp"`, each like the reduction of that name, and with
         its `mask`.
         """
-        op, y = "Packing.reduce", self._without_tails(y)
+        op = "Packing.reduce"
+        if self._is_over_the_rows(y):
+            return self._via_packed_rows(y, lambda y: self.reduce(y, mode, mask=mask))
         if mask is not None:
             y, mask = with_mask(op, y, self, mask)
         return reduced_within(op, mode, self._sequences("reduce"), y, mask)

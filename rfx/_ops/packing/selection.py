@@ -24,6 +24,7 @@ from ..._core.structure import (
     axes_of,
     check_dims,
     check_has,
+    check_one_time_dim,
     depends_on,
     describe,
     extents,
@@ -122,22 +123,13 @@ def packing_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement,
     padded, packed = groups + gone, groups if dim is None else (*groups, dim)
     if held and without(held, padded) == held:  # it may lack some, but lacking all is a mistake
         check_has(op, "the source", held, gone)
-    for x in entries.values():
+    for key, x in entries.items():
         check_dims(op, union(x._dims, padded))
         check_dims(op, packed + without(x._dims, padded))
-        _refuse_a_second_time_dim(op, x, gone)
+        unaffected = [dim for dim in x._dims if not depends_on(dim, gone)]
+        remedy = " To repeat the sequences, gather them at the coords of a Packing."
+        check_one_time_dim(op, called(key), x._dims, (*gone, *unaffected), gone, remedy=remedy)
     return tuple([_arrangement(site_of_data(op, x, packed, plan_backend), x, padded, groups) for x in entries.values()])
-
-
-def _refuse_a_second_time_dim(op: str, x: Tensor, dims: tuple[Dim, ...]) -> None:
-    lacking = [dim for dim in without(dims, x._dims) if dim._deps]
-    own = [dim for dim in without(x._dims, dims) if depends_on(dim, dims)]
-    if lacking and own:
-        raise ValueError(
-            f"{op}: a source over {describe(x._dims)} lacks {describe(lacking)}, so each row would get a whole "
-            f"sequence along {describe(own)}. If these are one axis, share its Dim by collate's time_dims= or "
-            "replace_dim. To repeat the sequences, gather them at the coords of a Packing."
-        )
 
 
 def check_packed(op: str, entries: Entries, dim: Dim) -> None:

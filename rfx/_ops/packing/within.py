@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._backends import Number
-from ..._backends.dtypes import float_dtype, reduced_dtype, sum_dtype
+from ..._backends.dtypes import float_dtype, reduced_dtype
 from ..._core.call import Call
 from ..._core.dim import Dim
 from ..._core.padding import masked
@@ -18,7 +18,7 @@ from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged, restored
 from ..._engines.choose import engine_of
-from ..._engines.plans import ONE_TARGET, Chosen, Scan, Slide
+from ..._engines.plans import ONE_TARGET, Chosen, Slide
 from ..carry import Carrier, carried_by, feature_among
 from ..math.elementwise import as_dtype
 from .selection import Parts, Selection
@@ -77,17 +77,6 @@ def softmax_within(op: str, log: bool, selection: Selection, y: Tensor, mask: Te
     raw = adjoints.softmax(call.engine, log, plan, arranged(call.backend, call.raw(y), axes), None)
     result = call.tensor(restored(call.backend, raw, axes), y._dims, dtype, feature=y._feature)
     return masked(op, result, None, carried) if carried else result
-
-
-def summed_within(op: str, selection: Selection, y: Tensor, backward: bool, discount: float) -> Tensor:
-    """The running sums."""
-    site, axes, carried, _ = rows_recipe(op, y, selection.parts)
-    dtype, y = sum_dtype(op, y._dtype), masked(op, y, None, carried) if carried else y
-    call = selection.call_for(op, site, y._dims, dtype)
-    if discount == 0:
-        return masked(op, y, None)
-    raw = adjoints.move(call.engine, "scan", Scan(selection.plan, backward, discount), call.raw(y), axes=axes)
-    return call.tensor(restored(call.backend, raw, axes), y._dims, dtype, feature=y._feature)
 
 
 def moved_within(

@@ -116,9 +116,9 @@ def redescribed(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...], 
 
 @recipe
 def _checked_places(op: str, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ...]) -> tuple[Any, ...]:
-    kept = without(x._dims, old)
-    check_dims(op, kept + new)
-    check_closed(op, (*[dim for dim in kept if not depends_on(dim, old)], *new))
+    staying = without(x._dims, old)
+    check_dims(op, staying + new)
+    check_closed(op, (*[dim for dim in staying if not depends_on(dim, old)], *new))
     return _places(op, x, old, new)
 
 

@@ -452,7 +452,7 @@ def test_a_mask_over_whole_sequences_selects_their_valid_positions(eager):
 def test_an_entry_with_a_time_dim_of_its_own_is_refused(pack):
     samples = [{"ids": [1, 2], "labels": [3, 4]}, {"ids": [5], "labels": [6]}]
     batch = rfx.data.collate(samples)
-    with pytest.raises(ValueError, match="lacks .ids_time.*along .labels_time.*time_dims="):
+    with pytest.raises(ValueError, match="has .labels_time.* in place of .ids_time.*time_dims=.*coords"):
         pack(batch, batch["ids"].dims)
     packing = rfx.Packing(batch["ids"].dims)
     repeated = rfx.gather(batch["labels"], indices=packing.coords(batch["ids"].dims[0]))  # the remedy

@@ -60,9 +60,13 @@ def test_ops_that_keep_the_shape_give_rows_back(backend):
         (rfx.cumsum(x, axis=packing), [5, 11, 7, 0]),
         (rfx.shift_left(x, axis=packing, pad_value=-1), [6, -1, -1, 0]),
         (rfx.softmax(x, axis=packing, mask=x > 5), [0, 1, 1, 0]),
+        *zip(rfx.sort(x, axis=packing, descending=True), [[6, 5, 7, 0], [1, 0, 0, 0]]),
     ]:
         assert y.dims == x.dims and y.copy_transpose(batch["x"].dims).to_list()[0] == expected
     assert rfx.last(x, axis=packing).to_list() == [6, 0, 7, 2, 3]
+    values, positions, best = rfx.top_k(x, axis=packing, k=2)
+    assert values.to_list() == [[6, 5], [], [7], [9, 8], [3]] and values.dims == (packing.dims[0], best)
+    assert positions.to_list() == [[1, 0], [], [0], [1, 0], [0]]
     assert packing.reduce(x, "max", mask=x < 9).to_list() == [6, -np.inf, 7, 8, 3]
 
 
