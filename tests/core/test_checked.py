@@ -42,6 +42,11 @@ def test_errors_and_tracebacks_name_the_op():
     assert traceback.extract_tb(caught.tb)[2].name == "gather"
 
 
+@pytest.fixture(autouse=True)
+def _numpy_may_defer(monkeypatch):
+    monkeypatch.setattr("rfx._core.checked.FRAMEWORKS", frozenset(["numpy"]))
+
+
 @checked
 def doubled(x, failed, then=list):
     verdicts.defer(NUMPY, np.bool_(failed))
