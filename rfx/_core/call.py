@@ -58,9 +58,9 @@ class Call:
 
     def plan(self, frame: Frame) -> Lines:
         """A Dim never changes, so it keeps what the C kernels have planned of its plain lengths."""
-        plans = frame.dims[-1]._plans if frame.plain and self.engine.reads_numpy else None
-        if plans is None:
+        if not frame.plain or not self.engine.reads_numpy:
             return self._planned(frame)
+        plans = frame.dims[-1]._plans
         return plans.get(frame.group_axes) or plans.setdefault(frame.group_axes, self._planned(frame))
 
     def _planned(self, frame: Frame) -> Lines:

@@ -81,7 +81,7 @@ class Dim:
     _replayed: bool  # a CUDA graph made its sizes, and makes them anew in each replay
     # These are no part of a recipe's pattern.
     _mirror: Mirror | None  # the sizes as ops on a device want them
-    _plans: dict[int, Lines] | None  # of its plain lengths on the host, by the number of axes that are groups
+    _plans: dict[int, Lines]  # of its plain positions on the host, by the number of axes that are groups
     _order: RowOrder  # of its rows, if it is a packed Dim
     _total: Size | None  # the sum of its sizes is no larger
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's
@@ -216,7 +216,8 @@ def _set_full(dim: Dim, name: str | None, extent: Size, backend: Backend, static
     dim._capped = capped
     dim._padded = False
     dim._backend = backend
-    dim._mirror = dim._plans = dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
+    dim._plans = {}
+    dim._mirror = dim._order = dim._total = dim._selected = dim._doubt = dim._origin = None
     dim._shard = dim._label = None
     dim._replayed = False
     dim._scope = scope.current

@@ -9,7 +9,7 @@ from .._backends import Raw, Size
 from .._engines.axes import Axes
 from .._engines.plans import Bound, Layout
 from .dim import Dim
-from .structure import axes_of, outer_first
+from .structure import axes_of, has_padding, outer_first
 
 
 class Frame(NamedTuple):
@@ -37,7 +37,8 @@ def frame_of(groups: Sequence[Dim], inner: Sequence[Dim], among: Sequence[Dim] |
         for axis, dim in enumerate(dims)
         if dim._padded and dim._size is not None and (among is None or dim in among)
     ]
-    plain = len(inner) > 0 and len(bounds) == 1 and bounds[0][0] == len(dims) - 1 and dims[-1]._deps == dims[:-1]
+    own = [len(dims) - 1] if has_padding(dims[-1:]) else []
+    plain = len(dims) > 0 and dims[-1]._deps == dims[:-1] and [axis for axis, _, _ in bounds] == own
     return Frame(dims, plain, len(groups), len(inner) == 0, tuple(bounds))
 
 
