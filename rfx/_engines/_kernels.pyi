@@ -18,8 +18,8 @@ def readable(arrays: Any, types: tuple[type, ...], /) -> bool:
 
 def plan(
     shape: list[int],
-    kept: int,
-    unit: bool,
+    group_axes: int,
+    widthless: bool,
     bounds: tuple[tuple[int, _Array, _Axes], ...],
     mask: _Array | None,
     mask_axes: _Axes,

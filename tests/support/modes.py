@@ -91,10 +91,15 @@ class Mode:
     @contextlib.contextmanager
     def active(self):
         """Run on this mode's engine, and fail if it was another. ``kernel_calls`` then says what C did."""
-        watched = Watched(native._c)
-        switched = mock.patch.multiple(native, kernels=watched if self.kernels else None, _c=watched)
+        watched = Watched(native.loading.kernels)
+        switched = mock.patch.object(native, "kernels", watched if self.kernels else None)
         pattern = Doubting(recipes._pattern) if self is NUMPY else recipes._pattern
-        with switched, mock.patch.object(choose, "_natives", {}), mock.patch.object(recipes, "_pattern", pattern):
+        with (
+            switched,
+            mock.patch.object(native.loading, "kernels", watched),
+            mock.patch.object(choose, "_natives", {}),
+            mock.patch.object(recipes, "_pattern", pattern),
+        ):
             if not self.traced and self.device is None:
                 raw = self.array([1.0])
                 assert choose.choose(backend_of(raw), [raw]).name == self.engine

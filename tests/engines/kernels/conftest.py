@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.engines.kernels.helpers", "tests.engines.k
 @pytest.fixture(autouse=True)
 def kernels_on(monkeypatch):
     monkeypatch.setattr(native, "kernels", _kernels)
-    monkeypatch.setattr(native, "_c", _kernels)
+    monkeypatch.setattr(native.loading, "kernels", _kernels)
 
 
 @pytest.fixture(autouse=True)

@@ -43,8 +43,9 @@ typedef struct {
 
 static int read_rows(Call *call, Along *j, Floats *f, Array *a, PyObject *object, PyObject *axes, PyObject *dtype) {
     const Plan *p = j->plan;
-    if (j->packed) return read_packed(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->kept, 0, dtype);
-    return read_padded(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->outer, p->unit, dtype);
+    if (j->packed)
+        return read_packed(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->group_axes, 0, dtype);
+    return read_padded(call, a, &f->rows, p, object, axes) && as_floats(call, f, a, p->outer, p->widthless, dtype);
 }
 
 /* Makes a result over the rows, in the axis order that `axes` arranges to this shape. */
@@ -63,9 +64,9 @@ static int make_rows(Call *call, Along *j, const Array *like, const Shape *shape
     if (!make_result(call, &result, like, &own, &j->out.writer) || !arrange(&result, axes)) return 0;
     if (!p->lines) memset(result.data, 0, volume(shape, 0, shape->ndim) * result.itemsize);
     Rows *r = &j->out.rows;
-    int outer = j->packed ? p->kept : p->outer, unit = !j->packed && p->unit;
-    return expand_wholly(&result, shape) && as_rows(r, &result, outer, unit) &&
-           require(!r->row.ndim, "the axes split a row") && as_floats(call, &j->out, &result, outer, unit, dtype);
+    int outer = j->packed ? p->group_axes : p->outer, widthless = !j->packed && p->widthless;
+    return expand_wholly(&result, shape) && as_rows(r, &result, outer, widthless) &&
+           require(!r->row.ndim, "the axes split a row") && as_floats(call, &j->out, &result, outer, widthless, dtype);
 }
 
 /* `args` are the engine, the mode, the plan, whether the rows are packed, and the dtype. */
@@ -90,11 +91,11 @@ static void run_along(Call *call, Along *j, const Floats *rows) {
     run(rows->dtype == FLOAT64 ? along_double : along_float, j, sequences * j->blocks, threads, bytes);
 }
 
-static int leading(const Along *j) { return j->packed ? j->plan->kept + 1 : j->plan->shape.ndim; }
+static int leading(const Along *j) { return j->packed ? j->plan->group_axes + 1 : j->plan->shape.ndim; }
 
 static Shape sequences_of(const Along *j) {
     Shape shape = j->plan->shape;
-    shape.ndim = j->packed ? j->plan->outer : j->plan->kept;
+    shape.ndim = j->packed ? j->plan->outer : j->plan->group_axes;
     return shape;
 }
 
@@ -120,7 +121,7 @@ static PyObject *reduce_gradient(PyObject *module, PyObject *const *args, Py_ssi
     int64_t extent;
     if (!begin_along(&call, &j, args, given, 9, VARIANCE, LOGSUMEXP) || !integer(args[8], &extent)) return NULL;
     Shape sequences = sequences_of(&j), shape = j.plan->shape;
-    j.backward = 1, shape.ndim = j.packed ? j.plan->kept : shape.ndim;
+    j.backward = 1, shape.ndim = j.packed ? j.plan->group_axes : shape.ndim;
     if (!read_array(&call, &gradient, args[7], Py_None) || !expand(&gradient, &sequences) ||
         !as_floats(&call, &j.totals, &gradient, sequences.ndim, 1, args[4]) ||
         (j.packed && !(require(j.plan->largest <= extent, "too few packed rows") && append_size(&shape, extent))) ||
@@ -180,7 +181,7 @@ static int has_much_padding(const Plan *p) {
 /* Whether the loops can take an operand as fast as a framework's do, which follow any order in memory. */
 static int lies_well(const Array *a, const Plan *p) {
     Rows r;
-    if (!as_rows(&r, a, p->outer, p->unit) || a->itemsize < 4 || r.width * r.bytes < 4 * CACHE_LINE) return 0;
+    if (!as_rows(&r, a, p->outer, p->widthless) || a->itemsize < 4 || r.width * r.bytes < 4 * CACHE_LINE) return 0;
     if (r.row.ndim) return r.row.ndim == 1 && r.chunk == a->itemsize && !r.row.stride[0]; /* one value fills a row */
     return r.bytes >= CACHE_LINE || r.step == r.bytes || (!r.step && r.bytes == a->itemsize);
 }
@@ -219,10 +220,10 @@ static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize
         return call.result = Py_NewRef(Py_None), finish(&call);
     /* The loops are fastest if what is broadcast along a row comes second. */
     int swaps = (j.op == PLUS || j.op == TIMES) && shape.ndim && !operands[0].stride[shape.ndim - 1];
-    if (as_floats(&call, &j.a, &operands[swaps], p->outer, p->unit, args[3]) &&
-        as_floats(&call, &j.b, &operands[!swaps], p->outer, p->unit, args[3]) &&
+    if (as_floats(&call, &j.a, &operands[swaps], p->outer, p->widthless, args[3]) &&
+        as_floats(&call, &j.b, &operands[!swaps], p->outer, p->widthless, args[3]) &&
         make_result(&call, &result, like, &shape, &j.out.writer) &&
-        as_floats(&call, &j.out, &result, p->outer, p->unit, args[3])) {
+        as_floats(&call, &j.out, &result, p->outer, p->widthless, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;
         j.columns = j.out.rows.bytes / like->itemsize;
         Work work = dtype == FLOAT64 ? pointwise_double : pointwise_float;
@@ -246,7 +247,7 @@ static int read_sent(Call *call, const Picks *k, Floats *f, Array *rows, Shape *
     const Plan *from = k->target;
     *shape = k->source->shape;
     return read_padded(call, rows, &f->rows, from, args[0], args[1]) &&
-           as_floats(call, f, rows, from->outer, from->unit, args[2]) &&
+           as_floats(call, f, rows, from->outer, from->widthless, args[2]) &&
            append(shape, &rows->shape, from->shape.ndim, rows->shape.ndim);
 }
 
@@ -260,7 +261,7 @@ static PyObject *add_or_average(int averages, PyObject *const *args, Py_ssize_t 
     j.out.writer.zeroed = 1, j.averages = averages, j.starved = 0;
     if (read_sent(&call, &j.picks, &j.source, &source, &shape, args + 6) &&
         make_result(&call, &result, &source, &shape, &j.out.writer) &&
-        as_floats(&call, &j.out, &result, into->outer, into->unit, args[8])) {
+        as_floats(&call, &j.out, &result, into->outer, into->widthless, args[8])) {
         int64_t bytes = MAX(into->lines * into->width, from->lines * from->width) * j.out.rows.bytes;
         int64_t threads = threads_for(&call, bytes), count = useful_threads(threads, bytes);
         j.columns = j.out.rows.bytes / source.itemsize;

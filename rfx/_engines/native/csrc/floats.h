@@ -70,9 +70,9 @@ static int read_dtype(int *dtype, PyObject *object, int64_t itemsize) {
                    "the array has another dtype");
 }
 
-static int as_floats(Call *call, Floats *f, const Array *a, int outer, int unit, PyObject *dtype) {
+static int as_floats(Call *call, Floats *f, const Array *a, int outer, int widthless, PyObject *dtype) {
     Rows *r = &f->rows;
-    if (!read_dtype(&f->dtype, dtype, a->itemsize) || !as_rows(r, a, outer, unit)) return 0;
+    if (!read_dtype(&f->dtype, dtype, a->itemsize) || !as_rows(r, a, outer, widthless)) return 0;
     if (r->row.ndim > 1 || (r->row.ndim && r->chunk != a->itemsize)) { /* no one stride describes a row */
         char *copy = scratch(call, r->lines * r->width * r->bytes);
         if (!copy) return 0;

@@ -79,7 +79,7 @@ static PyObject *pack(PyObject *module, PyObject *const *args, Py_ssize_t given)
     const Plan *p = m.plan;
     if (read_padded(&call, &source, &m.source, p, args[2], args[3]) && integer(args[4], &m.extent) &&
         require(p->largest <= m.extent, "there are fewer packed rows than the plan has") &&
-        read_fill(&m.fill, args[5], source.itemsize) && append(&shape, &p->shape, 0, p->kept) &&
+        read_fill(&m.fill, args[5], source.itemsize) && append(&shape, &p->shape, 0, p->group_axes) &&
         append_size(&shape, m.extent) && append(&shape, &source.shape, p->shape.ndim, source.shape.ndim) &&
         make_result(&call, &result, &source, &shape, &m.fill.writer)) {
         int64_t bytes = p->groups * m.extent * m.source.bytes;
@@ -154,11 +154,11 @@ static PyObject *pad(PyObject *module, PyObject *const *args, Py_ssize_t given) 
     Shape shape = p->shape;
     m.has_backup = args[5] != Py_None;
     if (!read_packed(&call, &source, &m.source, p, args[2], args[3]) || !read_fill(&m.fill, args[4], source.itemsize) ||
-        !append(&shape, &source.shape, p->kept + 1, source.shape.ndim))
+        !append(&shape, &source.shape, p->group_axes + 1, source.shape.ndim))
         return finish(&call);
     if (m.has_backup && !(read_array(&call, &backup, args[5], args[6]) && expand_wholly(&backup, &shape) &&
                           require(backup.itemsize == source.itemsize, "the backup has another dtype") &&
-                          as_rows(&m.backup, &backup, p->outer, p->unit)))
+                          as_rows(&m.backup, &backup, p->outer, p->widthless)))
         return finish(&call);
     if (make_result(&call, &result, &source, &shape, &m.fill.writer)) {
         int64_t bytes = p->lines * p->width * (m.bytes = m.source.bytes);
@@ -269,8 +269,9 @@ static int read_lines(Call *call, Copy *c, Array *source, Shape *shape, PyObject
         return 0;
     Shape padded = *shape;
     c->repeats = volume(shape, to->outer, shape->ndim);
-    return (from->unit || append_size(&padded, from->width)) && expand(source, &padded) &&
-           as_rows(&c->source, source, shape->ndim, from->unit) && (to->unit || append_size(shape, to->width)) &&
+    return (from->widthless || append_size(&padded, from->width)) && expand(source, &padded) &&
+           as_rows(&c->source, source, shape->ndim, from->widthless) &&
+           (to->widthless || append_size(shape, to->width)) &&
            append(shape, &source->shape, padded.ndim, source->shape.ndim);
 }
 
@@ -369,13 +370,13 @@ static PyObject *slide(PyObject *module, PyObject *const *args, Py_ssize_t given
     const Plan *p = c->to;
     int one_source = c->flips & ONE_SOURCE, one_target = c->flips & ONE_TARGET;
     Shape outer = p->shape, shape = p->shape;
-    outer.ndim = p->outer, shape.ndim = one_target ? p->outer : p->kept;
+    outer.ndim = p->outer, shape.ndim = one_target ? p->outer : p->group_axes;
     if (require(p->largest <= j.extent, "there are fewer packed rows than the plan has") &&
         (one_source ? read_array(&call, &source, args[2], args[3]) && expand(&source, &outer) &&
                           as_rows(&c->source, &source, p->outer, 1)
                     : read_packed(&call, &source, &c->source, p, args[2], args[3])) &&
         read_fill(&c->fill, args[7], source.itemsize) && (one_target || append_size(&shape, j.extent)) &&
-        append(&shape, &source.shape, one_source ? p->outer : p->kept + 1, source.shape.ndim) &&
+        append(&shape, &source.shape, one_source ? p->outer : p->group_axes + 1, source.shape.ndim) &&
         make_result(&call, &result, &source, &shape, &c->fill.writer)) {
         int64_t bytes = volume(&shape, 0, shape.ndim) * source.itemsize;
         c->result = result.data, c->fills_head = c->fills_tail = 1;

@@ -1,6 +1,6 @@
 /* The kernel that takes rows by an index, and the reading of indices that it shares with `add`. */
 
-/* What an index outside its line means, as ../lines.py says. */
+/* What an index outside its line means, as ../../plans.py says. */
 enum { STRICT, CLIP, FROM_END, SKIP, MIRROR };
 
 /* Each valid position of the target names a row of its group's line in the source. */
@@ -17,11 +17,11 @@ static int read_picks(Call *call, Picks *k, PyObject *const *args) {
     k->refused = 0;
     if (!read_plan(&k->source, args[0]) || !read_plan(&k->target, args[1]) || !integer(args[4], &k->mode)) return 0;
     const Plan *s = k->source, *t = k->target;
-    int fits = !s->mask && s->outer == t->kept && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
+    int fits = !s->mask && s->outer == t->group_axes && !memcmp(s->shape.size, t->shape.size, 8 * s->outer);
     return require(fits, "the plans do not fit together") &&
            require(STRICT <= k->mode && k->mode <= MIRROR, "no such mode") &&
            read_integers(call, &k->indices, args[2], args[3], &t->shape) &&
-           as_rows(&k->index, &k->indices, t->outer, t->unit);
+           as_rows(&k->index, &k->indices, t->outer, t->widthless);
 }
 
 /* Turns n indices into rows below the limit, or -1. Returns whether one was refused. */

@@ -10,8 +10,8 @@ typedef struct {
 } Line;
 
 typedef struct {
-    Shape shape; /* [groups..., lines..., width]; with `unit`, the width is 1 and has no axis */
-    int kept, unit, outer;
+    Shape shape; /* [groups..., lines..., width]; with `widthless`, the width is 1 and has no axis */
+    int group_axes, widthless, outer;
     int64_t groups, per_group, lines, width, largest;
     int64_t *totals;
     uint8_t *mask; /* 0 or 1 for each position, or NULL */
@@ -31,14 +31,14 @@ static int read_plan(const Plan **plan, PyObject *object) {
 
 /* Reads an array of the plan's shape, followed by that of a row. */
 static int read_padded(Call *call, Array *a, Rows *r, const Plan *p, PyObject *object, PyObject *axes) {
-    return read_array(call, a, object, axes) && expand(a, &p->shape) && as_rows(r, a, p->outer, p->unit);
+    return read_array(call, a, object, axes) && expand(a, &p->shape) && as_rows(r, a, p->outer, p->widthless);
 }
 
 /* Reads an array [groups..., extent, row...] that has room for each group's rows. */
 static int read_packed(Call *call, Array *a, Rows *r, const Plan *p, PyObject *object, PyObject *axes) {
     Shape groups = p->shape;
-    groups.ndim = p->kept;
-    return read_array(call, a, object, axes) && expand(a, &groups) && as_rows(r, a, p->kept, 0) &&
+    groups.ndim = p->group_axes;
+    return read_array(call, a, object, axes) && expand(a, &groups) && as_rows(r, a, p->group_axes, 0) &&
            require(p->largest <= r->width, "there are fewer packed rows than the plan has");
 }
 
@@ -74,7 +74,7 @@ static int read_bound(Call *call, Bound *b, const Plan *p, PyObject *given) {
     if (!require(0 <= b->axis && b->axis < p->shape.ndim, "no such axis")) return 0;
     b->inner = volume(&p->shape, b->axis + 1, p->outer);
     return read_integers(call, &b->sizes, PyTuple_GetItem(given, 1), PyTuple_GetItem(given, 2), &p->shape) &&
-           as_rows(&b->rows, &b->sizes, p->outer, p->unit);
+           as_rows(&b->rows, &b->sizes, p->outer, p->widthless);
 }
 
 /* Whether a line is valid along an outer axis depends on the position in the line, as in a time-major order. */
@@ -130,13 +130,13 @@ static int sort_starts(Call *call, Plan *p) {
     return order != NULL;
 }
 
-static int read_frame(Plan *p, PyObject *shape, PyObject *kept_, PyObject *unit) {
-    int64_t kept;
+static int read_frame(Plan *p, PyObject *shape, PyObject *groups, PyObject *widthless) {
+    int64_t group_axes;
     if (!read_shape(&p->shape, shape)) return 0;
-    p->unit = unit == Py_True, p->largest = 0, p->outer = p->shape.ndim - !p->unit;
-    if (!integer(kept_, &kept) || !require(0 <= kept && kept <= p->outer, "no such axis")) return 0;
-    p->kept = kept, p->width = p->unit ? 1 : p->shape.size[p->outer];
-    p->groups = volume(&p->shape, 0, p->kept), p->per_group = volume(&p->shape, p->kept, p->outer);
+    p->widthless = widthless == Py_True, p->largest = 0, p->outer = p->shape.ndim - !p->widthless;
+    if (!integer(groups, &group_axes) || !require(0 <= group_axes && group_axes <= p->outer, "no such axis")) return 0;
+    p->group_axes = group_axes, p->width = p->widthless ? 1 : p->shape.size[p->outer];
+    p->groups = volume(&p->shape, 0, p->group_axes), p->per_group = volume(&p->shape, p->group_axes, p->outer);
     p->lines = product(p->groups, p->per_group);
     int64_t most = MAX(MAX(p->lines, p->groups), product(p->lines, p->width));
     return require(product(p->lines, p->width) >= 0 && most < FAR, "the shape is too large");
@@ -201,7 +201,7 @@ static PyObject *with_limits(Plan *p, PyObject *width) {
         }
         p->totals[group] = total, p->largest = MAX(p->largest, (int64_t)total);
     }
-    p->width = longest, p->shape.ndim = p->outer, p->unit = 0;
+    p->width = longest, p->shape.ndim = p->outer, p->widthless = 0;
     PyObject *capsule = NULL;
     if (!PyErr_Occurred() && (width == Py_None || integer(width, &p->width)) && append_size(&p->shape, p->width) &&
         require(longest <= p->width && (uint64_t)product(p->lines, p->width) < FAR, "the lines do not fit the width"))
@@ -320,8 +320,8 @@ static PyObject *has_totals(PyObject *module, PyObject *const *args, Py_ssize_t 
     Rows rows;
     if (!begin(&call, args, given, 3) || !read_plan(&p, args[0])) return NULL;
     Shape groups = p->shape;
-    groups.ndim = p->kept;
-    if (!read_integers(&call, &sizes, args[1], args[2], &groups) || !as_rows(&rows, &sizes, p->kept, 1))
+    groups.ndim = p->group_axes;
+    if (!read_integers(&call, &sizes, args[1], args[2], &groups) || !as_rows(&rows, &sizes, p->group_axes, 1))
         return finish(&call);
     int same = 1;
     for (int64_t group = 0; group < p->groups; group++)

@@ -39,13 +39,13 @@ static int64_t collect(Axes *axes, const Array *a, int first, int end) {
     return count;
 }
 
-/* The first `outer` axes are the lines. With `unit`, each line is one row, and there is no axis for the width. */
-static int as_rows(Rows *r, const Array *a, int outer, int unit) {
-    if (!require(0 <= outer && outer + !unit <= a->shape.ndim, "an array has too few axes")) return 0;
+/* The first `outer` axes are the lines. With `widthless`, each line is one row, and there is no axis for the width. */
+static int as_rows(Rows *r, const Array *a, int outer, int widthless) {
+    if (!require(0 <= outer && outer + !widthless <= a->shape.ndim, "an array has too few axes")) return 0;
     r->data = a->data;
     r->lines = collect(&r->outer, a, 0, outer);
-    r->width = unit ? 1 : a->shape.size[outer], r->step = unit ? 0 : a->stride[outer];
-    r->bytes = product(collect(&r->row, a, outer + !unit, a->shape.ndim), a->itemsize);
+    r->width = widthless ? 1 : a->shape.size[outer], r->step = widthless ? 0 : a->stride[outer];
+    r->bytes = product(collect(&r->row, a, outer + !widthless, a->shape.ndim), a->itemsize);
     r->chunk = a->itemsize;
     if (r->row.ndim && r->row.stride[r->row.ndim - 1] == r->chunk) r->chunk *= r->row.size[--r->row.ndim];
     return require(product(product(r->lines, r->width), r->bytes) >= 0, "an array is too large");
