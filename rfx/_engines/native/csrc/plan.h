@@ -88,14 +88,28 @@ INLINE int64_t size_at(const Bound *b, const char *at) {
     return load_integer(at, b->sizes.itemsize, b->sizes.is_unsigned);
 }
 
-/* The line's length, which is 0 if the line is itself padding. */
-INLINE int64_t limit_of(const Plan *p, const Bound *bounds, int count, int64_t line) {
-    int64_t limit = p->width;
-    for (const Bound *b = bounds; b < bounds + count; b++) {
-        if (b->axis == p->outer) limit = size_at(b, line_of(&b->rows, line));
-        else if (!varies(p, b) && position_along(p, b, line) >= size_at(b, line_of(&b->rows, line))) return 0;
+/* Gives each line the length that a bound along the width says, or 0 if another one makes the line padding.
+ * Finding a line takes divisions, so that is done once for each run of lines along their last axis. */
+static void apply_bound(Plan *p, const Bound *b) {
+    int last = p->outer - 1;
+    int64_t run = last < 0 ? 1 : p->shape.size[last], stride = last < 0 ? 0 : b->sizes.stride[last];
+    for (int64_t first = 0; first < p->lines; first += run) {
+        const char *sizes = line_of(&b->rows, first);
+        int64_t position = b->axis == p->outer ? 0 : position_along(p, b, first);
+        for (int64_t i = 0; i < run; i++, position += b->axis == last) {
+            int64_t size = size_at(b, sizes + i * stride), *limit = &p->line[first + i].limit;
+            *limit = b->axis == p->outer ? size : position < size ? *limit : 0;
+        }
     }
-    return limit;
+}
+
+static void find_limits(Plan *p, const Bound *bounds, int count) {
+    for (int64_t line = 0; line < p->lines; line++) p->line[line].limit = p->width;
+    if (!p->width) return; /* then the sizes may be empty */
+    for (const Bound *b = bounds; b < bounds + count; b++)
+        if (b->axis == p->outer) apply_bound(p, b);
+    for (const Bound *b = bounds; b < bounds + count; b++)
+        if (b->axis != p->outer && !varies(p, b)) apply_bound(p, b);
 }
 
 static int64_t choose(Plan *p, const Bound *bounds, int count, const Rows *given, int64_t line) {
@@ -171,10 +185,11 @@ static PyObject *plan(PyObject *module, PyObject *const *args, Py_ssize_t given)
 
     Plan *p = new_plan(&frame, holes);
     if (!p) return finish(&call);
+    find_limits(p, bounds, count);
     for (int64_t group = 0, line = 0; group < p->groups; group++) {
         int64_t total = 0;
         for (int64_t end = line + p->per_group; line < end; line++) {
-            int64_t limit = p->width ? limit_of(p, bounds, count, line) : 0; /* without a width, sizes may be empty */
+            int64_t limit = p->line[line].limit;
             if (limit < 0 || limit > p->width) return free(p), call.result = Py_NewRef(Py_None), finish(&call);
             p->line[line] = (Line){total, limit, limit};
             if (holes) p->line[line].count = choose(p, bounds, count, masked ? &chosen : NULL, line);
