@@ -191,6 +191,9 @@ class Call:
         The error says where the first failure is. ``explain(where, *values)`` words the problem with the values that
         the aligned arrays in ``shown`` have there.
         """
+        values = self.backend.view(ok)
+        if values is not None and values.all():  # then the padding need not be told apart
+            return
         ok = self.masked(ok, dims, True)
         values = self.backend.view(ok)
         if values is None:
