@@ -70,11 +70,13 @@ class Call:
             size = size * dim._extent
             if dim._mirror is not None:
                 mirrored = True
-        if self.engine.exceeds(size, MAX_BYTES):  # a plan may have a byte for each position
+        layout = frame.layout(shape)
+        if frame.time_major and (lean := self.engine.plan_time_major(layout)) is not None:
+            return lean
+        if self.engine.exceeds(size, MAX_BYTES):  # another plan may have a byte for each position
             self.check_size(dims, "bool")
         if self.device is not None:
             guard_lengths(dims, self.backend, self.device)
-        layout = frame.layout(shape)
         if mirrored and frame.bounds:
             return mirrors.plan(self.engine, layout, [dims[axis]._mirror for axis, _, _ in frame.bounds])
         return self.engine.plan(layout)

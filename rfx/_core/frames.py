@@ -23,9 +23,10 @@ class Frame(NamedTuple):
     mask: Raw = None
     mask_axes: Axes = None
     longest_first: bool = False
+    time_major: bool = False  # all is packed, and only the lengths of the first Dim limit it
 
     def layout(self, shape: list[Size]) -> Layout:
-        _, _, group_axes, widthless, bounds, mask, mask_axes, longest_first = self
+        _, _, group_axes, widthless, bounds, mask, mask_axes, longest_first, _ = self
         return Layout(shape, group_axes, widthless, bounds, mask, mask_axes, longest_first)
 
 
@@ -45,7 +46,9 @@ def frame_of(groups: Sequence[Dim], inner: Sequence[Dim], among: Sequence[Dim] |
 def selecting(frame: Frame, mask: Raw, axes: Axes, longest_first: bool = False) -> Frame:
     """The frame with a mask that may be None, and an order."""
     plain = frame.plain and mask is None and not longest_first
-    return Frame(frame.dims, plain, frame.group_axes, frame.widthless, frame.bounds, mask, axes, longest_first)
+    dims, _, group_axes, widthless, bounds = frame[:5]
+    time_major = mask is None and group_axes == 0 and len(dims[0]._deps) > 0 and len(bounds) == 1
+    return Frame(dims, plain, group_axes, widthless, bounds, mask, axes, longest_first, time_major)
 
 
 def padding_of(dims: Sequence[Dim], among: Sequence[Dim] | None = None) -> Frame:

@@ -24,7 +24,7 @@ class TensorFlowGradients(Backend):
         return tf.stop_gradient(raw)
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        return self._nonlinear([raw], forward, lambda gradient, wanted: [adjoint(gradient)], "nothing")
+        return self._nonlinear(forward, lambda gradient, wanted: [adjoint(gradient)], "nothing", raw)
 
     def _takes_adjoints(self, sums: bool = False) -> bool:
         return tf.executing_eagerly() or (sums and not _hooks.under_xla() and not _hooks.vectorizing())
@@ -35,12 +35,12 @@ class TensorFlowGradients(Backend):
             spread = [self.broadcast_to(blank, self.shape(source)) for blank, source in zip(blanks, raws[1:])]
             return [self.where(failed, math.nan, gradient), *spread]
 
-        return self._nonlinear([raw, *sources], lambda raw, *_: raw, adjoint, "operands")
+        return self._nonlinear(lambda raw, *_: raw, adjoint, "operands", raw, *sources)
 
     def _nonlinear(
-        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+        self, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
     ) -> Raw:
-        raws, wanted = [self.convert(raw, None) for raw in raws], [True] * len(raws)
+        raws, wanted = tuple([self.convert(raw, None) for raw in raws]), [True] * len(raws)
 
         def with_gradient(*raws: Raw) -> tuple[Raw, Callable[[Raw], Sequence[Raw]]]:
             result = forward(*raws)

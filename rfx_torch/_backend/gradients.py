@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from rfx._frameworks import (
     Backend,
     Raw,
-    Saved,
 )
 
 from .. import _hooks, _watching
@@ -47,11 +45,7 @@ class TorchGradients(Backend):
         return raw.detach()
 
     linear = staticmethod(apply_linear)
-
-    def _nonlinear(
-        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
-    ) -> Raw:
-        return apply_nonlinear(forward, adjoint, saves, *raws)
+    _nonlinear = staticmethod(apply_nonlinear)
 
     def _refusing_statistics(self, why: str) -> AbstractContextManager[Any]:
         return _watching.StatisticsRefused(why)

@@ -34,7 +34,7 @@ class Gradients(Tracing):
         return forward(raw)
 
     def _nonlinear(
-        self, raws: Sequence[Raw], forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved
+        self, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
     ) -> Raw | None:
         """As ``linear``, for ``forward(*raws)``; or None if the framework cannot.
 

@@ -27,7 +27,6 @@ from ..._core.structure import (
     check_one_time_dim,
     depends_on,
     describe,
-    extents,
     outer_first,
     union,
     without,
@@ -54,7 +53,6 @@ class Positions(NamedTuple):
     groups: tuple[Dim, ...]  # the Dims that stay
     dims: tuple[Dim, ...]  # and those that are packed
     order: RowOrder
-    time_major: bool  # by the lengths of the first Dim alone
 
 
 def positions_of(op: str, dims: Any, mask: Tensor | None, sized: Sequence[Dim], *, longest_first: bool) -> Positions:
@@ -80,8 +78,7 @@ def positions_of(op: str, dims: Any, mask: Tensor | None, sized: Sequence[Dim], 
     site = site_of(op, [] if mask is None else [mask], padded, sized=sized)
     raw, axes = (None, None) if mask is None else (mask._raw, axes_of(mask._dims, padded))
     frame = selecting(frame_of(groups, dims), raw, axes, longest_first)
-    time_major = mask is None and len(groups) == 0 and len(dims[0]._deps) > 0 and len(frame.bounds) == 1
-    return Positions(site, frame, groups, dims, order_of(dims, longest_first), time_major)
+    return Positions(site, frame, groups, dims, order_of(dims, longest_first))
 
 
 def has_sequences(padded: Sequence[Dim]) -> bool:
@@ -227,16 +224,10 @@ class Selection:
         return Carrier(op, self.dims, move, taken_along) if name == "pack" else Carrier(op, [self.dim], move, adopt)
 
 
-def _lines(call: Call, positions: Positions) -> Lines:
-    frame = positions.frame
-    lean = positions.time_major and call.engine.plan_time_major(frame.layout(extents(frame.dims)))
-    return lean or call.plan(frame)
-
-
 def select(op: str, positions: Positions, name: str, capacity: Size | None) -> Selection:
     """With a new packed Dim of that name."""
     call = Call(op, positions.site)
-    dim, plan = packed_dim(call, _lines(call, positions), positions.groups, name, capacity)
+    dim, plan = packed_dim(call, call.plan(positions.frame), positions.groups, name, capacity)
     if len(positions.groups) > 0:
         remember_total(dim, most_positions(positions.frame.dims))
     # A selection of packed rows leaves them in their order.
@@ -246,7 +237,7 @@ def select(op: str, positions: Positions, name: str, capacity: Size | None) -> S
 def select_as(op: str, positions: Positions, dim: Dim, holder: str | None) -> Selection:
     """With the packed Dim that ``holder`` has, whose sizes are checked. None says that they are known to be right."""
     call, groups = Call(op, positions.site), positions.groups
-    plan = Packed(_lines(call, positions), dim._extent, len(groups) == 0 and not dim._padded)
+    plan = Packed(call.plan(positions.frame), dim._extent, len(groups) == 0 and not dim._padded)
     if holder is None:
         return Selection(call.engine, positions, plan, dim)
     order = positions.order or positions.dims[-1]._order
