@@ -49,7 +49,8 @@ def _is_a_dear_repeat(item):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("dynamo") or _is_a_dear_repeat(item) or item.nodeid.startswith(_PROGRAMS):
+        marked = item.get_closest_marker("dynamo") or item.get_closest_marker("again")
+        if marked or _is_a_dear_repeat(item) or item.nodeid.startswith(_PROGRAMS):
             item.add_marker("slow")
     for marker, available in [("cuda", _has_cuda), ("triton", lambda: sys.platform == "linux")]:
         needy = [item for item in items if item.get_closest_marker(marker)]

@@ -61,6 +61,7 @@ def broken_links(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=lambda page: page.name)
+@pytest.mark.again
 def test_the_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(f"manual_{page.stem}")  # a real module, so that what a page defines can be pickled
     monkeypatch.setitem(sys.modules, module.__name__, module)

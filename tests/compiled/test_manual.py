@@ -189,6 +189,7 @@ FAILING = [(_overflow, [3, 3], ValueError), (_bad_index, [3, 1], IndexError)]
 
 
 @pytest.mark.parametrize(("fn", "bad", "error"), FAILING)
+@pytest.mark.again
 def test_a_failed_check_on_torch(fn, bad, error):
     class Module(torch.nn.Module):
         def forward(self, raw, lengths):

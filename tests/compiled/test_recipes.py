@@ -4,6 +4,7 @@ from rfx._core import recipes
 from tests.compiled.compilers import Compiler, assert_same, encoder
 
 
+@pytest.mark.again
 def test_the_state_of_the_cache_causes_no_extra_graph():
     compiler = Compiler("torch")
     compiled = compiler(encoder)

@@ -47,7 +47,9 @@ def test_each_check_raises_when_compiled(way):
             compiled(*arrays(case))
 
 
-@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "compiler", [pytest.param("eager", marks=pytest.mark.again), pytest.param("inductor", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("transforms", ["vmap", "vmap grad", "vmap vmap", "grad"])
 def test_a_check_raises_under_compiled_transforms(transforms, compiler):
     def fn(values, lengths):

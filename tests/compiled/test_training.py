@@ -33,7 +33,11 @@ def test_a_mirrored_step_on_two_devices_equals_the_step_on_one():
     np.testing.assert_allclose([weights["eager"], weights["traced"]], [[weights["single"]] * 2] * 2)
 
 
-@pytest.mark.parametrize("names", [["pack_and_pad"], pytest.param([], marks=pytest.mark.slow)], ids=["one", "all"])
+@pytest.mark.parametrize(
+    "names",
+    [pytest.param(["pack_and_pad"], marks=pytest.mark.again), pytest.param([], marks=pytest.mark.slow)],
+    ids=["one", "all"],
+)
 @pytest.mark.parametrize("framework", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("jax", "tf")])
 def test_results_stay_on_the_second_cpu_with_their_data(framework, names):
     command = [sys.executable, "-m", "tests.compiled.second_cpu", framework, *names]

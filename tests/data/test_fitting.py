@@ -33,6 +33,7 @@ def source(lengths, seed=0):
 @pytest.mark.filterwarnings("ignore:Shard. dropped")
 @pytest.mark.parametrize("dealer", ["trainer", *DROPS])
 @pytest.mark.parametrize("rows", [False, True], ids=["padded", "rows"])
+@pytest.mark.again
 def test_each_epoch_has_the_same_steps_every_sample_once_and_a_new_order(dealer, rows):
     for seed in range(12):
         random = Random(seed)

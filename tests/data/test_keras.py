@@ -61,6 +61,7 @@ def whole_run():
     return fitted(pipeline(LENGTHS), 4, states=states), states
 
 
+@pytest.mark.again
 def test_with_lengths_fit_sees_each_sample_once_in_every_epoch_in_a_new_order(whole_run):
     seen, steps = whole_run[0], len(rfx_tf.dataset(pipeline(LENGTHS)))
     assert len({len(epoch_of(epoch)) for epoch in range(1, 5)}) > 1
@@ -73,6 +74,7 @@ def test_with_lengths_fit_sees_each_sample_once_in_every_epoch_in_a_new_order(wh
 
 
 @pytest.mark.parametrize("step, advance_epoch", [(3, None), (-1, None), (3, True), (0, True)])
+@pytest.mark.again
 def test_fit_resumes_exactly_and_its_epochs_stay_those_of_the_pipeline(whole_run, step, advance_epoch):
     seen, states = whole_run
     steps = len(seen[0])

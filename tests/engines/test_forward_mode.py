@@ -230,6 +230,7 @@ def assert_tangents(mode, forward, cases, rows, reference):
 
 @pytest.mark.parametrize("mode, forward", WAYS)
 @pytest.mark.parametrize("rows", [APART, EXTREME], ids=["apart", "extreme"])
+@pytest.mark.again
 def test_tangents_are_the_difference_quotients(mode, forward, rows):
     assert_tangents(mode, forward, SMOOTH | KINKED, rows, by_differences)
 
@@ -242,6 +243,7 @@ def test_a_logit_of_minus_infinity_has_no_part_in_a_tangent(mode, forward):
 
 
 @pytest.mark.parametrize("mode, forward", WAYS + GRAPHS)
+@pytest.mark.again
 def test_at_ties_tangents_agree_with_the_backward_pass(mode, forward):
     assert_tangents(mode, forward, SMOOTH | KINKED, TIED, by_the_backward_pass)
 

@@ -196,6 +196,7 @@ def test_the_number_of_packed_rows_may_be_overwritten_once_it_has_served(counted
 
 
 @pytest.mark.parametrize("compile_", [torch.compile, rfx_torch.compile], ids=["plain", "rfx_torch"])
+@pytest.mark.again
 def test_a_compiled_function_passes_the_copies_over(compile_):
     def pooled(x):
         return rfx.reduce_mean(rfx.shift_left(x, axis=x.dims[1], pad_value=0), axis=x.dims[1]).raw_tensor
@@ -351,6 +352,7 @@ class OnTheStandIn(modes.TorchInterpreted):
     [OnTheStandIn("triton", "moved"), *[OnTheStandIn("portable", lengths) for lengths in ("device", "host", "moved")]],
     ids=repr,
 )
+@pytest.mark.again
 def test_the_catalogue_gives_the_values_and_gradients_of_plain_loops(mode):
     for program in programs.PROGRAMS.values():
         programs.check(mode, program, programs.CAPACITY if mode.lengths == "moved" else None)

@@ -86,6 +86,7 @@ def test_each_check_raises_under_vmap_without_jit(case):
         jax.vmap(case)(np.stack([VALUES, VALUES]), np.array([case.good, case.bad], np.int32))
 
 
+@pytest.mark.again
 def test_checkify_reports_each_check_and_nothing_raises():
     compiled = jit(checkify.checkify(run))
     assert compiled(*failing.inputs(CASES))[0].get() is None
@@ -102,6 +103,7 @@ def test_checkify_keeps_the_errors_that_came_before():
     assert all("the user's own" in compiled(VALUES, np.int32(n))[0].get() for n in (CASES[0].good, CASES[0].bad))
 
 
+@pytest.mark.again
 def test_an_export_gives_nan_for_values_and_gradients_and_the_limit_for_integers():
     both = jax.jit(lambda *raws: (run(*raws), gradients(run)(*raws)))
     compiled = jit(jax.export.export(both)(*failing.inputs(CASES)).call)

@@ -17,6 +17,7 @@ def test_eager_calls_run_the_kernels(program):
 
 
 @each_program
+@pytest.mark.again
 def test_values_and_gradients_under_jit_vmap_and_jvp(program):
     """One compilation for it all: two batches side by side, each with its gradient and a derivative forward."""
     fn, mode = program.bind(programs.CAPACITY), modes.JAX_JIT
@@ -37,6 +38,7 @@ def test_values_and_gradients_under_jit_vmap_and_jvp(program):
 
 
 @each_program
+@pytest.mark.again
 def test_a_batch_of_no_sequences_under_jit(program):
     programs.check(modes.JAX_JIT, program, programs.CAPACITY, programs.batch(()), gradients=False)
 

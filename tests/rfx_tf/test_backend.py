@@ -46,6 +46,7 @@ def traced(fn):
 
 
 @pytest.mark.parametrize("program", programs.PROGRAMS.values(), ids=repr)
+@pytest.mark.again
 def test_the_ops_for_wide_rows_give_the_values_and_gradients_of_plain_loops(program, monkeypatch):
     monkeypatch.setattr(arrays, "_WIDE_ROW", 1)
     programs.check(GRAPH, program)
@@ -58,6 +59,7 @@ def test_wide_rows_give_what_eager_mode_gives(lengths, width):
         np.testing.assert_allclose(found, wanted, atol=1e-12, equal_nan=False)
 
 
+@pytest.mark.again
 def test_wide_rows_have_a_second_order_and_a_forward_mode():
     def loss(raw, lengths):
         return sum(tf.reduce_sum(y**3) for y in model(raw, lengths))

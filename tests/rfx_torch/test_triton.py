@@ -23,6 +23,7 @@ LAUNCHES = Path(__file__).with_name("launches.md").read_text("utf-8")
 
 @interpreted
 @pytest.mark.parametrize("mode", modes.TRITON, ids=repr)
+@pytest.mark.again
 def test_the_catalogue_runs_on_the_kernels(mode):
     for program in programs.PROGRAMS.values():
         mode.run(program.bind(programs.CAPACITY), program.inputs())
@@ -60,6 +61,7 @@ def test_rows_move_as_they_do_the_portable_way(mode, shape, dtype):
     ],
     ids=str,
 )
+@pytest.mark.again
 def test_floats_and_their_gradients_are_those_of_the_portable_way(mode, shape, dtype, tolerance):
     arrays = triton_calls.batch(shape, dtype)
     (results, gradients), expected = [m.run_with_gradients(triton_calls.sums, arrays) for m in (mode, PORTABLE)]

@@ -78,6 +78,7 @@ def subject_of(kind, spec, lengths, hook):
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "pipeline in a loader", "stateful loader"])
+@pytest.mark.again
 def test_a_run_that_is_interrupted_again_and_again_equals_the_unbroken_one(kind):
     interruptions = 0
     for seed in range(100):

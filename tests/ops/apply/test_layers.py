@@ -193,6 +193,7 @@ def jax_case(name, weight):
 
 @pytest.mark.jax
 @pytest.mark.parametrize("name", ["recurrent", "strided", "pooling", "normalising", "spectral"])
+@pytest.mark.again
 def test_a_jax_layer_gives_what_it_gives_each_sequence_alone(name):
     import jax
 

@@ -138,6 +138,7 @@ def test_the_best_of_two_different_axes_are_not_paired_by_rank(array, other, pas
     assert len((best(a, name="top") + best(other, name="top")).dims) == 1
 
 
+@pytest.mark.again
 def test_the_best_of_two_axes_stay_apart_in_a_compiled_function():
     import torch
 

@@ -129,6 +129,7 @@ def test_one_long_sum_among_many_short_ones(mode):
 
 @pytest.mark.jax
 @pytest.mark.parametrize("period", [1, 2, 7, 256, 5000])
+@pytest.mark.again
 def test_rows_that_are_dealt_to_slots_reach_their_own_results(period):
     import jax
 

@@ -53,6 +53,7 @@ def test_only_tokens_get_a_gradient(side):
     assert raw.grad.tolist() == MASKS[side]
 
 
+@pytest.mark.again
 def test_it_compiles_with_torch():
     import torch
 

@@ -73,7 +73,13 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("start", [0, *[pytest.param(start, marks=pytest.mark.slow) for start in (1000, 2000)]])
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(0, marks=pytest.mark.again),
+        *[pytest.param(start, marks=pytest.mark.slow) for start in (1000, 2000)],
+    ],
+)
 def test_random_modules_give_what_each_sequence_gets_alone(way, start):
     first, compared = start + 100 * list(WAYS).index(way), 0
     for seed in range(first, first + 100):
