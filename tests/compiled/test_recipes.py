@@ -1,5 +1,7 @@
 """The cache of recipes under torch.compile."""
 
+import pytest
+
 from rfx._core import recipes
 from tests.compiled.compilers import Compiler, assert_same, encoder
 
