@@ -139,6 +139,8 @@ class TensorFlowArrays(TensorFlowShapes):
             return widely(lambda raw: tf.reduce_sum(raw, axis), raw, count)
         if op != "argmax":
             result = (tf.reduce_max if op == "max" else tf.reduce_min)(raw, axis)
+            if raw.dtype.is_floating and _hooks.under_xla():  # there these drop NaN
+                result = tf.where(tf.reduce_any(tf.math.is_nan(raw), axis), scalar(math.nan, raw.dtype), result)
             return result if raw.shape[axis] else self.where(tf.greater(self.shape(raw)[axis], 0), result, identity)
         if not raw.shape[axis]:  # it is empty, or may be
             shape = self.shape(raw)
