@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass
-class Call:
+class ModelCall:
     model_id: int
     config: Any
     boundaries: dict[str, Any]  # the arguments that tell the sequences apart
@@ -17,10 +17,10 @@ class Call:
 
 
 #: From the outermost call to the innermost.
-RUNNING: ContextVar[tuple[Call, ...]] = ContextVar("RUNNING", default=())
+RUNNING: ContextVar[tuple[ModelCall, ...]] = ContextVar("RUNNING", default=())
 
 
-def call_around(layer: Any) -> Call | None:
+def call_around(layer: Any) -> ModelCall | None:
     """That of the model that the layer belongs to."""
     calls = RUNNING.get()
     return calls[-1] if calls and calls[-1].config is getattr(layer, "config", None) else None

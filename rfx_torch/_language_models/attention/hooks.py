@@ -9,16 +9,17 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
 
-from .calls import RUNNING, Call
+from .calls import RUNNING, ModelCall
 from .mask import NO_GRAPH, OP
 from .sequences import BOUNDARIES, is_packed
 
-#: An attribute of a model, with the handles of its hooks.
-_HANDLES = "_rfx_hooks"
+#: An attribute of a model, with its `_Hooks`, and a mark on the functions that are wrapped here.
+_HOOKS = "_rfx_hooks"
 #: An attribute of a cache, so that its copies have it too.
 _PACKED = "_rfx_holds_packed_rows"
 
@@ -31,7 +32,7 @@ def hook_models_that_choose_rfx() -> None:
     from transformers import PreTrainedModel
 
     choose = PreTrainedModel.get_correct_attn_implementation
-    if hasattr(choose, _HANDLES):
+    if hasattr(choose, _HOOKS):
         return
 
     @functools.wraps(choose)
@@ -42,48 +43,76 @@ def hook_models_that_choose_rfx() -> None:
                 _set_hooks(part, name == "rfx")
         return name
 
-    setattr(choose_and_hook, _HANDLES, True)
+    setattr(choose_and_hook, _HOOKS, True)
     PreTrainedModel.get_correct_attn_implementation = choose_and_hook  # type: ignore[method-assign, assignment]
 
 
 def _set_hooks(model: Any, wanted: bool) -> None:
-    for handle in vars(model).pop(_HANDLES, ()):
+    hooks = vars(model).pop(_HOOKS, None)
+    for handle in () if hooks is None else hooks.handles:
         handle.remove()
     if wanted:
-        vars(model)[_HANDLES] = (
+        vars(model)[_HOOKS] = _Hooks(model)
+
+
+class _Hooks:
+    """The hooks of one model. Its ``forward`` runs them too, since wrappers such as PEFT's call that directly."""
+
+    def __init__(self, model: Any) -> None:
+        self.handles = (
             model.register_forward_pre_hook(_before, with_kwargs=True),
             model.register_forward_hook(_after, with_kwargs=True, always_call=True),
         )
-        if not hasattr(type(model).forward, _HANDLES):
-            type(model).forward = _with_hooks(type(model).forward)
+        self.model_class: Any = type(model)
+        wrapped = self._wrap_the_class()
+        for name, value in vars(model).items():  # accelerate keeps the bound method that it has replaced
+            if isinstance(value, MethodType) and value.__func__ in wrapped:
+                vars(model)[name] = MethodType(wrapped[value.__func__], value.__self__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._wrap_the_class()  # this may be another process
+
+    def _wrap_the_class(self) -> dict[Any, Any]:
+        """Each ``forward`` of the class and its bases, and what now stands in its place."""
+        classes = [cls for cls in self.model_class.__mro__ if "forward" in vars(cls) and hasattr(cls, "config_class")]
+        for cls in classes:
+            if not hasattr(cls.forward, _HOOKS):
+                cls.forward = _with_hooks(cls.forward)
+        return {cls.forward.__wrapped__: cls.forward for cls in classes}
 
 
 def _with_hooks(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """The ``forward`` of a class, for wrappers such as PEFT's that call it directly, and so run no hooks."""
-
     @functools.wraps(forward)
-    def call(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(model, _HANDLES):
-            return forward(model, *args, **kwargs)
-        is_direct = not _is_running(model)
-        if is_direct:
-            _before(model, args, kwargs)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, _HOOKS):
+            return forward(self, *args, **kwargs)
+        is_direct = _enter(self, forward, args, kwargs)
         try:
-            output = forward(model, *args, **kwargs)
-        except BaseException:
-            _end_call(model)
+            output = forward(self, *args, **kwargs)
+        except BaseException:  # a KeyboardInterrupt too, for which torch runs no hook
+            _after(self, args, kwargs, None)
             raise
         if is_direct:
-            _after(model, args, kwargs, output)
+            _after(self, args, kwargs, output)
         return output
 
-    setattr(call, _HANDLES, True)
+    setattr(call, _HOOKS, True)
     return call
 
 
 @torch.compiler.disable(reason=NO_GRAPH)
-def _is_running(model: Any) -> bool:
-    return any(call.model_id == id(model) for call in RUNNING.get())
+def _enter(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this begins a call of the model. If not, a subclass may be passing on arguments that it has unpacked."""
+    given = _by_name(MethodType(forward, model), args, kwargs)
+    running = [call for call in RUNNING.get() if call.model_id == id(model)]
+    if not running:
+        _before(model, (), given)
+    for call in running:
+        _refuse_packed_caches(given)
+        call.boundaries |= {name: given[name] for name in BOUNDARIES if name in given}
+        call.has_mask |= "attention_mask" in given
+    return not running
 
 
 @torch.compiler.disable(reason=NO_GRAPH)
@@ -91,7 +120,13 @@ def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     _end_call(model)  # a KeyboardInterrupt skips `_after`
     if not _reads_text_with_rfx(model):
         return
-    given = _by_name(model, args, kwargs)
+    given = _by_name(model.forward, args, kwargs)
+    _refuse_packed_caches(given)
+    boundaries = {name: given[name] for name in BOUNDARIES if name in given}
+    RUNNING.set((*RUNNING.get(), ModelCall(id(model), model.config, boundaries, "attention_mask" in given)))
+
+
+def _refuse_packed_caches(given: Mapping[str, Any]) -> None:
     for cache in _caches_in(given):
         if getattr(cache, _PACKED, False):
             if cache.get_seq_length():
@@ -100,8 +135,6 @@ def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
                     "them. Fill it from a padded batch, with one sequence in each row."
                 )
             delattr(cache, _PACKED)
-    boundaries = {name: given[name] for name in BOUNDARIES if name in given}
-    RUNNING.set((*RUNNING.get(), Call(id(model), model.config, boundaries, "attention_mask" in given)))
 
 
 @torch.compiler.disable(reason=NO_GRAPH)
@@ -113,14 +146,14 @@ def _after(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: An
     if call.divided:
         for cache in _caches_in(args, kwargs, output):
             setattr(cache, _PACKED, True)
-    elif output is not None and call.boundaries and is_packed(_by_name(model, args, kwargs)):
+    elif output is not None and call.boundaries and is_packed(_by_name(model.forward, args, kwargs)):
         raise ValueError(
             f"{OP}: a row holds several sequences, but {type(model).__name__} has mixed them. Its layers do not use "
             "that attention, or do not tell it where the sequences start. Pass padded batches, not packed rows."
         )
 
 
-def _end_call(model: Any) -> Call | None:
+def _end_call(model: Any) -> ModelCall | None:
     calls = RUNNING.get()
     outer = tuple(itertools.takewhile(lambda call: call.model_id != id(model), calls))
     RUNNING.set(outer)
@@ -135,8 +168,8 @@ def _reads_text_with_rfx(model: Any) -> bool:
     return hasattr(config, "vocab_size") and config._attn_implementation == "rfx"
 
 
-def _by_name(model: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    positional = dict(zip(inspect.signature(model.forward).parameters, args)) if args else {}
+def _by_name(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    positional = dict(zip(inspect.signature(forward).parameters, args)) if args else {}
     return {name: value for name, value in {**positional, **kwargs}.items() if value is not None}
 
 

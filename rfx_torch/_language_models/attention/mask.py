@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .calls import Call
+from .calls import ModelCall
 from .rule import MaskFunction, rule_of
 
 OP = 'attn_implementation="rfx"'
@@ -38,7 +38,7 @@ class Mask:
         #: The sequences as the last layer found them, after the keywords that it found them from.
         self.found: tuple[list[Any], Any] | None = None
         #: The call of the model that it is for. It is kept, since checkpointing runs the layers again afterwards.
-        self.call: Call | None = None
+        self.call: ModelCall | None = None
         # A static cache moves its offset in place, before the attention runs.
         self._arguments = arguments | {"q_offset": past, "kv_offset": int(arguments.get("kv_offset", 0))}
         self._padding = padding

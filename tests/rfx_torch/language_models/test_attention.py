@@ -398,6 +398,41 @@ def test_a_direct_call_of_forward_keeps_the_sequences_apart():
         model.forward(torch.tensor([[4]]), cache=cache)
 
 
+@torch.no_grad()
+def test_so_does_a_subclass_that_unpacks_its_batch_an_unpickled_model_and_one_that_accelerate_has_wrapped(monkeypatch):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Unpacking(transformers.ModernBertModel):
+        def forward(self, batch):
+            return super().forward(**batch)
+
+    def as_in_a_new_process():
+        monkeypatch.setattr(transformers.ModernBertModel, "forward", transformers.ModernBertModel.forward.__wrapped__)
+
+    (inputs, _), model = _flattened(), _model("modernbert")
+    expected, stored = model(**inputs)[0], pickle.dumps(model)
+    as_in_a_new_process()
+    _assert_close(pickle.loads(stored).forward(**inputs)[0], expected)
+    as_in_a_new_process()
+    subclass = Unpacking(model.config).eval()
+    subclass.load_state_dict(model.state_dict())
+    _assert_close(subclass(inputs)[0], expected)
+    as_in_a_new_process()
+    wrapped = hooks.add_hook_to_module(_model("modernbert", "sdpa"), hooks.ModelHook())
+    wrapped.set_attn_implementation("rfx")
+    _assert_close(wrapped.forward(**inputs)[0], expected)
+
+
+@torch.no_grad()
+def test_the_cache_of_a_failed_call_on_packed_rows_is_refused_too():
+    model = _model("llama")
+    cache = transformers.DynamicCache(config=model.config)
+    with model.norm.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(**_flattened()[0], use_cache=True, cache=cache)
+    with pytest.raises(ValueError, match="cache was filled from rows with several sequences"):
+        model(torch.tensor([[4]]), cache=cache)
+
+
 def _gradient(model):
     def loss(weights, inputs):
         states = torch.func.functional_call(model, weights, (), inputs)[0]
