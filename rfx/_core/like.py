@@ -45,7 +45,7 @@ class Like(Call):
 
     def bring(self, x: Tensor) -> Tensor:
         raw = self.raw(x)
-        if raw is x._raw:
+        if x._backend is self.backend and raw is x._raw:
             return x
         return make(raw, x._dims, self.backend, self.backend.dtype(raw), name=x._name, sparse=x._sparse)
 

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..._backends.dtypes import BITS, INT_RANGE, accumulator, as_number, float_dtype
+from ..._core.call import call_at
 from ..._core.dim import Dim
 from ..._core.structure import check_dims, without
 from ..._core.tensor import Tensor, check_tensor, type_name
@@ -32,7 +33,7 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
     [[2.0, 0.0, 5.0], [2.0, 0.0, 0.0]]
     """
     dtype, correction = float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, False), _as_correction(correction)
-    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+    if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: moments(x, axis=axis, mask=mask, correction=correction))
     if not isinstance(axis, (Dim, Packing)):
         axis = dims_along(_OP, x, axis)
@@ -52,7 +53,9 @@ def _counted(x: Tensor, axis: Axis, mask: Tensor | None) -> Tensor:
     dims = (axis.dim,) if isinstance(axis, Packing) else check_dims(_OP, axis)
     if mask is None:
         return sequence_mask(dims, like=x)
-    return binary("and_", sequence_mask(dims, like=x), mask, True) if without(dims, mask._dims) else mask
+    if without(dims, mask._dims):
+        return binary("and_", sequence_mask(dims, like=x), mask, True)
+    return call_at(_OP, [x, mask]).bring(mask)
 
 
 def _as_correction(value: Any) -> float:

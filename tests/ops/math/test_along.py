@@ -150,3 +150,16 @@ def test_a_mask_that_does_not_fit_is_refused():
         rfx.reduce_sum(rfx.last(x, axis=time), axis=batch, mask=x > 1)
     with pytest.raises(ValueError, match="moments: correction is -1"):
         rfx.moments(x, axis=time, correction=-1)
+
+
+@pytest.mark.dynamo
+def test_a_mask_on_numpy_is_counted_in_a_compiled_function():
+    import torch
+
+    steps = rfx.Dim(4, name="steps")
+    mask = rfx.convert_to_tensor(np.array([True, True, False, True]), dims=[steps])
+
+    def variance(raw):
+        return rfx.moments(rfx.convert_to_tensor(raw, dims=[steps]), axis=steps, mask=mask, correction=1)[1].raw_tensor
+
+    assert torch.compile(variance, backend="eager", fullgraph=True)(torch.tensor([1.0, 2, 9, 3])) == pytest.approx(1)
