@@ -57,8 +57,8 @@ class Call:
             )
 
     def plan(self, frame: Frame) -> Lines:
-        """A Dim never changes, so it keeps what the C kernels have planned of its plain lengths."""
-        if not frame.plain or not self.engine.reads_numpy:
+        """A Dim never changes, so it keeps what the C kernels have planned of it alone."""
+        if not frame.of_one_dim or not self.engine.reads_numpy:
             return self._planned(frame)
         plans = frame.dims[-1]._plans
         return plans.get(frame.group_axes) or plans.setdefault(frame.group_axes, self._planned(frame))
@@ -111,7 +111,8 @@ class Call:
 
     def bring(self, x: Tensor) -> Tensor:
         raw = self.raw(x)
-        return x if raw is x._raw else self.moved(x, raw, x._dims, x._feature)
+        here = x._backend is self.backend and raw is x._raw  # to torch.compile, an array of NumPy's *is* its tensor
+        return x if here else self.moved(x, raw, x._dims, x._feature)
 
     def tensor(
         self,

@@ -81,7 +81,7 @@ class Dim:
     _replayed: bool  # a CUDA graph made its sizes, and makes them anew in each replay
     # These are no part of a recipe's pattern.
     _mirror: Mirror | None  # the sizes as ops on a device want them
-    _plans: dict[int, Lines]  # of its plain positions on the host, by the number of axes that are groups
+    _plans: dict[int, Lines]  # of it alone, on the host, by the number of axes that are groups
     _order: RowOrder  # of its rows, if it is a packed Dim
     _total: Size | None  # the sum of its sizes is no larger
     _selected: tuple[Any, ...] | None  # if its sizes were selected from others: their array, and the mask's

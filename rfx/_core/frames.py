@@ -9,14 +9,14 @@ from .._backends import Raw, Size
 from .._engines.axes import Axes
 from .._engines.plans import Bound, Layout
 from .dim import Dim
-from .structure import axes_of, has_padding, outer_first
+from .structure import axes_of, outer_first
 
 
 class Frame(NamedTuple):
     """A ``Layout``, which explains these fields, over Dims: the groups, then the lines, then the width."""
 
     dims: tuple[Dim, ...]
-    plain: bool  # these are the last Dim and those of its lengths, and nothing else limits the positions
+    of_one_dim: bool  # the last Dim alone decides the plan: the others are those of its lengths, and there is no mask
     group_axes: int
     widthless: bool
     bounds: tuple[Bound, ...]
@@ -38,17 +38,17 @@ def frame_of(groups: Sequence[Dim], inner: Sequence[Dim], among: Sequence[Dim] |
         for axis, dim in enumerate(dims)
         if dim._padded and dim._size is not None and (among is None or dim in among)
     ]
-    own = [len(dims) - 1] if has_padding(dims[-1:]) else []
-    plain = len(dims) > 0 and dims[-1]._deps == dims[:-1] and [axis for axis, _, _ in bounds] == own
-    return Frame(dims, plain, len(groups), len(inner) == 0, tuple(bounds))
+    bounded = [dims[axis] for axis, _, _ in bounds]
+    of_one_dim = len(dims) > 0 and dims[-1]._deps == dims[:-1] and bounded == ([dims[-1]] if dims[-1]._padded else [])
+    return Frame(dims, of_one_dim, len(groups), len(inner) == 0, tuple(bounds))
 
 
 def selecting(frame: Frame, mask: Raw, axes: Axes, longest_first: bool = False) -> Frame:
     """The frame with a mask that may be None, and an order."""
-    plain = frame.plain and mask is None and not longest_first
+    of_one_dim = frame.of_one_dim and mask is None and not longest_first
     dims, _, group_axes, widthless, bounds = frame[:5]
     time_major = mask is None and group_axes == 0 and len(dims[0]._deps) > 0 and len(bounds) == 1
-    return Frame(dims, plain, group_axes, widthless, bounds, mask, axes, longest_first, time_major)
+    return Frame(dims, of_one_dim, group_axes, widthless, bounds, mask, axes, longest_first, time_major)
 
 
 def padding_of(dims: Sequence[Dim], among: Sequence[Dim] | None = None) -> Frame:

@@ -24,7 +24,7 @@ class TensorFlowGradients(Backend):
         return tf.stop_gradient(raw)
 
     def linear(self, raw: Raw, forward: Callable[[Raw], Raw], adjoint: Callable[[Raw], Raw]) -> Raw:
-        return self._nonlinear(forward, lambda gradient, wanted: [adjoint(gradient)], "nothing", raw)
+        return self._with_adjoint(forward, lambda gradient, wanted: [adjoint(gradient)], "nothing", raw)
 
     def _takes_adjoints(self, sums: bool = False) -> bool:
         return tf.executing_eagerly() or (sums and not _hooks.under_xla() and not _hooks.vectorizing())
@@ -35,9 +35,9 @@ class TensorFlowGradients(Backend):
             spread = [self.broadcast_to(blank, self.shape(source)) for blank, source in zip(blanks, raws[1:])]
             return [self.where(failed, math.nan, gradient), *spread]
 
-        return self._nonlinear(lambda raw, *_: raw, adjoint, "operands", raw, *sources)
+        return self._with_adjoint(lambda raw, *_: raw, adjoint, "operands", raw, *sources)
 
-    def _nonlinear(
+    def _with_adjoint(
         self, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
     ) -> Raw:
         raws, wanted = tuple([self.convert(raw, None) for raw in raws]), [True] * len(raws)

@@ -45,7 +45,7 @@ class TorchGradients(Backend):
         return raw.detach()
 
     linear = staticmethod(apply_linear)
-    _nonlinear = staticmethod(apply_nonlinear)
+    _with_adjoint = staticmethod(apply_nonlinear)
 
     def _refusing_statistics(self, why: str) -> AbstractContextManager[Any]:
         return _watching.StatisticsRefused(why)

@@ -172,3 +172,12 @@ def test_arithmetic_on_large_arrays_gives_the_same_values_in_any_layout(mode):
     for result, expected in zip(results, [values + bias, 3 - values, values / bias, values * values, values * bias]):
         np.testing.assert_allclose(result[valid], expected[valid], rtol=2e-7)
     assert not results[0][~valid].any()  # the kernel has run, and skipped the padding
+
+
+def test_a_dim_without_lengths_is_planned_once_as_a_width_and_once_as_groups():
+    x = rfx.from_padded(np.arange(6).reshape(2, 3), [3, 1])
+    batch, time = x.dims
+    for plans in (3, 0):
+        with modes.NUMPY.active():
+            assert rfx.reduce_sum(rfx.last(x, axis=time), axis=batch).item() == 5
+        assert modes.NUMPY.kernel_calls["plan"] == plans

@@ -33,7 +33,7 @@ class Gradients(Tracing):
         """``forward(raw)`` in eager mode, with ``adjoint`` as its gradient. The adjoint is itself differentiable."""
         return forward(raw)
 
-    def _nonlinear(
+    def _with_adjoint(
         self, forward: Callable[..., Raw], adjoint: Callable[..., Sequence[Raw]], saves: Saved, *raws: Raw
     ) -> Raw | None:
         """As ``linear``, for ``forward(*raws)``; or None if the framework cannot.

@@ -33,7 +33,7 @@ def reduce(engine: Engine, mode: str, plan: Sequences | Chosen, raw: Raw, axes: 
 
     if engine.takes_adjoints() and backend.dtype(raw) in PLAIN_FLOATS:
         saves: Saved = "nothing" if slope in ("sum", "mean") else "operands"
-        result = backend._nonlinear(partial(engine.reduce, mode, plan, axes=axes), adjoint, saves, raw)
+        result = backend._with_adjoint(partial(engine.reduce, mode, plan, axes=axes), adjoint, saves, raw)
     return engine.portable.reduce(mode, plan, raw, axes) if result is None else result
 
 
@@ -46,7 +46,7 @@ def softmax(engine: Engine, log: bool, plan: Sequences | Chosen, raw: Raw, axes:
         return [_for_gradient(backend, gradient, result).softmax_gradient(log, plan, result, axes, gradient=gradient)]
 
     if engine.takes_adjoints(True) and backend.dtype(raw) in PLAIN_FLOATS:
-        result = backend._nonlinear(partial(engine.softmax, log, plan, axes=axes), adjoint, "result", raw)
+        result = backend._with_adjoint(partial(engine.softmax, log, plan, axes=axes), adjoint, "result", raw)
     return engine.portable.softmax(log, plan, raw, axes) if result is None else result
 
 
@@ -64,7 +64,7 @@ def matmul(engine: Engine, a: Raw, b: Raw, sizes: Array) -> Raw:
 
     result = None
     if engine.takes_adjoints():
-        result = backend._nonlinear(partial(engine.matmul, sizes=sizes), adjoint, "operands", a, b)
+        result = backend._with_adjoint(partial(engine.matmul, sizes=sizes), adjoint, "operands", a, b)
     return engine.portable.matmul(a, b, sizes) if result is None else result
 
 
@@ -80,7 +80,7 @@ def clip(engine: Engine, lines: Lines, raw: Raw, bounds: tuple[float, float]) ->
 
     result = None
     if engine.takes_adjoints(True):
-        result = backend._nonlinear(forward, adjoint, "operands", raw)
+        result = backend._with_adjoint(forward, adjoint, "operands", raw)
     return engine.portable.clip(lines, raw, bounds) if result is None else result
 
 
@@ -93,7 +93,7 @@ def tanh(engine: Engine, lines: Lines, raw: Raw) -> Raw:
         return [_for_gradient(backend, gradient, result).tanh_gradient(lines, result, gradient=gradient)]
 
     if engine.takes_adjoints():
-        result = backend._nonlinear(partial(engine.tanh, lines), adjoint, "result", raw)
+        result = backend._with_adjoint(partial(engine.tanh, lines), adjoint, "result", raw)
     return backend.function("tanh", drop_padding_gradient(engine, lines, raw)) if result is None else result
 
 
@@ -134,7 +134,7 @@ def combine(engine: Engine, op: str, lines: Lines, a: Raw, b: Raw, *, lacking: S
         return results if len(wanted) == 2 else results[:1] if first is None else results[1:]
 
     saves: Saved = "operands" if (op == "mul" and len(raws) == 2) or (op == "truediv" and second is None) else "nothing"
-    result = backend._nonlinear(forward, adjoint, saves, *raws)
+    result = backend._with_adjoint(forward, adjoint, saves, *raws)
     return engine.portable.combine(op, lines, a, b) if result is None else result
 
 

@@ -77,7 +77,7 @@ def pad_over(engine: Engine, packed: Packed, raw: Raw, axes: Axes, backup: tuple
         return results
 
     if engine.takes_adjoints(other_axes is not None and -1 in other_axes):
-        result = backend._nonlinear(forward, adjoint, "nothing", raw, other)
+        result = backend._with_adjoint(forward, adjoint, "nothing", raw, other)
         if result is not None:
             return result
     other = arranged_over(backend, other, other_axes, [*lines.shape, *shape[lines.group_axes + 1 :]])
@@ -102,7 +102,7 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
             first = beside(source, target.backend, target.device).lengths() + first
         return results
 
-    result = backend._nonlinear(forward, adjoint, "nothing", *raws) if engine.takes_adjoints() else None
+    result = backend._with_adjoint(forward, adjoint, "nothing", *raws) if engine.takes_adjoints() else None
     return engine.portable.join(target, parts, between) if result is None else result
 
 

@@ -62,7 +62,7 @@ def top_k(
     op = "top_k"
     k = as_count(op, "k", k)
     indices: list[Tensor]
-    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+    if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: top_k(x, axis=axis, k=k, name=name, out_dim=out_dim))
     if isinstance(axis, Packing):
         others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
@@ -92,7 +92,7 @@ def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[T
     [[[1, 3, 3], [4]], [[1, 0, 2], [0]]]
     """
     direction = DESCENDING if descending else ASCENDING
-    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+    if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: sort(x, axis=axis, descending=descending))
     if isinstance(axis, Packing):
         return _ordered_within("sort", x, axis, None, direction)
@@ -105,7 +105,7 @@ def first_in_order(op: str, x: Tensor, axis: Any, direction: int) -> Tensor:
     if isinstance(axis, Packing):
         _check_packed(op, x, axis)
         selection, back = axis._sequences(op), None
-        site, axes, _, dims = rows_recipe(op, x, selection.parts)
+        site, axes, _, dims = rows_recipe(op, x, selection.outline)
         call, sparse = selection.call_for(op, site), axis.dims[-1] if selection.mask is None else None
         plan: Sequences = selection.plan
     else:
@@ -241,7 +241,7 @@ def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direc
     """The same for packed rows. Without ``dim`` all are ordered, and stay packed."""
     _check_packed(op, x, packing)
     selection = packing._sequences(op)
-    site, axes, _, _ = rows_recipe(op, x, selection.parts)
+    site, axes, _, _ = rows_recipe(op, x, selection.outline)
     call = selection.call_for(op, site)
     backend, packed = call.backend, (*selection.groups, selection.dim)
     raw = arranged(backend, call.raw(x), axes)

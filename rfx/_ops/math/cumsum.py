@@ -48,7 +48,7 @@ def cumsum(
     discount = _as_discount(discount)
     if discount != 1:
         x = as_dtype(x, float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, True))
-    if isinstance(along, Packing) and along._is_over_the_rows(x):
+    if isinstance(along, Packing) and along._is_over_segment_ids(x):
         return along._via_packed_rows(x, lambda x: _summed(x, along, bool(reverse), discount))
     return _summed(x, along, bool(reverse), discount)
 
@@ -57,7 +57,7 @@ def _summed(x: Tensor, axis: Dim | Packing, backward: bool, discount: float) -> 
     rows: Lines | Packed
     if isinstance(axis, Packing):
         selection = axis._sequences(_OP)
-        site, axes, carried, _ = rows_recipe(_OP, x, selection.parts)
+        site, axes, carried, _ = rows_recipe(_OP, x, selection.outline)
         dtype, x = sum_dtype(_OP, x._dtype), masked(_OP, x, None, carried) if carried else x
         call, rows = selection.call_for(_OP, site, x._dims, dtype), selection.plan
     else:

@@ -22,7 +22,7 @@ from .functions import stop_gradient
 
 def reduced(op: str, mode: str, x: Tensor, axis: Any, mask: Tensor | None = None) -> Tensor:
     packed = isinstance(axis, Packing)
-    if packed and axis._is_over_the_rows(x):
+    if packed and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: reduced(op, mode, x, axis, mask))
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)
@@ -158,7 +158,7 @@ def _best_position(op: str, x: Tensor, axis: Axis, mask: Tensor | None, smallest
     if isinstance(axis, (set, frozenset)) and len(axis) > 1:
         raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
     axes: Any = (axis,) if isinstance(axis, (Dim, Packing)) else dims_along(op, x, axis)
-    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+    if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: _best_position(op, x, axis, mask, smallest))
     if mask is not None:
         x, smallest = _is_best(op, x, axis if isinstance(axis, Packing) else axes, mask, smallest), False

@@ -11,7 +11,7 @@ from .along import Axis, along_recipe
 
 
 def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -> Tensor:
-    if isinstance(axis, Packing) and axis._is_over_the_rows(x):
+    if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: _normalize(op, x, axis, mask, log))
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)

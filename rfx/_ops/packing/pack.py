@@ -168,8 +168,8 @@ def _packing_recipe(
     if out_dim is not None:
         check_closed(op, check_dims(op, (*positions.groups, out_dim)))
     held = union(positions.frame.dims, *[x._dims for x in entries.values()])
-    parts = positions.groups, positions.dims, sized[0] if sized else None, positions.site.backend
-    moves = packing_moves(op, entries, parts)
+    outline = positions.groups, positions.dims, sized[0] if sized else None, positions.site.backend
+    moves = packing_moves(op, entries, outline)
     return positions, moves, fresh_name("packed" if mask is None else "selected", held)
 
 

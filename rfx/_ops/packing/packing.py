@@ -117,7 +117,7 @@ class Packing:
 
         `Packing.pack` and the ops along the Packing also take Tensors over `[row, position]`, except for `attention`
         and `rfx_torch.call`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads back to
-        the rows.
+        the rows. Positions from `sort` count within their sample, not its row: pack them before you gather with them.
 
         >>> batch = rfx.data.collate_rows([{"x": [5, 6]}, {"x": [7]}, {"x": [8, 9]}], length=4)
         >>> packing = rfx.Packing.from_segment_ids(batch["segment_ids"])
@@ -165,7 +165,7 @@ class Packing:
         """A result for each sequence, to be broadcast over that sequence's packed rows."""
         return self.pack(y) if any([dim in y._dims for dim in self._selection.dims]) else y
 
-    def _is_over_the_rows(self, x: Any) -> bool:
+    def _is_over_segment_ids(self, x: Any) -> bool:
         """Whether this is a Tensor over the Dims of the segment ids."""
         return self._rows is not None and isinstance(x, Tensor) and self._rows._packs(x)
 
@@ -177,7 +177,8 @@ class Packing:
             if not isinstance(y, Tensor) or self.dim not in y._dims:
                 return y
             padded = rows.pad(y)
-            return padded._transposed("Packing", x._dims) if len(without(x._dims, padded._dims)) == 0 else padded
+            same = len(padded._dims) == len(x._dims) and len(without(x._dims, padded._dims)) == 0
+            return padded._transposed("Packing", x._dims) if same else padded
 
         result = op(rows.pack(x))
         return tuple([as_given(y) for y in result]) if isinstance(result, tuple) else as_given(result)
@@ -203,16 +204,16 @@ class Packing:
         A Tensor `[B, F]`, such as a result for each sequence, is repeated on all the rows of its sequence.
         """
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
-        if self._rows is not None and any(map(self._is_over_the_rows, entries.values())):
-            packings = [self._rows if self._is_over_the_rows(y) else self for y in entries.values()]
+        if self._rows is not None and any(map(self._is_over_segment_ids, entries.values())):
+            packings = [self._rows if self._is_over_segment_ids(y) else self for y in entries.values()]
             return same_kind(x, [own.pack(y, pad_value=pad_value) for own, y in zip(packings, entries.values())])
-        moves = moves_recipe(op, "pack", entries, selection.parts)
+        moves = moves_recipe(op, "pack", entries, selection.outline)
         return same_kind(x, selection.move(op, "pack", entries, moves, value=pad_value))
 
     def pad(self, y: Source, *, pad_value: Number = 0) -> Source:
         """`[N, F] -> [B, T, F]`, with `pad_value` at every position that was not packed."""
         op, selection, entries = "Packing.pad", self._current(), entries_of(y)
-        moves = moves_recipe(op, "pad", entries, selection.parts)
+        moves = moves_recipe(op, "pad", entries, selection.outline)
         return same_kind(y, selection.move(op, "pad", entries, moves, value=pad_value))
 
     def coords(self, dim: Dim, *, like: Any = None) -> Tensor:
@@ -300,7 +301,7 @@ class Packing:
         its `mask`.
         """
         op = "Packing.reduce"
-        if self._is_over_the_rows(y):
+        if self._is_over_segment_ids(y):
             return self._via_packed_rows(y, lambda y: self.reduce(y, mode, mask=mask))
         if mask is not None:
             y, mask = with_mask(op, y, self, mask)

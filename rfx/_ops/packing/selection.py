@@ -42,7 +42,7 @@ from ..._engines.portable.indices import selected
 from ..carry import Carrier, Entries, called, carried_by, check_entries, feature_among
 
 #: A Selection as a recipe takes it: the Dims that stay, those that are packed, the packed Dim, the plan's backend.
-Parts = tuple[tuple[Dim, ...], tuple[Dim, ...], Any, Backend]
+Outline = tuple[tuple[Dim, ...], tuple[Dim, ...], Any, Backend]
 
 
 class Positions(NamedTuple):
@@ -114,9 +114,9 @@ def _arrangement(site: Site, x: Tensor, old: tuple[Dim, ...], new: tuple[Dim, ..
     return Arrangement(site, axes_of(x._dims, old + rest), rest, carried_by(x, old), feature_among(x, new + rest))
 
 
-def packing_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
+def packing_moves(op: str, entries: Entries, outline: Outline) -> tuple[Arrangement, ...]:
     """The packed Dim is None if it is yet to be made, with a name that no other has."""
-    (groups, gone, dim, plan_backend), held = parts, union(*[x._dims for x in entries.values()])
+    (groups, gone, dim, plan_backend), held = outline, union(*[x._dims for x in entries.values()])
     padded, packed = groups + gone, groups if dim is None else (*groups, dim)
     if held and without(held, padded) == held:  # it may lack some, but lacking all is a mistake
         check_has(op, "the source", held, gone)
@@ -136,8 +136,8 @@ def check_packed(op: str, entries: Entries, dim: Dim) -> None:
         check_has(op, called(key), x._dims, [dim])
 
 
-def padding_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
-    groups, dims, dim, plan_backend = parts
+def padding_moves(op: str, entries: Entries, outline: Outline) -> tuple[Arrangement, ...]:
+    groups, dims, dim, plan_backend = outline
     padded, packed = groups + dims, check_dims(op, (*groups, dim))
     for x in entries.values():
         check_dims(op, padded + without(x._dims, packed))
@@ -145,25 +145,25 @@ def padding_moves(op: str, entries: Entries, parts: Parts) -> tuple[Arrangement,
 
 
 @recipe
-def moves_recipe(op: str, name: str, entries: Entries, parts: Parts) -> tuple[Arrangement, ...]:
+def moves_recipe(op: str, name: str, entries: Entries, outline: Outline) -> tuple[Arrangement, ...]:
     """For a Selection that exists."""
     if name == "pack":
         check_entries(op, entries)
-        return packing_moves(op, entries, parts)
-    _, _, dim, _ = parts
+        return packing_moves(op, entries, outline)
+    _, _, dim, _ = outline
     check_packed(op, entries, dim)
-    return padding_moves(op, entries, parts)
+    return padding_moves(op, entries, outline)
 
 
 class Selection:
     """Some positions, and the packed Dim that has a row for each. ``planner`` has made the plan."""
 
-    __slots__ = ("planner", "groups", "dims", "mask", "plan", "dim", "parts", "queue")
+    __slots__ = ("planner", "groups", "dims", "mask", "plan", "dim", "outline", "queue")
 
     def __init__(self, planner: Engine, positions: Positions, plan: Packed, dim: Dim) -> None:
         self.planner, self.plan, self.dim = planner, plan, dim
         self.groups, self.dims, self.mask = positions.groups, positions.dims, positions.frame.mask
-        self.parts: Parts = self.groups, self.dims, dim, planner.backend
+        self.outline: Outline = self.groups, self.dims, dim, planner.backend
         self.queue = None if planner.device is None else planner.backend._queue(planner.device)
 
     def guard_plan(self) -> None:
@@ -215,7 +215,7 @@ class Selection:
     def carrier(self, op: str, name: str, adopt: Any = None) -> Carrier:
         def move(sizes: Tensor, carrier: Carrier) -> Tensor:
             entries = {None: sizes}
-            return self.move(op, name, entries, moves_recipe(op, name, entries, self.parts), carrier=carrier)[0]
+            return self.move(op, name, entries, moves_recipe(op, name, entries, self.outline), carrier=carrier)[0]
 
         def taken_along(old: Dim, sizes: Tensor) -> Dim:
             new, source = sized_dim(op, sizes, old._name, old.capacity), old._size

@@ -21,7 +21,7 @@ from ..._engines.choose import engine_of
 from ..._engines.plans import ONE_TARGET, Chosen, Slide
 from ..carry import Carrier, carried_by, feature_among
 from ..math.elementwise import as_dtype
-from .selection import Parts, Selection
+from .selection import Outline, Selection
 
 
 class Rows(NamedTuple):
@@ -34,8 +34,8 @@ class Rows(NamedTuple):
 
 
 @recipe
-def rows_recipe(op: str, y: Tensor, parts: Parts) -> Rows:
-    groups, dims, dim, plan_backend = parts
+def rows_recipe(op: str, y: Tensor, outline: Outline) -> Rows:
+    groups, dims, dim, plan_backend = outline
     packed, what = (*groups, dim), "y" if op == "Packing.reduce" else "x"
     remedy = "Pack it with this Packing, or wrap packed rows with its dim."
     check_has(op, what, check_tensor(op, what, y)._dims, [dim], remedy)
@@ -45,8 +45,8 @@ def rows_recipe(op: str, y: Tensor, parts: Parts) -> Rows:
 
 
 @recipe
-def _reduce_recipe(op: str, mode: str, y: Tensor, parts: Parts) -> tuple[Rows, str, Dim | None]:
-    rows = rows_recipe(op, y, parts)
+def _reduce_recipe(op: str, mode: str, y: Tensor, outline: Outline) -> tuple[Rows, str, Dim | None]:
+    rows = rows_recipe(op, y, outline)
     check_closed(op, check_dims(op, rows.reduced))
     dtype = y._dtype if op == "moments" and mode in ("centre", "variance") else reduced_dtype(op, mode, y._dtype)
     return rows, dtype, feature_among(y, rows.reduced)
@@ -58,7 +58,7 @@ def _plan(call: Call, selection: Selection, y: Tensor, mask: Tensor) -> Chosen:
 
 
 def reduced_within(op: str, mode: str, selection: Selection, y: Tensor, mask: Tensor | None = None) -> Tensor:
-    (site, axes, carried, dims), dtype, feature = _reduce_recipe(op, mode, y, selection.parts)
+    (site, axes, carried, dims), dtype, feature = _reduce_recipe(op, mode, y, selection.outline)
     if carried:  # where its lengths vary from row to row, that padding lies within a sequence
         y = masked(op, y, None, carried)
     call = selection.call_for(op, site, dims, dtype)
@@ -68,7 +68,7 @@ def reduced_within(op: str, mode: str, selection: Selection, y: Tensor, mask: Te
 
 
 def softmax_within(op: str, log: bool, selection: Selection, y: Tensor, mask: Tensor | None) -> Tensor:
-    site, axes, carried, _ = rows_recipe(op, y, selection.parts)
+    site, axes, carried, _ = rows_recipe(op, y, selection.outline)
     dtype = float_dtype(op, y._dtype, False)
     if carried:
         y = masked(op, as_dtype(y, dtype), -math.inf, carried)
@@ -89,7 +89,7 @@ def moved_within(
     carrier: Carrier | None = None,
 ) -> Tensor:
     """With one row for each sequence, the Dims of those come first."""
-    site, axes, carried, reduced = rows_recipe(op, y, selection.parts)
+    site, axes, carried, reduced = rows_recipe(op, y, selection.outline)
     one = slide.flags & ONE_TARGET
     dims: Sequence[Dim] = check_dims(op, reduced) if one else y._dims
     call = selection.call_for(op, site, dims, y._dtype)
@@ -106,7 +106,7 @@ def moved_within(
 
 def found_within(op: str, selection: Selection, y: Tensor, slide: Slide) -> Tensor:
     """Where ``moved_within`` has a row to take."""
-    call, dims = selection.call_for(op, rows_recipe(op, y, selection.parts).site), (*selection.groups, selection.dim)
+    call, dims = selection.call_for(op, rows_recipe(op, y, selection.outline).site), (*selection.groups, selection.dim)
     raw = call.backend.broadcast_to(call.full((), True, "bool"), extents(dims))
     return moved_within(op, selection, call.tensor(raw, dims, "bool"), slide)
 

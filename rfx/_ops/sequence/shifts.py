@@ -24,8 +24,8 @@ def _along(op: str, x: Tensor, axis: Dim | Packing, *, first: int = 0, flags: in
         how = copy_recipe(op, x, axis, (), has_axis)
         dim = how.frame.dims[-1] if has_axis else None
         return copy_along(op, x, how, dim, first=first, flips=flags & FLIP_SOURCE, default=default)
-    if axis._is_over_the_rows(x):
-        default = axis.pack(default) if axis._is_over_the_rows(default) else default
+    if axis._is_over_segment_ids(x):
+        default = axis.pack(default) if axis._is_over_segment_ids(default) else default
         return axis._via_packed_rows(x, lambda x: _along(op, x, axis, first=first, flags=flags, default=default))
     default, selection = as_default(op, default, check_tensor(op, "x", x)), axis._sequences(op)
     slide = Slide(selection.plan, first, flags)

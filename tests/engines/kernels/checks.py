@@ -38,7 +38,7 @@ def named_rows(source, target, index, mode):
     """For each line of the target, its valid positions and the rows that they name; or None if one is refused."""
     named = {}
     for line in np.ndindex(target.outer):
-        limit, places = int(source.lengths[line[: target.kept]]), np.flatnonzero(target.valid[line])
+        limit, places = int(source.lengths[line[: target.group_axes]]), np.flatnonzero(target.valid[line])
         rows = [i + limit if mode == FROM_END else i for i in index[line][places].tolist()]
         rows = [limit - 1 - abs(limit - 1 - abs(i)) for i in rows] if mode == MIRROR else rows
         if mode in (CLIP, MIRROR):
@@ -54,7 +54,7 @@ def check_take(array, source, target, index, mode, hosts=(HOST,)):
     named = named_rows(source, target, index, mode)
     expected = np.zeros((*target.shape, *array.shape[len(source.shape) :]), array.dtype)
     for line, (places, rows) in (named or {}).items():
-        expected[line][places] = array[line[: target.kept]][rows]
+        expected[line][places] = array[line[: target.group_axes]][rows]
     for host in hosts:
         result = kernels.take(host, source.handle, target.handle, index, None, mode, array, None)
         assert result is None if named is None else same(result, expected)

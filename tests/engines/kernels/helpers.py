@@ -78,30 +78,30 @@ HOST = Host()
 class Plan:
     """A plan of the kernels' over ``lengths.shape`` and a width, and beside it the same worked out by loops."""
 
-    def __init__(self, lengths, width, kept=0, mask=None, longest_first=False):
+    def __init__(self, lengths, width, group_axes=0, mask=None, longest_first=False):
         self.lengths = lengths = np.asarray(lengths)
-        self.outer, self.groups, self.shape = lengths.shape, lengths.shape[:kept], (*lengths.shape, width)
-        self.kept, self.width = kept, width
+        self.outer, self.groups, self.shape = lengths.shape, lengths.shape[:group_axes], (*lengths.shape, width)
+        self.group_axes, self.width = group_axes, width
         bounds = ((lengths.ndim, lengths, (*range(lengths.ndim), -1)),)
-        self.handle = kernels.plan(list(self.shape), kept, False, bounds, mask, None, longest_first)
+        self.handle = kernels.plan(list(self.shape), group_axes, False, bounds, mask, None, longest_first)
         self.within = np.arange(width) < lengths[..., None]
         self.valid = self.within if mask is None else self.within & (mask.view(np.uint8) != 0)
         self.counts, self.starts = np.asarray(self.valid.sum(-1)), np.zeros(self.outer, int)
         self.totals = np.zeros(self.groups, int)
         lines = list(np.ndindex(self.outer))
         for line in sorted(lines, key=lambda line: -self.counts[line]) if longest_first else lines:
-            self.starts[line] = self.totals[line[:kept]]
-            self.totals[line[:kept]] += self.counts[line]
+            self.starts[line] = self.totals[line[:group_axes]]
+            self.totals[line[:group_axes]] += self.counts[line]
         self.largest = int(self.totals.max(initial=0))
 
     def rows_of(self, line):
         """Where a line lies in a packed array."""
-        return (*line[: self.kept], slice(self.starts[line], self.starts[line] + self.counts[line]))
+        return (*line[: self.group_axes], slice(self.starts[line], self.starts[line] + self.counts[line]))
 
 
-def ragged(rng, shape, kept=0, **options):
+def ragged(rng, shape, group_axes=0, **options):
     """A plan of random lengths."""
-    return Plan(rng.integers(0, shape[-1] + 1, shape[:-1]), shape[-1], kept, **options)
+    return Plan(rng.integers(0, shape[-1] + 1, shape[:-1]), shape[-1], group_axes, **options)
 
 
 def column(handle, which):
@@ -119,7 +119,7 @@ def arguments(name):
     picks = dict(engine=HOST, source_plan=each, target_plan=target, index=index, index_axes=(0, 1), mode=CLIP)
     along = dict(plan=each, packed=False, dtype=0, x=padded, axes=(0, 1, 2))
     source = dict(source=padded, axes=(0, 1, 2))
-    bounds = dict(shape=[2, 4], kept=1, unit=False, bounds=((1, lengths, (0, -1)),))
+    bounds = dict(shape=[2, 4], group_axes=1, widthless=False, bounds=((1, lengths, (0, -1)),))
     return {
         "plan": dict(**bounds, mask=mask, mask_axes=(0, 1), longest_first=True),
         "cut": dict(plan=each, bounds=(1, lengths, None), axes=(None, (0,), None), width=4),
@@ -134,7 +134,7 @@ def arguments(name):
         "zeros": dict(engine=HOST, shape=[2, 3], like=padded),
         "pack": dict(engine=HOST, plan=flat, **source, extent=6, fill=fill),
         "pad": dict(engine=HOST, plan=flat, source=packed, axes=(0, 1), fill=fill, backup=padded, backup_axes=None),
-        "keep": dict(engine=HOST, plan=flat, source=padded, fill=fill, stuff=True),
+        "keep": dict(engine=HOST, plan=flat, source=padded, fill=fill, repeats_valid=True),
         "copy": dict(engine=HOST, source_plan=each, target_plan=target, **source, between=0, first=lengths - 2)
         | dict(flips=1, fill=fill),
         "join": dict(engine=HOST, target_plan=target, parts=((each, padded, None), (each, -padded, None)), between=0),

@@ -24,9 +24,9 @@ from tests.engines.kernels.helpers import (
 
 FLAGS = {
     "engine",
-    "unit",
+    "widthless",
     "longest_first",
-    "stuff",
+    "repeats_valid",
     "packed",
     "integers",
     "spares_empty",
@@ -81,7 +81,7 @@ def test_an_array_that_does_not_fit_the_plan_is_refused(name):
 @pytest.mark.parametrize(
     "name, key, values",
     [
-        ("plan", "kept", [2, *WILD]),
+        ("plan", "group_axes", [2, *WILD]),
         ("plan", "mask", [np.ones((2, 4), "i2"), np.ones((2, 4, 2), bool)]),
         ("plan", "bounds", [((2, 1, None),), ((-1, 1, None),), ((1, 1),), ((1, 1, None),) * 21]),
         ("cut", "bounds", [(), (0, None), (0, None, None, None)]),
@@ -208,9 +208,11 @@ def test_random_wrong_arguments_write_nothing_outside_the_result(name):
             draw.choice([2, 2, 0, 1]),
             *[draw.choice([0, 1, 3, 4, 4]) for _ in range(draw.choice([0, 1, 1, 1, 2]))],
         ]
-        unit, mask = draw.random() < 0.2, np.ones(shape, bool) if draw.random() < 0.2 else None
+        widthless, mask = draw.random() < 0.2, np.ones(shape, bool) if draw.random() < 0.2 else None
         bounds = ((len(shape) - 1, draw.randint(0, shape[-1]), None),)
-        return kernels.plan(shape, draw.randrange(len(shape) + unit), unit, bounds, mask, None, draw.random() < 0.5)
+        return kernels.plan(
+            shape, draw.randrange(len(shape) + widthless), widthless, bounds, mask, None, draw.random() < 0.5
+        )
 
     def spoiled(value):
         if isinstance(value, (tuple, list)):

@@ -164,8 +164,8 @@ class TestAlongSequences:
             check_along(rng, ragged(rng, (2, 2, 9), 1, longest_first=packed), packed, row, dtype, layout)
 
     def test_any_extent_may_be_zero(self, rng, dtype, packed):
-        for shape, kept in itertools.product(itertools.product([0, 2], repeat=4), [0, 1, 2]):
-            check_along(rng, ragged(rng, shape[:3], kept), packed, shape[3:], dtype)
+        for shape, group_axes in itertools.product(itertools.product([0, 2], repeat=4), [0, 1, 2]):
+            check_along(rng, ragged(rng, shape[:3], group_axes), packed, shape[3:], dtype)
 
     def test_nan_infinities_and_ties_stay_in_their_own_sequence_and_column(self, rng, dtype, packed):
         for row in [(), (5,), (130,)]:
@@ -294,7 +294,7 @@ def check_add(rng, source, target, index, mode, row, dtype, layout="plain", choi
         return
     for line, (places, into) in named.items():
         for place, i in zip(places, into):
-            expected[line[: target.kept]][i] += rows[line][place].astype("f8")
+            expected[line[: target.group_axes]][i] += rows[line][place].astype("f8")
     assert_close(result, expected, dtype, 10)
 
 

@@ -113,8 +113,8 @@ def test_axes_between_the_lines_and_the_width_share_their_lines_lengths(rng, mid
 
 
 def test_join_takes_parts_of_one_row_and_more_parts_than_an_array_has_axes():
-    lines, unit = Plan([2, 0], 2, 1).handle, kernels.plan([2], 1, True, (), None, None, False)
-    parts = ((lines, np.array([[1, 2], [9, 9]]), None), *[(unit, np.array([i, -i]), None) for i in range(50)])
+    lines, widthless = Plan([2, 0], 2, 1).handle, kernels.plan([2], 1, True, (), None, None, False)
+    parts = ((lines, np.array([[1, 2], [9, 9]]), None), *[(widthless, np.array([i, -i]), None) for i in range(50)])
     target, _ = kernels.chain([part[0] for part in parts], None)
     assert kernels.join(HOST, target, parts, 0).tolist() == [[1, 2, *range(50)], [*range(0, -50, -1), 0, 0]]
 

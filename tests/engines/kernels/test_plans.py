@@ -46,8 +46,8 @@ def check(handle, plan):
 @pytest.mark.parametrize("shape", [(5,), (9, 4), (2, 3, 4, 6), *itertools.product([0, 2], repeat=3)])
 @pytest.mark.parametrize("longest_first", [False, True])
 def test_a_plan_lays_the_lines_of_each_group_end_to_end(rng, shape, longest_first):
-    for kept, mask in itertools.product(range(len(shape)), [None, byte_mask(rng, shape)]):
-        plan = ragged(rng, shape, kept, mask=mask, longest_first=longest_first)
+    for group_axes, mask in itertools.product(range(len(shape)), [None, byte_mask(rng, shape)]):
+        plan = ragged(rng, shape, group_axes, mask=mask, longest_first=longest_first)
         assert kernels.has_mask(plan.handle) == (mask is not None)
         check(plan.handle, plan)
 

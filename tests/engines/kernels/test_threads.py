@@ -37,8 +37,8 @@ THREADS = [1, 2, 3, 7]
 SHAPES = [(1, 300_001), (3, 100_003), (2, 3001, 65), (3, 2, 70_000), (300, 20, 64)]
 
 
-def nearly_full(rng, lines, width, kept, mask=None):
-    return Plan(rng.integers(int(width * 0.95), width + 1, lines), width, kept, mask)
+def nearly_full(rng, lines, width, group_axes, mask=None):
+    return Plan(rng.integers(int(width * 0.95), width + 1, lines), width, group_axes, mask)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

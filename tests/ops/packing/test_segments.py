@@ -70,6 +70,11 @@ def test_ops_that_keep_the_shape_give_rows_back(backend):
     assert packing.reduce(x, "max", mask=x < 9).to_list() == [6, -np.inf, 7, 8, 3]
 
 
+def test_a_tensor_over_only_the_positions_is_the_same_in_each_row():
+    packing = rfx.Packing.from_segment_ids([[1, 1, 2], [1, 1, 0]])
+    assert rfx.cumsum(rfx.range_over_dim(packing.rows.dims[1]) + 1, axis=packing).to_list() == [[1, 3, 3], [1, 3, 0]]
+
+
 @pytest.mark.parametrize("ids", [[[1, 1, 2], [1, 0, 0]], np.array([[1, 1, 2], [1, 0, 0]], np.uint8), [1, 1, 2, 3, 0]])
 def test_raw_ids_get_the_dims_of_collate_rows(ids):
     packing = rfx.Packing.from_segment_ids(ids)
