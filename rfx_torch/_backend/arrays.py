@@ -12,16 +12,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from rfx._frameworks import (
-    Array,
-    Backend,
-    Number,
-    Raw,
-    Size,
-    numpy_dtype,
-    older,
-    product,
-)
+from rfx._frameworks import Array, Backend, Number, Raw, Size, numpy_dtype, older, product
 
 from .. import _hooks
 from .._autograd import Cumsum, loses_digits

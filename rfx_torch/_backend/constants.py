@@ -7,12 +7,7 @@ from typing import Any
 
 import torch
 
-from rfx._frameworks import (
-    Backend,
-    Number,
-    Raw,
-    Size,
-)
+from rfx._frameworks import Backend, Number, Raw, Size
 
 from .dtypes import NAMES
 

@@ -8,11 +8,7 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from rfx._frameworks import (
-    Number,
-    Raw,
-    Size,
-)
+from rfx._frameworks import Number, Raw, Size
 
 from .._autograd import loses_digits
 from .._hooks import transformed

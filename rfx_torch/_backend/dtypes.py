@@ -5,9 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from rfx._frameworks import (
-    KINDS,
-)
+from rfx._frameworks import KINDS
 
 DTYPES = {name: getattr(torch, name) for name in KINDS}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}

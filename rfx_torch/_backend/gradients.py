@@ -9,10 +9,7 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from rfx._frameworks import (
-    Backend,
-    Raw,
-)
+from rfx._frameworks import Backend, Raw
 
 from .. import _hooks, _watching
 from .._autograd import apply_linear, apply_nonlinear

@@ -8,12 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from rfx._frameworks import (
-    Array,
-    Backend,
-    Raw,
-    native,
-)
+from rfx._frameworks import Array, Backend, Raw, native
 
 from .. import _triton
 from .._hooks import dispatch_modes, forward_mode, has_storage, jit_tracing, transformed

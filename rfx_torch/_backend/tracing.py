@@ -8,13 +8,7 @@ import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import guard_or_false, guard_or_true
 
-from rfx._frameworks import (
-    Array,
-    Backend,
-    Raw,
-    Size,
-    verdicts,
-)
+from rfx._frameworks import Array, Backend, Raw, Size, verdicts
 
 from .. import _hooks
 from .._hooks import dispatch_modes, jit_tracing, transformed

@@ -12,16 +12,7 @@ from ..._core.dim import Dim, static_dim, trusted_dim
 from ..._core.frames import Frame, frame_of
 from ..._core.recipes import recipe
 from ..._core.site import Site, site_of
-from ..._core.structure import (
-    axes_of,
-    check_closed,
-    check_dims,
-    check_has,
-    extents,
-    fresh_name,
-    volume,
-    without,
-)
+from ..._core.structure import axes_of, check_closed, check_dims, check_has, extents, fresh_name, volume, without
 from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines.axes import Axes, arranged
 from ..._engines.plans import CLIP

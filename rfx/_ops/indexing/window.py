@@ -16,16 +16,7 @@ from ..._engines.plans import SKIP
 from ..._engines.rules import Rule
 from ..math.operands import Operand
 from ..sequence.copies import as_default
-from ..sequence.derive import (
-    Padding,
-    as_count,
-    as_padding,
-    chosen_name,
-    derived,
-    new_name,
-    over_out_dim,
-    window_rule,
-)
+from ..sequence.derive import Padding, as_count, as_padding, chosen_name, derived, new_name, over_out_dim, window_rule
 from ..sequence.pad import extended
 from .gather import Index, taken
 from .scatter import sent

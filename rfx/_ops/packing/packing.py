@@ -13,15 +13,7 @@ from ..._core.dim import Dim, trusted_dim
 from ..._core.like import Like
 from ..._core.recipes import recipe
 from ..._core.sharding import on_meshes
-from ..._core.structure import (
-    check_dims,
-    check_has,
-    describe,
-    fresh_name,
-    has_padding,
-    volume,
-    without,
-)
+from ..._core.structure import check_dims, check_has, describe, fresh_name, has_padding, volume, without
 from ..._core.tensor import Tensor, check_tensor, make
 from ..._engines.choose import engine_of
 from ..._engines.plans import Lines, Packed

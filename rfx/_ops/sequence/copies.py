@@ -12,14 +12,7 @@ from ..._core.dim import Dim
 from ..._core.frames import Frame, frame_of
 from ..._core.recipes import recipe
 from ..._core.site import Site, site_of
-from ..._core.structure import (
-    axes_of,
-    check_dims,
-    check_has,
-    describe,
-    union,
-    without,
-)
+from ..._core.structure import axes_of, check_dims, check_has, describe, union, without
 from ..._core.tensor import Tensor, check_tensor
 from ..._engines import adjoints
 from ..._engines.axes import Axes, arranged

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..._core.dim import Dim
-from ..._core.structure import (
-    without,
-)
+from ..._core.structure import without
 from ..._core.tensor import Tensor, check_tensor
 from ..._engines.plans import FLIP_SOURCE, ONE_TARGET, Slide
 from ..indexing.gather import as_integers

@@ -10,10 +10,7 @@ from ..._core.dim import MAX_EXTENT, Dim, static_dim
 from ..._core.recipes import recipe
 from ..._core.row_order import remember_order
 from ..._core.sizes import dim_of_lengths
-from ..._core.structure import (
-    axes_of,
-    union,
-)
+from ..._core.structure import axes_of, union
 from ..._core.tensor import Tensor
 from ..._core.totals import most_positions, remember_total
 from ..._engines.axes import Axes
