@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from ..._backends import Array
-from ..._backends.dtypes import as_number
-from ..._core.tensor import type_name
 
 Budget = float | Mapping[str, float | None] | None
 
@@ -43,21 +41,22 @@ def grouped(
 def _limits(op: str, name: str, budget: Budget, keys: Sequence[Sequence[Any]]) -> list[float]:
     """The limit for each Dim."""
     if not isinstance(budget, Mapping):
-        return [_limit(op, name, budget)] * len(keys)
+        return [as_limit(op, name, budget)] * len(keys)
     known = list(dict.fromkeys([key for own in keys for key in own if key is not None]))
     for key in budget:
         if key not in known:
             raise ValueError(f"{op}: {name} names {key!r}, but only {known} have lengths. Name one of those.")
-    limits = {key: _limit(op, f"{name}[{key!r}]", limit) for key, limit in budget.items()}
+    limits = {key: as_limit(op, f"{name}[{key!r}]", limit) for key, limit in budget.items()}
     return [min([limits.get(key, math.inf) for key in own]) for own in keys]
 
 
-def _limit(op: str, name: str, value: Any) -> float:
+def as_limit(op: str, name: str, value: Any, where: str = "") -> float:
+    """One limit of a batch, as `Batcher` takes it too: a number, a scalar of any framework, or None for infinity."""
     if value is None:
         return math.inf
-    number = as_number(value)
-    if number is None or isinstance(number, (bool, complex)):
-        raise TypeError(f"{op}: {name} must be a number or None, got {type_name(value)}.")
+    number = float(value) if getattr(value, "shape", None) == () and not isinstance(value, str) else value
+    if isinstance(number, bool) or not isinstance(number, (int, float)):
+        raise TypeError(f"{op}: {name} must be a number or None, got {value!r}{where}.")
     if not number >= 1:
-        raise ValueError(f"{op}: {name} must be at least 1, got {number}. Pass None for no limit.")
+        raise ValueError(f"{op}: {name} must be at least 1, got {value}{where}. Pass None for no limit.")
     return number

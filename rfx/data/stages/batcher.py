@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._ops.sequence.budgets import Budget, as_limit
 from .._samples import Sample, check_ints, describe, epoch_continuous, is_number, progress_of
 from .base import Arrivals, Stage
 
-Budget = float | Mapping[str, float | None] | None
 _BUDGETS = ("batch_size", "packed_batch_size")
 
 
@@ -158,11 +158,8 @@ def _check_limit(name: str, limit: Any, where: str = "") -> Any:
     if isinstance(limit, Mapping) and name in _BUDGETS:
         limits = {key: _check_limit(f"{name}[{key!r}]", entry, where) for key, entry in limit.items()}
         return {key: entry for key, entry in limits.items() if entry is not None}
-    if isinstance(limit, bool) or not is_number(limit):
-        raise TypeError(f"Batcher: {name} must be a number or None, got {limit!r}{where}.")
-    if not limit >= 1:
-        raise ValueError(f"Batcher: {name} must be at least 1, got {limit}{where}. Pass None for no limit.")
-    return None if limit == math.inf else int(limit)
+    number = as_limit("Batcher", name, limit, where)
+    return None if number == math.inf else int(number)
 
 
 def _check_function(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
