@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -31,7 +32,8 @@ class TensorFlowMemory(Backend):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
         memory = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes` takes several times as long
+        return np.ndarray(shape, dtype, memory, -start % _ALIGNMENT)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
         if not array.size or dtype.startswith("float8"):

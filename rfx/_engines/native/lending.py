@@ -23,14 +23,15 @@ class Lending:
         backend, kernel = self._backend, getattr(loading.kernels, name)
 
         def lent(values: Sequence[Any], owned: list[Raw]) -> list[Any]:
-            results = []
-            for value in values:
+            results = list(values)
+            for place, value in enumerate(values):
+                if type(value) in _PLAIN:
+                    continue
                 if type(value) is tuple:
-                    value = tuple(lent(value, owned))
-                elif type(value) not in _PLAIN and backend.owns(value):
+                    results[place] = tuple(lent(value, owned))
+                elif backend.owns(value):
                     owned.append(value)
-                    value = backend._memory(value)
-                results.append(value)
+                    results[place] = backend._memory(value)
             return results
 
         def call(*arguments: Any) -> Any:
