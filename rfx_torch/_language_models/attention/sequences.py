@@ -14,6 +14,7 @@ import torch
 
 import rfx
 
+from ..._backend import TORCH
 from .mask import OP, Mask
 
 #: The keywords that tell the sequences apart.
@@ -137,13 +138,13 @@ def _valid(padding: torch.Tensor | None, rows: int, length: int) -> tuple[np.nda
 
 
 def _on_host(x: torch.Tensor, name: str) -> np.ndarray:
-    try:
-        return np.array(x.tolist())  # under torch.func.grad, a tensor has values but no storage for NumPy to share
-    except RuntimeError as error:
+    values = TORCH._values(x)
+    if values is None:
         raise ValueError(
             f"{OP}: it finds the sequences from the values of {name}, which cannot be read under a vmap over them, or "
             'on the meta device. Use attn_implementation="eager" there.'
-        ) from error
+        )
+    return values
 
 
 def _without_holes(starts: np.ndarray, valid: np.ndarray) -> bool:
