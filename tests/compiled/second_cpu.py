@@ -37,7 +37,7 @@ def main(framework, *names):
                 results = program.bind()(*[put(a) if lengths_too or a.dtype.kind == "f" else a for a in inputs])
                 program.assert_results([np.asarray(raw) for raw in results])
                 data = [raw for raw in results if (lengths_too and raw.shape) or np.asarray(raw).dtype.kind == "f"]
-                assert all(str(raw.device).lower().endswith("cpu:1") for raw in data), (name, lengths_too)
+                assert all(str(raw.device).lower().endswith(("cpu:1", "cpu_1")) for raw in data), (name, lengths_too)
         x = rfx.from_padded(put(np.ones((2, 3), np.float32)), [3, 1])
         made = [x, x.dims[1].get_size_tensor(like=x), rfx.sequence_mask(x.dims, like=x)]
         assert [y.device for y in made] == ["cpu:1"] * 3

@@ -400,7 +400,7 @@ def test_a_direct_call_of_forward_keeps_the_sequences_apart():
 
 @torch.no_grad()
 def test_so_does_a_subclass_that_unpacks_its_batch_an_unpickled_model_and_one_that_accelerate_has_wrapped(monkeypatch):
-    hooks = pytest.importorskip("accelerate.hooks")
+    from accelerate import hooks
 
     class Unpacking(transformers.ModernBertModel):
         def forward(self, batch):
