@@ -32,7 +32,7 @@ class TensorFlowMemory(Backend):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any], zeroed: bool = False) -> Array:
         memory = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # `memory.ctypes` takes several times as long
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # `memory.ctypes` takes longer
         return np.ndarray(shape, dtype, memory, -start % _ALIGNMENT)
 
     def adopt(self, array: Array, dtype: str) -> Raw:
