@@ -54,7 +54,9 @@ def as_limit(op: str, name: str, value: Any, where: str = "") -> float:
     """One limit of a batch, as `Batcher` takes it too: a number, a scalar of any framework, or None for infinity."""
     if value is None:
         return math.inf
-    number = float(value) if getattr(value, "shape", None) == () and not isinstance(value, str) else value
+    number = value
+    if getattr(value, "shape", None) == ():
+        number = (value if hasattr(value, "item") else np.asarray(value)).item()  # TensorFlow's scalars have no item
     if isinstance(number, bool) or not isinstance(number, (int, float)):
         raise TypeError(f"{op}: {name} must be a number or None, got {value!r}{where}.")
     if not number >= 1:

@@ -151,3 +151,11 @@ def test_bad_input_is_refused():
             parts.join(results)
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(parts)
+
+
+def test_a_limit_may_be_a_scalar_of_any_backend_but_no_bool_or_complex_one(array):
+    x = rfx.from_list([[1], [2, 3, 4, 5], [6, 7]])
+    assert len(rfx.split_batch(x, axis=x.dims[0], batch_size=array(4))) == 2
+    for limit in (np.True_, np.complex64(4), array(True)):
+        with pytest.raises(TypeError, match="batch_size must be a number or None"):
+            rfx.split_batch(x, axis=x.dims[0], batch_size=limit)
