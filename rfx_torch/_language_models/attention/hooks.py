@@ -109,9 +109,7 @@ def _enter(model: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwarg
     if not running:
         _before(model, (), given)
     for call in running:
-        _refuse_packed_caches(given)
-        call.boundaries |= {name: given[name] for name in BOUNDARIES if name in given}
-        call.has_mask |= "attention_mask" in given
+        _take_arguments(call, given)
     return not running
 
 
@@ -120,13 +118,15 @@ def _before(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     _end_call(model)  # a KeyboardInterrupt skips `_after`
     if not _reads_text_with_rfx(model):
         return
-    given = _by_name(model.forward, args, kwargs)
-    _refuse_packed_caches(given)
-    boundaries = {name: given[name] for name in BOUNDARIES if name in given}
-    RUNNING.set((*RUNNING.get(), ModelCall(id(model), model.config, boundaries, "attention_mask" in given)))
+    call = ModelCall(id(model), model.config, boundaries={}, has_mask=False)
+    _take_arguments(call, _by_name(model.forward, args, kwargs))
+    RUNNING.set((*RUNNING.get(), call))
 
 
-def _refuse_packed_caches(given: Mapping[str, Any]) -> None:
+def _take_arguments(call: ModelCall, given: Mapping[str, Any]) -> None:
+    """Note what tells the sequences apart, and refuse a cache that packed rows have filled."""
+    call.boundaries |= {name: given[name] for name in BOUNDARIES if name in given}
+    call.has_mask |= "attention_mask" in given
     for cache in _caches_in(given):
         if getattr(cache, _PACKED, False):
             if cache.get_seq_length():
