@@ -9,7 +9,7 @@ length, mask and index once and check it, with 64-bit offsets.
 
 A sum runs in blocks of float32, or of float64 for that dtype, and the blocks add up in float64. Its order depends only
 on the sequence's own length, and not on padding, strides or threads. With GCC 12 or later on x86-64 Linux, the loops
-are compiled for AVX2 too, and the exponential for AVX-512.
+are compiled for AVX2 too, and those that compute more than they move for AVX-512.
 
 On a large batch, memory takes more time than arithmetic. So on Linux a torch result of 4 MiB or more gets huge pages,
 and its memory is kept for the next result when it is freed. On x86-64 Linux, such a result's long padding is written

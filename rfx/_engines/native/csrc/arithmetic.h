@@ -152,6 +152,10 @@ static PyObject *softmax(PyObject *module, PyObject *const *args, Py_ssize_t giv
 
 /* ---- Pointwise ---- */
 
+VECTORIZED_WIDELY static void tangents_float(void *job, int64_t first, int64_t end) {
+    pointwise_as_float(TANH, job, first, end);
+}
+
 /* Writes a number as one item of the dtype, and returns what that holds. */
 static double rounded(void *item, double value, int dtype) {
     float single = value;
@@ -226,7 +230,7 @@ static PyObject *pointwise_or_none(int optional, PyObject *const *args, Py_ssize
         as_floats(&call, &j.out, &result, p->outer, p->widthless, args[3])) {
         int64_t bytes = p->lines * p->width * j.out.rows.bytes;
         j.columns = j.out.rows.bytes / like->itemsize;
-        Work work = dtype == FLOAT64 ? pointwise_double : pointwise_float;
+        Work work = dtype == FLOAT64 ? pointwise_double : j.op == TANH ? tangents_float : pointwise_float;
         if (bytes) run_lines(&call, work, &j, &j.parts, p->lines, p->width, bytes);
     }
     return finish(&call);

@@ -100,7 +100,7 @@ INLINE void F(read_as)(int dtype, T *restrict to, const char *restrict from, int
     else EACH(n) memcpy(&half, from + i * stride, 2), to[i] = widen(half, dtype);
 }
 
-CLONED static void F(read_tile)(const Floats *f, T *to, const char *from, int64_t k, int64_t w) {
+CLONED_WIDELY static void F(read_tile)(const Floats *f, T *to, const char *from, int64_t k, int64_t w) {
     int64_t stride = f->across;
     if (w == 1) w = k, k = 1, stride = f->rows.step;
     else if (f->rows.step == w * stride) w *= k, k = 1;
@@ -121,7 +121,7 @@ INLINE void F(write_as)(int dtype, char *restrict to, const T *restrict from, in
     EACH(n) half = narrow(from[i], dtype), memcpy(to + 2 * i, &half, 2);
 }
 
-CLONED static void F(write_tile)(const Floats *f, char *to, const T *from, int64_t k, int64_t w) {
+CLONED_WIDELY static void F(write_tile)(const Floats *f, char *to, const T *from, int64_t k, int64_t w) {
     if (f->rows.step == w * f->itemsize) w *= k, k = 1;
     for (int64_t row = 0; row < k; row++, from += w, to += f->rows.step) {
         if (f->dtype == BFLOAT16) F(write_as)(BFLOAT16, to, from, w);
@@ -290,7 +290,7 @@ INLINE void F(read_first)(const Sequence *s, T *first) {
 
 /* Finds each column's mean as its `first` value and the `centre` of the distances from that, so that no digit of the
  * spread is lost to a large mean. The sequence is not empty. */
-CLONED static void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum) {
+CLONED_WIDELY static void F(centre)(int one, const Sequence *s, T *restrict first, T *restrict centre, F(Sum) *sum) {
     F(read_first)(s, first);
     F(repeat)(one, s, first);
     if (one) F(total)(1, DISTANCES, s, sum, first, NULL);
@@ -436,7 +436,7 @@ INLINE void F(sequence)(int one, const Sequence *s, int64_t number) {
     zero_padding(s);
 }
 
-CLONED static void F(along)(void *job, int64_t first, int64_t end) {
+CLONED_WIDELY static void F(along)(void *job, int64_t first, int64_t end) {
     const Along *j = job;
     const Plan *p = j->plan;
     for (int64_t task = first; task < end; task++) {
@@ -476,8 +476,8 @@ INLINE F(Operand) F(operand)(const Floats *f, char *at, int64_t k, int64_t w, T 
 }
 
 /* The first operand is never single. */
-INLINE void F(compute)(int single, const Pointwise *j, T *restrict y, F(Operand) first, F(Operand) second, int64_t k,
-                       int64_t w) {
+INLINE void F(compute)(int64_t op, int single, const Pointwise *j, T *restrict y, F(Operand) first, F(Operand) second,
+                       int64_t k, int64_t w) {
 #define ALL(value)                                                     \
     for (int64_t row = 0; row < k; row++, y += w) {                    \
         const T *restrict others = second.values + row * second.step;  \
@@ -491,7 +491,7 @@ INLINE void F(compute)(int single, const Pointwise *j, T *restrict y, F(Operand)
     break
     T low = j->low, high = j->high;
     if (first.step == w && second.step == (single ? 0 : w)) w *= k, k = 1;
-    switch (j->op) {
+    switch (op) {
         case PLUS: ALL(a + b);
         case MINUS: ALL(a - b);
         case TIMES: ALL(a * b);
@@ -504,8 +504,7 @@ INLINE void F(compute)(int single, const Pointwise *j, T *restrict y, F(Operand)
 #undef ALL
 }
 
-CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
-    const Pointwise *j = job;
+INLINE void F(pointwise_as)(int64_t op, const Pointwise *j, int64_t first, int64_t end) {
     const Plan *p = j->plan;
     const Floats *a = &j->a, *b = &j->b, *out = &j->out;
     T buffers[3][TILE];
@@ -524,14 +523,18 @@ CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
                     char *in_b = line_b + t * b->rows.step + column * b->across;
                     F(Operand) left = F(operand)(a, in_a, k, w, buffers[0], 0);
                     F(Operand) right = F(operand)(b, in_b, k, w, buffers[1], 1);
-                    if (right.single) F(compute)(1, j, y, left, right, k, w);
-                    else F(compute)(0, j, y, left, right, k, w);
+                    if (right.single) F(compute)(op, 1, j, y, left, right, k, w);
+                    else F(compute)(op, 0, j, y, left, right, k, w);
                     F(store)(out, at, k, w, y);
                 }
             t = stretch_end(p, part.line, stop, part.end, 0);
             write_zeros(&out->writer, to + stop * bytes, (t - stop) * bytes);
         }
     }
+}
+
+CLONED static void F(pointwise)(void *job, int64_t first, int64_t end) {
+    F(pointwise_as)(((const Pointwise *)job)->op, job, first, end);
 }
 
 /* ---- Adding by an index ---- */

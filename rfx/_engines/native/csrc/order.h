@@ -124,7 +124,7 @@ VECTORIZED static void best_tasks(void *job, int64_t first, int64_t end) {
     }
 }
 
-VECTORIZED static void order_tasks(void *job, int64_t first, int64_t end) {
+VECTORIZED_WIDELY static void order_tasks(void *job, int64_t first, int64_t end) {
     Order *j = job;
     const Along *a = &j->along;
     const Plan *p = a->plan;

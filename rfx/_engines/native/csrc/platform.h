@@ -43,7 +43,9 @@ _Static_assert(sizeof(size_t) == 8, "the kernels pass 64-bit sizes to malloc and
 #define NOT_UNROLLED
 #endif
 
-/* Compiles a function also for processors with AVX2, or for those with AVX-512 too, and lets the loader choose. */
+/* Compiles a function also for processors with AVX2, or for those with AVX-512 too, and lets the loader choose. The
+ * wider vectors pay where there is much to compute. A loop that waits for memory is up to a fifth slower with them.
+ * Only a task's outermost function chooses: GCC has each version call the same version of another function. */
 #if defined(WITH_GNU_C) && defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12 && !defined(__clang__)
 #define VECTORIZED __attribute__((target_clones("arch=x86-64-v3", "default")))
 #define VECTORIZED_WIDELY __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
