@@ -96,7 +96,11 @@ def test_collate_fn_may_return_anything():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True, "snapshot_every_n_steps": 3}],
+    [
+        {},
+        pytest.param({"num_workers": 2}, marks=pytest.mark.again),
+        {"num_workers": 2, "persistent_workers": True, "snapshot_every_n_steps": 3},
+    ],
     ids=["main process", "workers", "persistent workers"],
 )
 def test_a_stateful_loader_resumes_exactly_and_the_next_epoch_is_whole(options):
@@ -374,7 +378,7 @@ def test_each_complete_pass_has_a_new_order_and_a_look_at_one_batch_changes_noth
 
 
 @KINDS
-@pytest.mark.parametrize("steps", [0, 1, 4, None])
+@pytest.mark.parametrize("steps", [4, *[pytest.param(steps, marks=pytest.mark.again) for steps in (0, 1, None)]])
 def test_any_loader_resumes_exactly_also_after_a_look_at_one_batch(source, options, steps):
     first, second = (data_loader(Batcher(source(), batch_size=30), **options) for _ in range(2))
     first.set_epoch(2)

@@ -19,6 +19,10 @@ def cases(suffix, loads, releases=RELEASES):
     return [case for path in paths for case in loads(gzip.decompress(path.read_bytes()))]
 
 
+def marked(case):
+    return pytest.param(case, marks=[pytest.mark.again] if case["options"].get("num_workers") else [])
+
+
 def name(case):
     return "-".join(map(str, [*case["options"].items(), case.get("moment", ""), len(case.get("head", ""))]))
 
@@ -27,7 +31,7 @@ def samples(batches):
     return [n for batch in batches for n in batch]
 
 
-@pytest.mark.parametrize("case", cases("json", json.loads), ids=name)
+@pytest.mark.parametrize("case", [*map(marked, cases("json", json.loads))], ids=name)
 def test_a_state_gives_the_batches_that_had_not_been_seen_also_after_being_saved_again(case):
     first, second = loader_of(**case["options"]), loader_of(**case["options"])
     first.load_state_dict(case["state"])

@@ -148,6 +148,7 @@ print(sum(results), os.waitpid(child, 0)[1])
 """
 
 
+@pytest.mark.again
 def test_torch_s_threads_serve_several_python_threads_and_a_forked_child_does_not_wait_for_them():
     done = subprocess.run([sys.executable, "-c", THREADED], capture_output=True, text=True, timeout=200)
     assert done.stdout.split() == ["5", "0"], done.stderr

@@ -34,10 +34,10 @@ def test_the_catalogue_runs_on_the_kernels(mode):
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [
-        ((600, 2), "bool"),
-        ((2, 1100), "int64"),
+        pytest.param((600, 2), "bool", marks=pytest.mark.again),
+        pytest.param((2, 1100), "int64", marks=pytest.mark.again),
         ((3, 70, 16), "float16"),
-        ((2, 3, 523), "float32"),
+        pytest.param((2, 3, 523), "float32", marks=pytest.mark.again),
         ((3, 5, 48), "uint8"),
     ],
     ids=str,

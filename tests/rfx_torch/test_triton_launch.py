@@ -294,6 +294,7 @@ def test_without_triton_the_portable_engine_takes_over(device, monkeypatch):
     assert _triton.status().startswith("off (ModuleNotFoundError")
 
 
+@pytest.mark.again
 def test_show_config_speaks_of_triton_only_once_torch_is_loaded():
     code = "import rfx; rfx.show_config(); import torch; torch.cuda.is_available = bool; rfx.show_config()"
     lines = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.splitlines()

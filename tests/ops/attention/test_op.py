@@ -12,7 +12,8 @@ from tests.support import modes
 
 QUERIES, KEYS = np.array([4, 0, 2, 2, 3]), np.array([2, 3, 0, 1, 5])
 HEADS, GROUP, FEATURE, VALUE = [rfx.Dim(n, name=name) for n, name in [(2, "h"), (2, "g"), (3, "f"), (2, "e")]]
-EACH = pytest.mark.parametrize("mode", modes.params([*modes.MODES, modes.JAX, modes.JAX_JIT]))
+EAGER_JAX = pytest.param(modes.JAX, id="jax", marks=[pytest.mark.jax, pytest.mark.again])  # it compiles each op
+EACH = pytest.mark.parametrize("mode", [*modes.params([*modes.MODES, modes.JAX_JIT]), EAGER_JAX])
 
 
 def _alone(q, k, v, bias, causal=False, window=None, scale=3**-0.5):
