@@ -74,7 +74,7 @@ def reduce_mean(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
 def reduce_max(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
     """The largest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
 
-    An empty sequence gives -inf, or an integer dtype's minimum.
+    An empty sequence gives -inf, or an integer dtype's minimum. A valid NaN gives NaN, which has no defined gradient.
 
     >>> x = rfx.from_list([[-1.0, -2.0], []])
     >>> rfx.reduce_max(x, axis=x.dim("time")).to_list()
@@ -86,7 +86,7 @@ def reduce_max(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
 def reduce_min(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
     """The smallest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
 
-    An empty sequence gives inf, or an integer dtype's maximum.
+    An empty sequence gives inf, or an integer dtype's maximum. NaN is as in `reduce_max`.
 
     >>> x = rfx.from_list([[1.0, 2.0], []])
     >>> rfx.reduce_min(x, axis=x.dim("time")).to_list()
