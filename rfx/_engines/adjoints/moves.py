@@ -13,6 +13,7 @@ from ..choose import choose
 from ..plans import Copy, Lines, Packed, Picks, Scan, Slide
 from ..portable.engine import Engine, Part
 from ..portable.grouping import gradient_masked
+from ..portable.moving import gapless
 from ..portable.planning import beside
 from .broadcasting import arranged_over, summed_to
 
@@ -88,22 +89,34 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
     backend, raws = engine.backend, [raw for _, raw, _ in parts]
     if not any([engine.records(raw) for raw in raws]):
         return engine.join(target, parts, between)
-    sources = [(source, axes) for source, _, axes in parts]
+    sources, orders = [source for source, _, _ in parts], [axes for _, _, axes in parts]
 
     def forward(*raws: Raw) -> Raw:
-        return engine.join(target, [(source, raw, axes) for (source, axes), raw in zip(sources, raws)], between)
+        return engine.join(target, list(zip(sources, raws, orders)), between)
 
     def adjoint(gradient: Raw, wanted: Sequence[bool]) -> list[Raw]:
-        engine, results = choose(backend, [gradient]), []
-        first: Raw = 0
-        for (source, axes), is_wanted in zip(sources, wanted):
-            moved = move(engine, "copy", Copy(target, source, first, between=between), gradient) if is_wanted else None
-            results.append(summed_to(backend, moved, axes) if is_wanted else None)
-            first = beside(source, target.backend, target.device).lengths() + first
-        return results
+        pieces = _pieces(backend, target, sources, gradient, between=between, wanted=wanted)
+        return [summed_to(backend, *pair) if is_wanted else None for *pair, is_wanted in zip(pieces, orders, wanted)]
 
     result = backend._with_adjoint(forward, adjoint, "nothing", *raws) if engine.takes_adjoints() else None
     return engine.portable.join(target, parts, between) if result is None else result
+
+
+def _pieces(
+    backend: Backend, target: Lines, sources: Sequence[Lines], raw: Raw, *, between: int, wanted: Sequence[bool]
+) -> list[Raw]:
+    """The inverse of ``join``, at least for the sources that are wanted. Without gaps, views serve."""
+    if gapless(backend, target, sources):
+        axis, shape = len(target.outer) + between, backend.shape(raw)
+        views = backend._split(raw, axis, [source.width for source in sources])
+        single = [*shape[:axis], *shape[axis + 1 :]]
+        return [backend.reshape(view, single) if source.widthless else view for source, view in zip(sources, views)]
+    engine, pieces = choose(backend, [raw]), []
+    first: Raw = 0
+    for source, is_wanted in zip(sources, wanted):
+        pieces.append(move(engine, "copy", Copy(target, source, first, between=between), raw) if is_wanted else None)
+        first = beside(source, target.backend, target.device).lengths() + first
+    return pieces
 
 
 def scatter(engine: Engine, mode: str, picks: Picks, raw: Raw, axes: Axes) -> Raw:

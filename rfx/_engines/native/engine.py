@@ -86,7 +86,7 @@ class Native(Compacting):
         handle = self.kernels.plan(*layout)
         if handle is None:
             raise Refused
-        return NativeLines(handle, layout)
+        return NativeLines(handle, layout, not layout.bounds and layout.mask is None)
 
     def cut(self, lines: Lines, bounds: Sequence[Raw], axes: Sequence[Axes], width: Size | None) -> tuple[Raw, Lines]:
         if lines.handle is None:

@@ -20,8 +20,8 @@ class NativeLines(Lines):
 
     backend, device, _shared = NUMPY, None, None
 
-    def __init__(self, handle: Any, layout: Layout) -> None:
-        self.handle, self._made = handle, {}
+    def __init__(self, handle: Any, layout: Layout, whole: bool = False) -> None:
+        self.handle, self._made, self._whole = handle, {}, whole
         self.shape, self.group_axes, self.widthless, _, _, _, longest_first = layout
         self.in_order = not longest_first
 
@@ -40,6 +40,10 @@ class NativeLines(Lines):
     @property
     def masked(self) -> bool:
         return loading.kernels.has_mask(self.handle)
+
+    @property
+    def whole(self) -> bool:
+        return self._whole
 
     def lengths(self) -> Raw:
         return self._column(_LIMITS, self.outer)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..._backends import NUMPY, Number, Raw, Size, under_dynamo
+from ..._backends import NUMPY, Backend, Number, Raw, Size, under_dynamo
 from ..._backends.dtypes import index_number
 from ..axes import Axes, arranged, both, product, take_vector
 from ..plans import FLIP_SOURCE, FLIP_TARGET, Copy, Lines
@@ -164,14 +164,20 @@ def join(engine: Engine, target: Lines, parts: Sequence[Part], between: int) -> 
         raws.append(backend.broadcast_to(raw, [*outer, *middle, source.width, *row]))
         sources.append(source)
     sources = [beside(source, target.backend, target.device) for source in sources]
-    width = sum([source.width for source in sources])
-    if all([source.whole for source in sources]) and backend.decide(width == target.width):  # there are no gaps
+    if gapless(backend, target, sources):
         return backend._concat_along(raws, last)
+    width = sum([source.width for source in sources])
     blank = backend.broadcast_to(backend._constant(None, raws[0]), [*outer, *middle, 1, *row])  # for the padding
     wide = backend._concat_along([*raws, blank], last)
     index = _past_the_gaps(target, sources, width + 1)
     index = target.backend.where(within(target), index, multiples(target, width + 1, width))
     return _taken_around(engine, _along_lines(target, index, [width + 1], holes=False), wide, None, between, fill=None)
+
+
+def gapless(backend: Backend, target: Lines, sources: Sequence[Lines]) -> bool:
+    """Whether a join is known to be the sources side by side."""
+    whole = all([source.whole for source in sources])
+    return whole and bool(backend.decide(sum([source.width for source in sources]) == target.width))
 
 
 def _past_the_gaps(target: Lines, sources: Sequence[Lines], step: Size) -> Raw:

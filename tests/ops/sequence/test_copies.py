@@ -5,7 +5,7 @@ import rfx
 import rfx.testing
 from tests.support import oracle
 from tests.support.modes import BACKENDS
-from tests.support.oracle import check, closure, minus
+from tests.support.oracle import Axis, check, closure, minus
 from tests.support.strategies import in_every_mode
 
 
@@ -110,6 +110,26 @@ def test_concat_leaves_no_padding_between_the_parts(mode, draw):
     check(
         mode, lambda d, *parts: rfx.concat(*[(x, axis and d(axis)) for x, axis in zip(parts, joined)])[0], plain, *parts
     )
+
+
+@in_every_mode
+def test_concat_along_static_dims_gives_each_part_its_gradient(mode, draw):
+    rest, sizes = draw.axes(high=2), {"f": draw.integer(1, 3), "g": draw.integer(0, 2)}
+    f, g, new = [
+        Axis(name, (), {(): size}, static=True) for name, size in [*sizes.items(), ("f2", sum(sizes.values()) + 1)]
+    ]
+    parts = [
+        draw.ref(axes, "float64")
+        for axes in (draw.order([*rest, f]), draw.closed_subset(rest, []), draw.closed_subset(rest, [g]))
+    ]
+
+    def plain(a, single, b):
+        def value(at):
+            return [*_sequence(a, f, at), single(at), *_sequence(b, g, at)][at["f2"]]
+
+        return oracle.ref([new if axis is f else axis for axis in a.axes], "float64", value, 0)
+
+    check(mode, lambda d, a, single, b: rfx.concat((a, d(f)), (single, None), (b, d(g)))[0], plain, *parts)
 
 
 def test_sequence_ops_refuse_bounds_that_make_no_sense(array):
