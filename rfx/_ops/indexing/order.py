@@ -20,7 +20,8 @@ from ..._engines.portable.engine import Sequences
 from ..._engines.portable.ordering import ASCENDING, DESCENDING
 from ..._engines.rules import Rule, smaller
 from ..packing.packing import Packing
-from ..packing.within import first_rows, rows_recipe
+from ..packing.selection import Outline
+from ..packing.within import Rows, first_rows, rows_recipe
 from ..sequence.derive import as_count, chosen_name, derived, mapped_by, over_out_dim
 from ..shape.dims import redescribed
 from .gather import flattened, taken
@@ -56,8 +57,8 @@ def top_k(
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
         return axis._via_packed_rows(x, lambda x: top_k(x, axis=axis, k=k, name=name, out_dim=out_dim))
     if isinstance(axis, Packing):
-        others = (*axis.dims[:-1], *without(check_tensor(op, "x", x)._dims, [axis.dim, *axis.dims]))
-        best = chosen_name(op, name, out_dim, _top_name(axis.dims[-1:], others), others)
+        (_, _, _, others), default = _packed_recipe(op, x, axis._sequences(op).outline)
+        best = chosen_name(op, name, out_dim, default, others)
         dim = _told_apart(_best_of_packed(op, axis, best, k), axis.dims[-1:], name)
         values, *indices = _ordered_within(op, x, axis, dim, DESCENDING)
     else:
@@ -94,9 +95,8 @@ def first_in_order(op: str, x: Tensor, axis: Any, direction: int) -> Tensor:
     """The position of each sequence's first value in that order, or 0. ``axis`` is a Packing or a Dim."""
     sparse: Dim | None
     if isinstance(axis, Packing):
-        _check_packed(op, x, axis)
         selection, back = axis._sequences(op), None
-        site, axes, _, dims = rows_recipe(op, x, selection.outline)
+        (site, axes, _, dims), _ = _packed_recipe(op, x, selection.outline)
         call, sparse = selection.call_for(op, site), axis.dims[-1] if selection.mask is None else None
         plan: Sequences = selection.plan
     else:
@@ -117,9 +117,14 @@ def _first_recipe(op: str, x: Tensor, axis: Dim) -> tuple[Site, Frame, Axes, tup
     return site, frame, axes, dims, axes_of(dims, without(x._dims, [axis]))
 
 
-def _check_packed(op: str, x: Tensor, packing: Packing) -> None:
+@recipe
+def _packed_recipe(op: str, x: Tensor, outline: Outline) -> tuple[Rows, str | None]:
+    """With the default name of the Dim of the best values."""
     _check_ordered(op, x)
-    check_closed(op, without(x._dims, [packing.dim]))
+    _, dims, dim, _ = outline
+    check_closed(op, without(x._dims, [dim]))
+    rows = rows_recipe(op, x, outline)
+    return rows, _top_name(dims[-1:], rows.reduced)
 
 
 def _check_ordered(op: str, x: Tensor) -> None:
@@ -230,9 +235,8 @@ def _ordered(op: str, x: Tensor, axis: Dim, dim: Dim, direction: int) -> tuple[T
 
 def _ordered_within(op: str, x: Tensor, packing: Packing, dim: Dim | None, direction: int) -> tuple[Tensor, Tensor]:
     """The same for packed rows. Without ``dim`` all are ordered, and stay packed."""
-    _check_packed(op, x, packing)
     selection = packing._sequences(op)
-    site, axes, _, _ = rows_recipe(op, x, selection.outline)
+    (site, axes, _, _), _ = _packed_recipe(op, x, selection.outline)
     call = selection.call_for(op, site)
     backend, packed = call.backend, (*selection.groups, selection.dim)
     raw = arranged(backend, call.raw(x), axes)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._backends import Number
@@ -79,6 +78,13 @@ def softmax_within(op: str, log: bool, selection: Selection, y: Tensor, mask: Te
     return masked(op, result, None, carried) if carried else result
 
 
+@recipe
+def _move_recipe(op: str, y: Tensor, outline: Outline, one: bool) -> tuple[Rows, tuple[Dim, ...], Dim | None]:
+    rows = rows_recipe(op, y, outline)
+    dims = check_dims(op, rows.reduced) if one else y._dims
+    return rows, dims, feature_among(y, dims)
+
+
 def moved_within(
     op: str,
     selection: Selection,
@@ -89,12 +95,11 @@ def moved_within(
     carrier: Carrier | None = None,
 ) -> Tensor:
     """With one row for each sequence, the Dims of those come first."""
-    site, axes, carried, reduced = rows_recipe(op, y, selection.outline)
-    one = slide.flags & ONE_TARGET
-    dims: Sequence[Dim] = check_dims(op, reduced) if one else y._dims
+    one = bool(slide.flags & ONE_TARGET)
+    (site, axes, carried, _), dims, feature = _move_recipe(op, y, selection.outline, one)
     call = selection.call_for(op, site, dims, y._dtype)
     raw = adjoints.move(call.engine, "slide", slide, call.raw(y), axes=axes, fill=fill)
-    z = call.moved(y, raw if one else restored(call.backend, raw, axes), tuple(dims), feature_among(y, dims))
+    z = call.moved(y, raw if one else restored(call.backend, raw, axes), dims, feature)
     if not carried:
         return z
 
