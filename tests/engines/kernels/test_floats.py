@@ -1,4 +1,4 @@
-"""The conversions of 16-bit floats, the exponential, and tanh."""
+"""The conversions of 16-bit floats, the order of floats by their bits, the exponential, and tanh."""
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,7 @@ from tests.engines.kernels.helpers import (
     LOG_SOFTMAX,
     MAXIMUM,
     MEAN,
+    MINIMUM,
     OVER,
     PLUS,
     TANH,
@@ -81,6 +82,21 @@ def test_the_exponential_is_right_to_two_last_places(rng, dtype, low, high):
 def test_the_exponential_is_exact_at_zero_and_at_the_ends(dtype):
     x = np.array([0, -0.0, 1e-30, -1000, -1e38, -np.inf, 1000, 1e38, np.inf, np.nan], dtype)
     assert_same_but_for_nans_payload(exp(x), np.array([1, 1, 1, 0, 0, 0, np.inf, np.inf, np.inf, np.nan], dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("width", [2, 16, 37, 1030])
+def test_extrema_order_both_signs_and_find_a_nan_of_either_wherever_it_lies(dtype, width):
+    info = ml_dtypes.finfo(dtype)
+    sizes = np.array([0, info.smallest_subnormal, 1, info.max, np.inf, np.nan], dtype)
+    values = np.concatenate([sizes, -sizes])
+    for place in (0, width // 2, width - 1):
+        x = np.repeat(np.repeat(values, len(values))[:, None], width, 1)
+        x[:, place] = np.tile(values, len(values))
+        plan = Plan(np.full(len(x), width), width, 1)
+        for mode, function in [(MAXIMUM, np.max), (MINIMUM, np.min)]:
+            result = kernels.reduce(HOST, mode, plan.handle, False, FLOATS[dtype], x, None)
+            np.testing.assert_array_equal(result.astype("f8"), function(x.astype("f8"), 1))
 
 
 def test_tanh_is_right_to_three_last_places():

@@ -13,6 +13,10 @@
 #define OWN(values) values[one ? 0 : i] /* what belongs to the column of a tile's value i */
 #define log_float logf
 #define log_double log
+#define MOST_float INT32_MAX
+#define MOST_double INT64_MAX
+typedef int32_t Bits_float;
+typedef int64_t Bits_double;
 
 /* One task's columns of one sequence. */
 typedef struct {
@@ -229,6 +233,19 @@ INLINE T F(larger)(int counts, T best, T value) {
     return ((value > best) | (counts & (value != value))) ? value : best;
 }
 
+/* The same of n values in a row. A compiler takes the maximum of integers in vectors, but not that of floats. So the
+ * bits serve, with those of a negative value flipped: then a NaN lies beyond one of the infinities. */
+INLINE T F(largest)(T best, const T *restrict v, T sign, int64_t n) {
+#define FLIPPED(bits) ((bits) < 0 ? (bits) ^ F(MOST) : (bits))
+    F(Bits) low = F(MOST), high = -F(MOST) - 1, bits;
+    EACH(n) memcpy(&bits, v + i, sizeof(T)), bits = FLIPPED(bits), low = MIN(low, bits), high = MAX(high, bits);
+    T least, most;
+    low = FLIPPED(low), high = FLIPPED(high);
+    memcpy(&least, &low, sizeof(T)), memcpy(&most, &high, sizeof(T));
+    return F(larger)(1, F(larger)(1, best, sign * least), sign * most);
+#undef FLIPPED
+}
+
 /* The largest of sign * x. */
 INLINE void F(maximum)(int one, int nan_counts, const Sequence *s, T sign, T *restrict best) {
 #define LARGER(best, value) F(larger)(nan_counts, best, value)
@@ -236,17 +253,8 @@ INLINE void F(maximum)(int one, int nan_counts, const Sequence *s, T sign, T *re
     FOLD_TILES(s, &s->job->x, {
         EACH(n) best[i] = LARGER(LARGER(LARGER(LARGER(best[i], sign * a[i]), sign * b[i]), sign * c[i]), sign * d[i]);
     }, {
-        if (one) {
-            T lanes[LANES];
-            int64_t done = 0;
-            EACH_LANE(LANES) lanes[i] = *best;
-            for (; done + LANES <= n; done += LANES) EACH_LANE(LANES) lanes[i] = LARGER(lanes[i], sign * a[done + i]);
-            EACH_LANE(LANES / 2) lanes[i] = LARGER(lanes[i], lanes[LANES / 2 + i]);
-            EACH_LANE(LANES / 4) lanes[i] = LARGER(lanes[i], lanes[LANES / 4 + i]);
-            *best = LARGER(LARGER(lanes[0], lanes[1]), LARGER(lanes[2], lanes[3]));
-            for (; done < n; done++) *best = LARGER(*best, sign * a[done]);
-        } else
-            EACH(n) best[i] = LARGER(best[i], sign * a[i]);
+        if (one) *best = F(largest)(*best, a, sign, n);
+        else EACH(n) best[i] = LARGER(best[i], sign * a[i]);
     })
     for (int64_t half = s->size / 2; !one && half >= s->w; half /= 2)
         EACH(half) best[i] = LARGER(best[i], best[half + i]);
