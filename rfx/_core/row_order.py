@@ -10,6 +10,7 @@ from .dim import Dim
 #: ``(longest first, time-major, axes)``. An axis is a name, or an unnamed Dim itself, or None where that is out of
 #: reach. These are plain tuples, which compilers take as constants. Rows that had one axis have no order: None.
 RowOrder = tuple[bool, bool, tuple[Any, ...]] | None
+_IN_PARTS: RowOrder = False, False, ()  # of rows that are joined from parts, and so have no order as a whole
 
 
 def order_of(dims: Sequence[Dim], longest_first: bool) -> RowOrder:
@@ -18,6 +19,14 @@ def order_of(dims: Sequence[Dim], longest_first: bool) -> RowOrder:
         return None
     time_major = any([later in dim._deps for number, dim in enumerate(dims) for later in dims[number + 1 :]])
     return longest_first, time_major, tuple([dim if dim._name is None else dim._name for dim in dims])
+
+
+def joined_order(orders: Sequence[RowOrder]) -> RowOrder:
+    """Of packed rows end to end. They are those of the joined batch only if each has one sequence after the other."""
+    known = [order for order in orders if order is not None]
+    if len(known) > 1 and any([own[0] or own[1] or not own[2] or _axes_differ(known[0], own) for own in known]):
+        return _IN_PARTS
+    return known[0] if known else None
 
 
 def without_dims(order: RowOrder) -> RowOrder:
@@ -32,6 +41,11 @@ def check_order(op: str, dim: Dim, wanted: RowOrder) -> None:
     held = dim._order
     if held is None or wanted is None:
         return
+    if bool(held[2]) != bool(wanted[2]):
+        raise ValueError(
+            f"{op}: the rows along {dim._name!r} do not have that order: concat has joined rows that were sorted, "
+            "time-major or in different orders. Join the batches and then pack them, or split the rows again."
+        )
     if held[0] != wanted[0] or _axes_differ(held, wanted):
         raise ValueError(
             f"{op}: the rows along {dim._name!r} were packed {_described(held)}, but are now taken as packed "

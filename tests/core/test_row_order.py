@@ -1,3 +1,6 @@
+import itertools
+import pickle
+
 import numpy as np
 import pytest
 
@@ -56,6 +59,27 @@ def test_a_renamed_dim_keeps_the_order():
     packed, rows = rfx.replace_dim(packed, in_dim=rows, out_dim="tokens")
     with pytest.raises(ValueError, match="'tokens' were packed over .batch, time., longest first"):
         rfx.pad_packed(packed, in_dim=rows, dims=x.dims)
+
+
+@pytest.mark.parametrize("orders", [*itertools.product(ORDERS, repeat=2)], ids=" and ".join)
+def test_the_rows_of_two_batches_are_those_of_the_joined_batch_only_in_the_plain_order(orders):
+    batches = [rfx.from_list(ROWS), rfx.from_list([[5, 6], [], [7, 8, 9, 1]])]
+    both, _ = rfx.concat(*[(x, x.dims[0]) for x in batches])
+    parts = [rfx.pack_padded(x, **ORDERS[order](*x.dims)) for x, order in zip(batches, orders)]
+    packed, rows = pickle.loads(pickle.dumps(rfx.concat(*parts)))
+    for back in ORDERS:
+        if {back, *orders} == {"plain"}:
+            assert rfx.pad_packed(packed, in_dim=rows, dims=both.dims).to_list() == both.to_list()
+            continue
+        with pytest.raises(ValueError, match="were packed over" if orders == ("plain",) * 2 else "concat has joined"):
+            rfx.pad_packed(packed, in_dim=rows, **ORDERS[back](*both.dims))
+    for x, order, y in zip(batches, orders, rfx.split(packed, axis=rows, out_dims=[dim for _, dim in parts])):
+        assert (
+            rfx.pad_packed(y, in_dim=y.dims[0], **ORDERS[order](*x.dims)).copy_transpose(x.dims).to_list()
+            == x.to_list()
+        )
+    picked, picks = rfx.masked_select(packed, mask=packed > 4, dims=[rows])
+    assert rfx.masked_scatter(picked, packed, mask=packed > 4, dims=[rows], in_dim=picks).to_list() == packed.to_list()
 
 
 def test_a_dim_that_is_made_from_a_packed_one_keeps_the_order():

@@ -10,7 +10,7 @@ from ..._core.dim import Dim, static_dim
 from ..._core.frames import Frame, frame_of
 from ..._core.padding import masked
 from ..._core.recipes import recipe
-from ..._core.row_order import remember_order
+from ..._core.row_order import joined_order, remember_order
 from ..._core.site import Site, site_of
 from ..._core.sizes import dim_of_lengths
 from ..._core.structure import (
@@ -85,7 +85,7 @@ def _joined(parts: list[Operand], how: _Join, name: str | None, out_dim: Dim | N
         width = width + joined[-1][0].width
     target = call.chain([lines for lines, _, _ in joined], width=width if how.capped else None, name=name)
     dim = static_dim(name, width) if how.static else dim_of_lengths(call, target, how.outer, name, how.capped)
-    remember_order(dim, next((frame.dims[-1]._order for frame, _, _ in how.parts if not frame.widthless), None))
+    remember_order(dim, joined_order([frame.dims[-1]._order for frame, _, _ in how.parts if not frame.widthless]))
     remember_total(dim, most_in_all([frame.dims for frame, _, _ in how.parts]))
     dims = (*how.before, dim, *how.after)
     call.check_size(dims, dtype)
