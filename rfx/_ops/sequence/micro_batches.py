@@ -13,7 +13,7 @@ from ..._core.sizes import uploaded
 from ..._core.structure import check_dims, check_has, describe, outer_first, union
 from ..._core.tensor import Tensor, make
 from ..._engines.plans import STRICT
-from ..carry import Source, check_entries, entries_of, same_kind, with_dims
+from ..carry import Source, called, check_entries, entries_of, same_kind, with_dims
 from ..indexing.gather import taken
 from ..shape.unbind import lengths_on_the_host
 from .budgets import Budget, grouped
@@ -48,6 +48,7 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     check_has(_OP, "x", dims, check_dims(_OP, [axis]))
     if axis._deps:
         raise ValueError(f"{_OP}: the lengths of {describe([axis])} vary, so it is no batch Dim. Pass the outermost.")
+    _check_all_follow(x, axis)
     following: list[Dim] = [dim for dim in dims if axis in dim._deps]
     if not following:
         raise ValueError(f"{_OP}: no lengths vary along {describe([axis])}. For parts of equal size, use rfx.split.")
@@ -63,6 +64,22 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
         values = [_part(y, old, own, group) if axis in y._dims else y for y in entries.values()]
         parts.append(same_kind(x, values, {key: _of_a_part(value, group, count) for key, value in meta_of(x).items()}))
     return Parts(parts, Split(old, new, groups, dict(entries), meta_of(x)))
+
+
+def _check_all_follow(x: Any, axis: Dim) -> None:
+    """What lacks the batch Dim goes whole into each part. That is a mistake if it holds the sequences another way."""
+    for key, y in entries_of(x).items():
+        if _has_namesake(y, axis):
+            check_has(_OP, called(key), y._dims, [axis])
+        elif any([dim._order is not None and (axis._name or axis) in dim._order[2] for dim in y._dims]):
+            raise ValueError(f"{_OP}: {called(key)} has the batch's packed rows. Split first, and pack each part.")
+    for key, value in meta_of(x).items():
+        if isinstance(value, Tensor) and _has_namesake(value, axis):
+            raise ValueError(f"{_OP}: meta[{key!r}] is a Tensor over the batch. Make it an entry, which is split.")
+
+
+def _has_namesake(x: Tensor, axis: Dim) -> bool:
+    return axis in x._dims or (axis._name is not None and axis._name in [dim._name for dim in x._dims])
 
 
 def _dims_of_a_part(old: list[Dim], lengths: list[Tensor], group: Array) -> list[Dim]:

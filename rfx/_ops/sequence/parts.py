@@ -91,8 +91,9 @@ def _joined(key: Any, results: list[Tensor], order: Array, known: Known) -> Tens
         if batch is None:
             raise ValueError(
                 f"{_OP}: {called(key)} of result {number} has the Dims {describe(y._dims)}, but not the batch Dim of "
-                "its part. Keep the order of the parts. Wrap raw arrays with the part's Dims, as by "
-                "from_padded(..., batch=), and pad packed rows. Results without a batch axis are added with sum()."
+                "its part. Keep the order of the parts, and do not pickle them. Wrap raw arrays with the part's Dims, "
+                "as by from_padded(..., batch=), and pad packed rows. Results without a batch axis are added with "
+                "sum()."
             )
     try:
         y, every = concat(*zip(results, batches), name=fresh_name("joined", first._dims))

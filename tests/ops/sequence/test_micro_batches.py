@@ -153,6 +153,20 @@ def test_bad_input_is_refused():
         pickle.dumps(parts)
 
 
+def test_nothing_that_holds_the_sequences_goes_whole_into_each_part():
+    x = rfx.from_list([[1], [2, 3], [4]])
+    batch, time = x.dims
+    for other, message in [
+        (rfx.from_list([[5], [6], [7, 8]]), "the entry 'y' has the Dims .* another Dim of that name"),
+        (rfx.convert_to_tensor([5, 6, 7], dims=[rfx.Dim(3, name="batch")]), "another Dim of that name"),
+        (rfx.pack_padded(x, dims=x.dims)[0], "the entry 'y' has the batch's packed rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            rfx.split_batch({"x": x, "y": other}, axis=batch, batch_size=2)
+    with pytest.raises(ValueError, match=r"meta\['y'\] is a Tensor over the batch"):
+        rfx.split_batch(rfx.TensorDict(x=x, meta={"y": rfx.last(x, axis=time)}), axis=batch, batch_size=2)
+
+
 def test_a_limit_may_be_a_scalar_of_any_backend_but_no_bool_or_complex_one(array):
     x = rfx.from_list([[1], [2, 3, 4, 5], [6, 7]])
     assert len(rfx.split_batch(x, axis=x.dims[0], batch_size=array(4))) == 2
