@@ -171,8 +171,9 @@ def from_list(arrays: Iterable[Any], *, batch: Dim | None = None, time_name: str
     """Pad a list of sequences, each `[T, F]`, with zeros into one Tensor `[B, T, F]`.
 
     The sequences are lists, or arrays of one framework, whose gradients are kept. Their dtypes are promoted, and
-    Python's numbers become int64 or float64 on NumPy. The Dims are those of `from_padded`. Lists whose items differ in
-    length too get a Dim for each such level: `time2`, `time3` and so on.
+    Python's numbers become int64 or float64 on NumPy. Nothing but empty lists gives float32, so pass arrays where ids
+    may all be empty. The Dims are those of `from_padded`. Lists whose items differ in length too get a Dim for each
+    such level: `time2`, `time3` and so on.
 
     >>> rfx.from_list([[1, 2], [], [3]]).raw_tensor.tolist()
     [[1, 2], [0, 0], [3, 0]]

@@ -139,7 +139,7 @@ class Stage(Generic[T]):
         The state has the positions of the buffered samples, never their data, in numbers, strings, lists and dicts. It
         passes through JSON, `torch.load` and `torch.distributed.checkpoint`, which takes a pipeline or a loader as it
         is: `dcp.save({"data": batches}, ...)`. Stages and loaders can also be pickled, if their dataset and functions
-        can.
+        can. A new pass over such a copy starts the epoch again, as one over the original does, so resume from a state.
 
         >>> from rfx.data import Batcher, Source
         >>> def pipeline():
