@@ -258,6 +258,11 @@ def segment_ids_that_fall(values, ids):
     return samples_of(values, ids)
 
 
+@case([1, 2, 0], [2, 2, 0], "Packing.from_segment_ids: the segment ids do not start again from 1")
+def segment_ids_that_count_on(values, ids):
+    return samples_of(values, ids)
+
+
 @case([1, 2, 0], [1, 2, 3], "Packing.from_segment_ids: there are more samples than max_sequences")
 def more_samples_than_max_sequences(values, ids):
     return samples_of(values, ids)

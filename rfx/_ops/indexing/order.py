@@ -55,7 +55,7 @@ def top_k(
     k = as_count(op, "k", k)
     indices: list[Tensor]
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: top_k(x, axis=axis, k=k, name=name, out_dim=out_dim))
+        return axis._via_packed_rows(op, x, lambda x: top_k(x, axis=axis, k=k, name=name, out_dim=out_dim))
     if isinstance(axis, Packing):
         (_, _, _, others), default = _packed_recipe(op, x, axis._sequences(op).outline)
         best = chosen_name(op, name, out_dim, default, others)
@@ -85,7 +85,7 @@ def sort(x: Tensor, *, axis: Dim | Packing, descending: bool = False) -> tuple[T
     """
     direction = DESCENDING if descending else ASCENDING
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: sort(x, axis=axis, descending=descending))
+        return axis._via_packed_rows("sort", x, lambda x: sort(x, axis=axis, descending=descending))
     if isinstance(axis, Packing):
         return _ordered_within("sort", x, axis, None, direction)
     return _ordered("sort", x, axis, axis, direction)

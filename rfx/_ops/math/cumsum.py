@@ -49,7 +49,7 @@ def cumsum(
     if discount != 1:
         x = as_dtype(x, float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, True))
     if isinstance(along, Packing) and along._is_over_segment_ids(x):
-        return along._via_packed_rows(x, lambda x: _summed(x, along, bool(reverse), discount))
+        return along._via_packed_rows(_OP, x, lambda x: _summed(x, along, bool(reverse), discount))
     return _summed(x, along, bool(reverse), discount)
 
 

@@ -34,7 +34,7 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
     """
     dtype, correction = float_dtype(_OP, check_tensor(_OP, "x", x)._dtype, False), _as_correction(correction)
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: moments(x, axis=axis, mask=mask, correction=correction))
+        return axis._via_packed_rows(_OP, x, lambda x: moments(x, axis=axis, mask=mask, correction=correction))
     if not isinstance(axis, (Dim, Packing)):
         axis = dims_along(_OP, x, axis)
     if mask is not None:
@@ -50,7 +50,7 @@ def moments(x: Tensor, *, axis: Axis, mask: Tensor | None = None, correction: fl
 
 def _counted(x: Tensor, axis: Axis, mask: Tensor | None) -> Tensor:
     """Whether each position along the axis counts, apart from padding."""
-    dims = (axis.dim,) if isinstance(axis, Packing) else check_dims(_OP, axis)
+    dims = (*axis._selection.groups, axis.dim) if isinstance(axis, Packing) else check_dims(_OP, axis)
     if mask is None:
         return sequence_mask(dims, like=x)
     if without(dims, mask._dims):

@@ -23,7 +23,7 @@ from .functions import stop_gradient
 def reduced(op: str, mode: str, x: Tensor, axis: Any, mask: Tensor | None = None) -> Tensor:
     packed = isinstance(axis, Packing)
     if packed and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: reduced(op, mode, x, axis, mask))
+        return axis._via_packed_rows(op, x, lambda x: reduced(op, mode, x, axis, mask))
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)
     if packed:
@@ -74,7 +74,8 @@ def reduce_mean(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
 def reduce_max(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
     """The largest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
 
-    An empty sequence gives -inf, or an integer dtype's minimum. A valid NaN gives NaN, which has no defined gradient.
+    An empty sequence gives -inf, or an integer dtype's minimum, and a valid NaN gives NaN. The gradient of a result
+    that is not finite differs between compilers, so leave such values out with `mask`.
 
     >>> x = rfx.from_list([[-1.0, -2.0], []])
     >>> rfx.reduce_max(x, axis=x.dim("time")).to_list()
@@ -86,7 +87,7 @@ def reduce_max(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
 def reduce_min(x: Tensor, *, axis: Axis, mask: Tensor | None = None) -> Tensor:
     """The smallest valid value: `[B, T, F] -> [B, F]`. Ties share the gradient.
 
-    An empty sequence gives inf, or an integer dtype's maximum. NaN is as in `reduce_max`.
+    An empty sequence gives inf, or an integer dtype's maximum. Everything else is as in `reduce_max`.
 
     >>> x = rfx.from_list([[1.0, 2.0], []])
     >>> rfx.reduce_min(x, axis=x.dim("time")).to_list()
@@ -159,7 +160,7 @@ def _best_position(op: str, x: Tensor, axis: Axis, mask: Tensor | None, smallest
         raise TypeError(f"{op}: positions count through the Dims in order, and a set has none. Pass a list.")
     axes: Any = (axis,) if isinstance(axis, (Dim, Packing)) else dims_along(op, x, axis)
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: _best_position(op, x, axis, mask, smallest))
+        return axis._via_packed_rows(op, x, lambda x: _best_position(op, x, axis, mask, smallest))
     if mask is not None:
         x, smallest = _is_best(op, x, axis if isinstance(axis, Packing) else axes, mask, smallest), False
     if len(axes) == 1:

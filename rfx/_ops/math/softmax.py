@@ -12,7 +12,7 @@ from .along import Axis, along_recipe
 
 def _normalize(op: str, x: Tensor, axis: Axis, mask: Tensor | None, log: bool) -> Tensor:
     if isinstance(axis, Packing) and axis._is_over_segment_ids(x):
-        return axis._via_packed_rows(x, lambda x: _normalize(op, x, axis, mask, log))
+        return axis._via_packed_rows(op, x, lambda x: _normalize(op, x, axis, mask, log))
     if mask is not None:
         x, mask = with_mask(op, x, axis, mask)
     if isinstance(axis, Packing):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from ..._backends import Backend, Raw
 from ..._backends.dtypes import INT_RANGE, index_number, to_index
 from ..._core.call import call_at, call_nearest
 from ..._core.dim import Dim, as_size, full_dim, sized_dim
@@ -17,24 +19,33 @@ from ..shape.dims import range_over_dim
 from .pack import masked_select
 
 
-def _integers(op: str, what: str, value: Any, name: str) -> Tensor:
-    """A raw array or a list becomes a vector. Several rows lie end to end."""
+def integers_of(op: str, what: str, value: Any, wrap: Callable[[Raw, Backend], Tensor]) -> Tensor:
+    """A Tensor of integers. ``wrap`` gives a raw array or a list its Dims."""
     if not isinstance(value, Tensor):
-        raw, backend = take_in(op, as_array(op, value, "int64" if isinstance(value, list) and not value else None))
-        shape = backend.shape(raw)
-        if len(shape) != 1 and (len(shape) != 2 or name != "packed"):
-            raise ValueError(f"{op}: {what} have the shape {shape}. Pass a vector.")
-        dim = full_dim(name, shape[0] * shape[1] if len(shape) == 2 else shape[0], backend, True)
-        value = make(
-            raw if len(shape) == 1 else backend.reshape(raw, [dim._extent]), (dim,), backend, backend.dtype(raw)
-        )
+        empty = isinstance(value, list) and all([isinstance(row, list) and not row for row in value])
+        value = wrap(*take_in(op, as_array(op, value, "int64" if empty else None)))
     if value._dtype not in INT_RANGE:
         raise TypeError(f"{op}: {what} must be integers, got {value._dtype}. Cast them to int64.")
     return value
 
 
+def _vector(op: str, what: str, value: Any, name: str) -> Tensor:
+    """The rows of a raw matrix of ids lie end to end."""
+
+    def wrap(raw: Raw, backend: Backend) -> Tensor:
+        shape = backend.shape(raw)
+        if len(shape) != 1 and (len(shape) != 2 or name != "packed"):
+            raise ValueError(f"{op}: {what} have the shape {shape}. Pass a vector.")
+        dim = full_dim(name, shape[0] * shape[1] if len(shape) == 2 else shape[0], backend, True)
+        return make(
+            raw if len(shape) == 1 else backend.reshape(raw, [dim._extent]), (dim,), backend, backend.dtype(raw)
+        )
+
+    return integers_of(op, what, value, wrap)
+
+
 def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tuple[Dim, Dim]:
-    ends = _integers(op, "the offsets", offsets, "offset")
+    ends = _vector(op, "the offsets", offsets, "offset")
     backend, remedy = ends._backend, "Pass 0, and then where each sequence ends."
     if len(ends._dims) != 1 or ends._dims[0]._padded or backend.decide(ends._dims[0]._extent == 0):
         raise ValueError(f"{op}: the offsets have the Dims {describe(ends._dims)}. {remedy}")
@@ -58,7 +69,7 @@ def dims_of_offsets(op: str, offsets: Any, max_seqlen: Any, capacity: Any) -> tu
 
 def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Dim, Dim]:
     """The packed Dim, that of the sequences, and that of their lengths."""
-    ids = _integers(op, "the position ids", ids, "packed")
+    ids = _vector(op, "the position ids", ids, "packed")
     ids = make(to_index(ids._backend, ids._raw), ids._dims, ids._backend, ids._backend._index)
     if not ids._dims or any([ids._dims[-1] in dim._deps for dim in ids._dims]):
         raise ValueError(
@@ -67,8 +78,8 @@ def dims_of_position_ids(op: str, ids: Any, max_sequences: Any) -> tuple[Dim, Di
     dim, at = ids._dims[-1], call_at(op, [ids])
     rows = at.tensor(at.expand(at.positions(dim, ids._dims), ids._dims), ids._dims)
     follows = (rows > 0) & (ids == taken(op, ids, rows - 1, dim, SKIP) + 1)
-    messages = "the position ids do not count up from 0", "Subtract the model's first position."
-    at.require(at.raw((ids == 0) | follows), ids._dims, *messages)
+    remedy = "Subtract the model's first position. For padded rows, use Packing(dims, mask=) instead."
+    at.require(at.raw((ids == 0) | follows), ids._dims, "the position ids do not count up from 0", remedy)
     if max_sequences is not None:
         max_sequences = as_size(op, "max_sequences", max_sequences)[0]
         count = at.backend.reduce("sum", at.masked(at.index(ids == 0), ids._dims, 0), len(ids._dims) - 1, 0)

@@ -20,7 +20,7 @@ from ..._engines.plans import Lines, Packed
 from ..carry import Source, entries_of, same_kind
 from .offsets import dims_of_offsets, dims_of_position_ids
 from .pack import pack_padded
-from .segments import as_segment_ids, dims_of_segment_ids
+from .segments import as_segment_ids, dims_of_segment_ids, is_collated
 from .selection import (
     Positions,
     Selection,
@@ -107,6 +107,9 @@ class Packing:
         end of a batch leave no trace in the ids, and have no sequence. With `max_sequences`, a bound for all rows
         together, no shape depends on the ids.
 
+        Ids that count on from row to row would give empty samples too. So unless `ids` is a Tensor with the Dims of
+        `collate_rows`, it is a ValueError if some row skips 1 and at most one has it, or if an id exceeds a row's length.
+
         `Packing.pack` and the ops along the Packing also take Tensors over `[row, position]`, except for `attention`
         and `rfx_torch.call`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads back to
         the rows. Positions from `sort` count within their sample, not its row: pack them before you gather with them.
@@ -117,8 +120,8 @@ class Packing:
         ([11, 7, 17], [[5, 6], [7], [8, 9]])
         """
         op = "Packing.from_segment_ids"
-        ids = as_segment_ids(op, ids)
-        dims = dims_of_segment_ids(op, ids, max_sequences)
+        ids, collated = as_segment_ids(op, ids), is_collated(ids)
+        dims = dims_of_segment_ids(op, ids, max_sequences, collated=collated)
         rows = cls(ids._dims, mask=ids != 0, capacity=None if max_sequences is None else volume(ids._dims))
         return packing_from(None, rows.dim, dims, rows)
 
@@ -161,18 +164,26 @@ class Packing:
         """Whether this is a Tensor over the Dims of the segment ids."""
         return self._rows is not None and isinstance(x, Tensor) and self._rows._packs(x)
 
-    def _via_packed_rows(self, x: Tensor, op: Callable[[Tensor], Any]) -> Any:
-        """An op along this Packing, for such a Tensor. Its results over the packed rows get the Dims of ``x`` again."""
+    def _rows_for(self, op: str, x: Tensor) -> Packing:
+        """``rows``, for such a Tensor. Their Dims are static, so a Dim in place of one would pass for features."""
         rows: Any = self._rows
+        if without(x._dims, rows.dims):
+            remedy = "If you cut the rows, shift them instead. To repeat it along that Dim, use packing.rows.pack."
+            check_has(op, "x", x._dims, rows.dims, remedy)
+        return rows
+
+    def _via_packed_rows(self, op: str, x: Tensor, function: Callable[[Tensor], Any]) -> Any:
+        """An op along this Packing, for such a Tensor. Its results over the packed rows get the Dims of ``x`` again."""
+        rows = self._rows_for(op, x)
 
         def as_given(y: Tensor | Dim) -> Tensor | Dim:
             if not isinstance(y, Tensor) or self.dim not in y._dims:
                 return y
             padded = rows.pad(y)
             same = len(padded._dims) == len(x._dims) and len(without(x._dims, padded._dims)) == 0
-            return padded._transposed("Packing", x._dims) if same else padded
+            return padded._transposed(op, x._dims) if same else padded
 
-        result = op(rows.pack(x))
+        result = function(rows.pack(x))
         return tuple([as_given(y) for y in result]) if isinstance(result, tuple) else as_given(result)
 
     @property
@@ -197,7 +208,7 @@ class Packing:
         """
         op, selection, entries = "Packing.pack", self._current(), entries_of(x)
         if self._rows is not None and any(map(self._is_over_segment_ids, entries.values())):
-            packings = [self._rows if self._is_over_segment_ids(y) else self for y in entries.values()]
+            packings = [self._rows_for(op, y) if self._is_over_segment_ids(y) else self for y in entries.values()]
             return same_kind(x, [own.pack(y, pad_value=pad_value) for own, y in zip(packings, entries.values())])
         moves = moves_recipe(op, "pack", entries, selection.outline)
         return same_kind(x, selection.move(op, "pack", entries, moves, value=pad_value))
@@ -294,7 +305,7 @@ class Packing:
         """
         op = "Packing.reduce"
         if self._is_over_segment_ids(y):
-            return self._via_packed_rows(y, lambda y: self.reduce(y, mode, mask=mask))
+            return self._via_packed_rows(op, y, lambda y: self.reduce(y, mode, mask=mask))
         if mask is not None:
             y, mask = with_mask(op, y, self, mask)
         return reduced_within(op, mode, self._sequences("reduce"), y, mask)

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from ..._backends.dtypes import INT_RANGE
-from ..._core.call import call_at
+from ..._backends import Backend, Raw, Size
+from ..._core.call import Call, call_at
 from ..._core.dim import Dim, as_size, full_dim, sized_dim
 from ..._core.structure import describe, fresh_name, volume
-from ..._core.tensor import Tensor, take_in
+from ..._core.tensor import Tensor
 from ..sequence.copies import copy_along, copy_recipe
-from ..shape.create import as_array
+from .offsets import integers_of
+
+_NAMES = ["row", "position"]  # as `collate_rows` has them
 
 
-def as_segment_ids(op: str, ids: Any) -> Tensor:
+def as_segment_ids(op: str, given: Any) -> Tensor:
     """A raw matrix gets the Dims that ``collate_rows`` gives, and a vector just the second."""
-    if not isinstance(ids, Tensor):
-        raw, backend = take_in(op, as_array(op, ids, "int64" if isinstance(ids, list) and not np.size(ids) else None))
+
+    def wrap(raw: Raw, backend: Backend) -> Tensor:
         shape = backend.shape(raw)
         if len(shape) not in (1, 2):
             raise ValueError(f"{op}: the segment ids have the shape {shape}. Pass [rows, length].")
-        names = ("row", "position")[2 - len(shape) :]
-        ids = Tensor(None, [Dim(size, name=name) for size, name in zip(shape, names)], raw_tensor=raw)
-    if ids._dtype not in INT_RANGE:
-        raise TypeError(f"{op}: the segment ids must be integers, got {ids._dtype}. Cast them to int64.")
-    if [dim._name for dim in ids._dims] == ["position", "row"]:
+        return Tensor(None, [Dim(size, name=name) for size, name in zip(shape, _NAMES[-len(shape) :])], raw_tensor=raw)
+
+    ids = integers_of(op, "the segment ids", given, wrap)
+    if [dim._name for dim in ids._dims] == _NAMES[::-1]:
         ids = ids._transposed(op, ids._dims[::-1])
     if not ids._dims or any([ids._dims[-1] in dim._deps for dim in ids._dims]):
         raise ValueError(f"{op}: the segment ids have the Dims {describe(ids._dims)}. The last must run along a row.")
     return ids
 
 
-def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any) -> tuple[Dim, Dim]:
+def is_collated(given: Any) -> bool:
+    return isinstance(given, Tensor) and [dim._name for dim in given._dims] in (_NAMES, _NAMES[::-1])
+
+
+def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any, *, collated: bool) -> tuple[Dim, Dim]:
     """The Dim of the samples, and that of their lengths. A row has as many samples as its largest id says."""
     at, (*outer, position) = call_at(op, [ids]), ids._dims
     backend, rows, width = at.backend, volume(outer), position._extent
@@ -41,6 +44,8 @@ def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any) -> tuple[Dim, 
     _check_order(op, ids)
     raw = backend.reshape(ids._raw, [rows, width])
     counts = backend.elementwise("maximum", backend.reduce("max", raw, 1, 0), 0)
+    if not collated:
+        _check_start(at, raw, counts, width)
     count = at.tensor(backend.reduce("sum", counts, 0, 0), ())
     if max_sequences is not None:
         max_sequences = as_size(op, "max_sequences", max_sequences)[0]
@@ -56,6 +61,21 @@ def dims_of_segment_ids(op: str, ids: Tensor, max_sequences: Any) -> tuple[Dim, 
     lengths = backend.narrow(backend.scatter_rows("sum", ones, samples, batch._extent + 1, 0), 0, batch._extent)
     sizes = at.tensor(backend.reshape(lengths, [batch._extent]), (batch,))
     return batch, sized_dim(op, sizes, fresh_name("time", ids._dims), None if max_sequences is None else width)
+
+
+def _check_start(at: Call, raw: Raw, counts: Raw, width: Size) -> None:
+    """Other libraries number the documents of a whole batch or dataset. That would read as many empty samples."""
+    backend, elementwise = at.backend, at.backend.elementwise
+    from_1 = backend.reduce("max", backend.cast(elementwise("eq", raw, 1), backend._index), 1, 0)
+    from_1, used = [backend.reduce("sum", backend.clamp(each, 0, 1), 0, 0) for each in (from_1, counts)]
+    few = elementwise("le", backend.reduce("max", counts, 0, 0), width)
+    at.require(
+        elementwise("and_", elementwise("ge", from_1, elementwise("minimum", used, 2)), few),
+        (),
+        "the segment ids do not start again from 1 in each row, or skip many numbers",
+        "Number each row's samples 1, 2, 3 and so on. If the numbers that they skip are empty samples, pass the "
+        "Tensor from collate_rows.",
+    )
 
 
 def _check_order(op: str, ids: Tensor) -> None:

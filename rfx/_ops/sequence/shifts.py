@@ -24,7 +24,7 @@ def _along(op: str, x: Tensor, axis: Dim | Packing, *, first: int = 0, flags: in
         return copy_along(op, x, how, dim, first=first, flips=flags & FLIP_SOURCE, default=default)
     if axis._is_over_segment_ids(x):
         default = axis.pack(default) if axis._is_over_segment_ids(default) else default
-        return axis._via_packed_rows(x, lambda x: _along(op, x, axis, first=first, flags=flags, default=default))
+        return axis._via_packed_rows(op, x, lambda x: _along(op, x, axis, first=first, flags=flags, default=default))
     default, selection = as_default(op, default, check_tensor(op, "x", x)), axis._sequences(op)
     slide = Slide(selection.plan, first, flags)
     if not isinstance(default, Tensor):

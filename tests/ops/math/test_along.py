@@ -107,6 +107,15 @@ def test_bools_and_large_integers_take_a_mask_too(eager):
     assert rfx.reduce_any(x < 9, **options).to_list() == [False, False]
 
 
+def test_the_correction_counts_each_sequence_where_a_packing_keeps_a_dim(array):
+    dims = [rfx.Dim(2, name="row"), rfx.Dim(4, name="position")]
+    ids, x = [
+        rfx.convert_to_tensor(array(v), dims=dims)
+        for v in ([[0, 1, 0, 1], [0, 1, 2, 0]], [[1.0, 3, 5, 9], [1, 2, 3, 7]])
+    ]
+    assert rfx.moments(x, axis=rfx.Packing.from_position_ids(ids), correction=1)[1].to_list() == [[2, 8], [1, 0]]
+
+
 def test_integers_have_moments_where_the_batch_dim_stays():
     x = rfx.from_padded([[[1], [3]], [[5], [0]]], [2, 1])
     packing = rfx.Packing(x.dims[1:2])

@@ -75,6 +75,19 @@ def test_a_tensor_over_only_the_positions_is_the_same_in_each_row():
     assert rfx.cumsum(rfx.range_over_dim(packing.rows.dims[1]) + 1, axis=packing).to_list() == [[1, 3, 3], [1, 3, 0]]
 
 
+def test_a_dim_in_place_of_the_rows_or_the_positions_is_refused():
+    batch = rows()
+    x, packing = batch["x"], rfx.Packing.from_segment_ids(batch["segment_ids"])
+    for axis in x.dims:
+        cut = rfx.slice(x, axis=axis, start=1)[0]
+        for op in (rfx.reduce_sum, rfx.reduce_argmax, rfx.softmax, rfx.cumsum, rfx.moments, rfx.last, rfx.sort):
+            with pytest.raises(ValueError, match=rf"{op.__name__}: x has the Dims .* but not \({axis.name}="):
+                op(cut, axis=packing)
+        for call in (packing.pack, packing.reduce, lambda y: packing.pack({"x": x, "y": y})):
+            with pytest.raises(ValueError, match=rf"but not \({axis.name}=.*packing.rows.pack"):
+                call(cut)
+
+
 @pytest.mark.parametrize("ids", [[[1, 1, 2], [1, 0, 0]], np.array([[1, 1, 2], [1, 0, 0]], np.uint8), [1, 1, 2, 3, 0]])
 def test_raw_ids_get_the_dims_of_collate_rows(ids):
     packing = rfx.Packing.from_segment_ids(ids)
@@ -88,10 +101,39 @@ def test_rows_without_samples_give_a_batch_of_0(ids):
     assert packing.cu_seqlens.tolist() == [0] and packing.reduce(packing.position_ids).to_list() == []
 
 
+@pytest.mark.parametrize("ids", [[], [[]], [[], []]])
+def test_so_do_no_position_ids(ids):
+    assert rfx.Packing.from_position_ids(ids).cu_seqlens.tolist() == [0]
+
+
 @pytest.mark.parametrize("ids", [[[0, 0, 1]], [[1, 2, 1]], [[1, 0, 2]], [[1, -1, -1]]])
 def test_ids_that_do_not_count_up_from_1_are_refused(array, ids):
     with pytest.raises(ValueError, match="from_segment_ids: the segment ids do not count up from 1 at row 0, position"):
         rfx.Packing.from_segment_ids(array(ids))
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [[1, 1, 2, 0], [3, 3, 4, 4]],
+        [[1, 2, 2], [0, 0, 0], [2, 3, 0]],
+        [[7, 7], [4, 5]],
+        [[10**7] * 2],
+        [[1, 2**31 - 1]],
+    ],
+)
+def test_ids_of_a_whole_batch_or_dataset_are_refused(array, ids):
+    for given in (array(ids), rfx.from_padded(array(ids), [len(row) for row in ids])):
+        with pytest.raises(ValueError, match="from_segment_ids: the segment ids do not start again from 1 in each row"):
+            rfx.Packing.from_segment_ids(given)
+
+
+def test_the_same_ids_from_collate_rows_have_empty_samples(backend):
+    batch = collate_rows([{"x": x} for x in ([1, 1], [], [2])], length=2).to(backend)
+    assert batch["segment_ids"].to_list() == [[1, 1], [2, 0]]
+    assert rfx.Packing.from_segment_ids(batch["segment_ids"]).reduce(batch["x"]).to_list() == [2, 0, 2]
+    raw = rfx.Packing.from_segment_ids([[1, 3, 0], [2, 2, 0], [1, 0, 0]])
+    assert raw.dims[1].get_size_tensor().to_list() == [1, 0, 1, 0, 2, 1]
 
 
 def test_other_bad_input_is_refused():
