@@ -108,7 +108,7 @@ class Packing:
         together, no shape depends on the ids.
 
         Ids that count on from row to row would give empty samples too. So unless `ids` is a Tensor with the Dims of
-        `collate_rows`, it is a ValueError if some row skips 1 and at most one has it, or if an id exceeds a row's length.
+        `collate_rows`, two rows must start with 1, or the only one with samples, and no id may exceed a row's length.
 
         `Packing.pack` and the ops along the Packing also take Tensors over `[row, position]`, except for `attention`
         and `rfx_torch.call`. `Packing.pad` gives the samples as a padded batch, and `packing.rows.pad` leads back to
