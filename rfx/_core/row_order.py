@@ -24,7 +24,7 @@ def order_of(dims: Sequence[Dim], longest_first: bool) -> RowOrder:
 def joined_order(orders: Sequence[RowOrder]) -> RowOrder:
     """Of packed rows end to end. They are those of the joined batch only if each has one sequence after the other."""
     known = [order for order in orders if order is not None]
-    if len(known) > 1 and any([own[0] or own[1] or not own[2] or _axes_differ(known[0], own) for own in known]):
+    if len(known) > 1 and any([own[0] or own[1] or own == _IN_PARTS or _axes_differ(known[0], own) for own in known]):
         return _IN_PARTS
     return known[0] if known else None
 
@@ -41,7 +41,7 @@ def check_order(op: str, dim: Dim, wanted: RowOrder) -> None:
     held = dim._order
     if held is None or wanted is None:
         return
-    if bool(held[2]) != bool(wanted[2]):
+    if (held == _IN_PARTS) != (wanted == _IN_PARTS):
         raise ValueError(
             f"{op}: the rows along {dim._name!r} do not have that order: concat has joined rows that were sorted, "
             "time-major or in different orders. Join the batches and then pack them, or split the rows again."
