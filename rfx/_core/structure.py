@@ -82,8 +82,7 @@ def check_has(
 ) -> None:
     for dim in wanted:
         if dim not in dims:
-            namesake = dim._name is not None and dim._name in [other._name for other in dims]
-            remedy = "It has another Dim of that name: see rfx.replace_dim." if namesake else remedy
+            remedy = "It has another Dim of that name: see rfx.replace_dim." if has_namesake(dims, dim) else remedy
             raise ValueError(f"{op}: {what} has the Dims {describe(dims)}, but not {describe([dim])}. {remedy}")
 
 
@@ -122,6 +121,11 @@ def fresh_name(name: str, dims: Iterable[Dim]) -> str:
         count += 1
         candidate = f"{name}{count}"
     return candidate
+
+
+def has_namesake(dims: Sequence[Dim], dim: Dim) -> bool:
+    """Whether the Dim, or another of its name, is among them."""
+    return dim in dims or (dim._name is not None and dim._name in [other._name for other in dims])
 
 
 def has_padding(dims: Iterable[Dim]) -> bool:

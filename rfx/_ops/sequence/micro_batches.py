@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from ..._backends import NUMPY, Array
 from ..._core.dim import Dim, full_dim, remember_label, trusted_dim
 from ..._core.padding import masked
 from ..._core.sizes import uploaded
-from ..._core.structure import check_dims, check_has, describe, outer_first, union
+from ..._core.structure import check_dims, check_has, describe, has_namesake, outer_first, union
 from ..._core.tensor import Tensor, make
 from ..._engines.plans import STRICT
-from ..carry import Source, called, check_entries, entries_of, same_kind, with_dims
+from ..carry import Entries, Source, called, check_entries, entries_of, same_kind, with_dims
 from ..indexing.gather import taken
 from ..shape.unbind import lengths_on_the_host
 from .budgets import Budget, grouped
@@ -48,7 +49,7 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     check_has(_OP, "x", dims, check_dims(_OP, [axis]))
     if axis._deps:
         raise ValueError(f"{_OP}: the lengths of {describe([axis])} vary, so it is no batch Dim. Pass the outermost.")
-    _check_all_follow(x, axis)
+    _check_all_follow(entries, meta_of(x), axis)
     following: list[Dim] = [dim for dim in dims if axis in dim._deps]
     if not following:
         raise ValueError(f"{_OP}: no lengths vary along {describe([axis])}. For parts of equal size, use rfx.split.")
@@ -66,20 +67,16 @@ def split_batch(x: Source, *, axis: Dim, batch_size: Budget = None, packed_batch
     return Parts(parts, Split(old, new, groups, dict(entries), meta_of(x)))
 
 
-def _check_all_follow(x: Any, axis: Dim) -> None:
+def _check_all_follow(entries: Entries, meta: Mapping[str, Any], axis: Dim) -> None:
     """What lacks the batch Dim goes whole into each part. That is a mistake if it holds the sequences another way."""
-    for key, y in entries_of(x).items():
-        if _has_namesake(y, axis):
+    for key, y in entries.items():
+        if has_namesake(y._dims, axis):
             check_has(_OP, called(key), y._dims, [axis])
         elif any([dim._order is not None and (axis._name or axis) in dim._order[2] for dim in y._dims]):
             raise ValueError(f"{_OP}: {called(key)} has the batch's packed rows. Split first, and pack each part.")
-    for key, value in meta_of(x).items():
-        if isinstance(value, Tensor) and _has_namesake(value, axis):
+    for key, value in meta.items():
+        if isinstance(value, Tensor) and has_namesake(value._dims, axis):
             raise ValueError(f"{_OP}: meta[{key!r}] is a Tensor over the batch. Make it an entry, which is split.")
-
-
-def _has_namesake(x: Tensor, axis: Dim) -> bool:
-    return axis in x._dims or (axis._name is not None and axis._name in [dim._name for dim in x._dims])
 
 
 def _dims_of_a_part(old: list[Dim], lengths: list[Tensor], group: Array) -> list[Dim]:
